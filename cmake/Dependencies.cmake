@@ -1,0 +1,48 @@
+set(MPI_CXX_SKIP_MPICXX ON)
+find_package(MPI 3.1 REQUIRED COMPONENTS CXX)
+find_package(Threads REQUIRED)
+find_package(fmt 9 REQUIRED)
+find_package(spdlog REQUIRED)
+find_package(hwy REQUIRED)
+find_package(CLI11 REQUIRED)
+find_path(RAPIDJSON_INCLUDE_DIR rapidjson/document.h REQUIRED)
+
+set(REPLIQ_HAS_CUDA OFF)
+if(REPLIQ_CUDA)
+  find_package(CUDAToolkit 12.5 QUIET)
+  if(CUDAToolkit_FOUND AND CUDAToolkit_NVCC_EXECUTABLE)
+    set(REPLIQ_HAS_CUDA ON)
+  elseif(NOT REPLIQ_CUDA STREQUAL "AUTO")
+    message(FATAL_ERROR "REPLIQ_CUDA is on, but there is no CUDA Toolkit 12.5 or newer")
+  endif()
+endif()
+
+set(REPLIQ_HAS_NCCL OFF)
+if(REPLIQ_HAS_CUDA)
+  set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE} CACHE FILEPATH "")
+  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
+    # Newer GPUs compile the PTX of the last one.
+    set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90)
+  endif()
+  set(CMAKE_CUDA_STANDARD 17)
+  # Shared, so that there is one runtime in the process, and the simulator can stand in for it.
+  set(CMAKE_CUDA_RUNTIME_LIBRARY None)
+  enable_language(CUDA)
+
+  if(REPLIQ_NCCL)
+    find_path(NCCL_INCLUDE_DIR nccl.h HINTS ENV NCCL_ROOT ${CUDAToolkit_INCLUDE_DIRS}
+              PATH_SUFFIXES include)
+    find_library(NCCL_LIBRARY NAMES nccl libnccl.so.2 HINTS ENV NCCL_ROOT ${CUDAToolkit_LIBRARY_DIR}
+                 PATH_SUFFIXES lib)
+    if(NCCL_INCLUDE_DIR AND NCCL_LIBRARY)
+      set(REPLIQ_HAS_NCCL ON)
+      add_library(NCCL::nccl SHARED IMPORTED)
+      set_target_properties(NCCL::nccl PROPERTIES IMPORTED_LOCATION ${NCCL_LIBRARY}
+                            INTERFACE_INCLUDE_DIRECTORIES ${NCCL_INCLUDE_DIR})
+    endif()
+  endif()
+endif()
+if(REPLIQ_NCCL AND NOT REPLIQ_NCCL STREQUAL "AUTO" AND NOT REPLIQ_HAS_NCCL)
+  message(FATAL_ERROR "REPLIQ_NCCL is on, but CUDA or NCCL is missing; set NCCL_ROOT")
+endif()
+message(STATUS "repliq: CUDA ${REPLIQ_HAS_CUDA}, NCCL ${REPLIQ_HAS_NCCL}")

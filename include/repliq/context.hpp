@@ -1,0 +1,90 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+
+#include <mpi.h>
+
+#include <repliq/device.hpp>
+#include <repliq/export.hpp>
+#include <repliq/memory.hpp>
+#include <repliq/options.hpp>
+
+namespace repliq {
+
+namespace detail {
+struct Runtime;
+struct Access;
+}  // namespace detail
+
+/// What this rank has moved since its context was made.
+struct Counters {
+  std::uint64_t mpi_messages_sent = 0;
+  std::uint64_t mpi_bytes_sent = 0;
+  std::uint64_t mpi_bytes_received = 0;
+  /// Broadcasts launched, each counted once for all of the rank's GPUs.
+  std::uint64_t nccl_calls = 0;
+  std::uint64_t nccl_bytes = 0;
+  /// Bytes read in place from another rank's memory.
+  std::uint64_t shared_bytes = 0;
+};
+
+/// One rank's runtime: its devices, its memory and its links to the other ranks.
+///
+/// Making and destroying a context are collective. Every rank makes the collective calls of a
+/// context and of its stores in the same order, one thread at a time.
+class REPLIQ_API Context {
+ public:
+  /// Joins the mpirun job, or runs alone as one rank. If MPI is not initialized yet, initializes
+  /// it, and finalizes it when the process exits.
+  explicit Context(const Options& options = {});
+  /// Runs on a duplicate of `communicator`, which the caller may free afterwards.
+  explicit Context(MPI_Comm communicator, const Options& options = {});
+  /// Waits for the other ranks until the deadline. Stores and arrays stay readable afterwards.
+  ~Context();
+  Context(const Context&) = delete;
+  Context& operator=(const Context&) = delete;
+
+  int rank() const noexcept;
+  int ranks() const noexcept;
+  /// The machine or container that this rank runs on, numbered from 0.
+  int node() const noexcept;
+  int nodes() const noexcept;
+  /// This rank's position among the ranks of its node.
+  int local_rank() const noexcept;
+
+  std::span<const Device> devices() const noexcept;
+  /// Throws if there is no such device.
+  Device device(int index) const;
+  /// The position of `device` in devices(). Throws if it is not there.
+  std::size_t index_of(Device device) const;
+  /// The calling thread's device: device 0 unless a DeviceScope is open.
+  Device current_device() const;
+
+  MemoryManager& memory() const noexcept;
+  Counters counters() const;
+  /// Whether a FatalError has ended this context's collective calls.
+  bool failed() const noexcept;
+
+ private:
+  friend struct detail::Access;
+  std::shared_ptr<detail::Runtime> runtime_;
+};
+
+/// Makes a device the calling thread's current one, for repliq and for CUDA, until the scope ends.
+class REPLIQ_API DeviceScope {
+ public:
+  DeviceScope(const Context& context, Device device);
+  ~DeviceScope();
+  DeviceScope(const DeviceScope&) = delete;
+  DeviceScope& operator=(const DeviceScope&) = delete;
+
+ private:
+  std::shared_ptr<detail::Runtime> runtime_;
+  int previous_index_;
+  int previous_ordinal_ = 0;
+};
+
+}  // namespace repliq

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <vector>
+
+namespace repliq {
+
+/// What a collective call replicated. Every rank gets the same report.
+struct SyncReport {
+  std::uint64_t version = 0;
+  /// Arrays that are new, changed or renamed.
+  std::size_t arrays = 0;
+  /// The size of the new values, of which each device got a replica.
+  std::size_t bytes = 0;
+  /// Those used among "shared memory", "MPI", "pinned staging", "NCCL" and "peer copy".
+  std::vector<std::string> transports;
+};
+
+/// The outcome of comparing all replicas. Every rank gets the same report.
+struct VerifyReport {
+  struct Mismatch {
+    std::string name;
+    int rank = 0;
+    int device = 0;
+
+    friend bool operator==(const Mismatch&, const Mismatch&) = default;
+  };
+
+  std::uint64_t version = 0;
+  /// Covers the names, dtypes, shapes and bytes on the writer's first device.
+  std::uint64_t digest = 0;
+  /// The number of devices in the job.
+  std::size_t replicas = 0;
+  /// Arrays that differ from those on the writer's first device.
+  std::vector<Mismatch> mismatches;
+};
+
+/// Told now and then, on the calling thread, how many bytes are done.
+using Progress = std::function<void(std::size_t done, std::size_t total)>;
+
+}  // namespace repliq

@@ -1,0 +1,84 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include <repliq/array.hpp>
+#include <repliq/context.hpp>
+#include <repliq/export.hpp>
+#include <repliq/report.hpp>
+#include <repliq/snapshot.hpp>
+#include <repliq/transaction.hpp>
+
+namespace repliq {
+
+class DeviceLocalArray;
+
+struct StoreOptions {
+  /// The rank that may commit, until a collective call hands the role over.
+  int writer = 0;
+};
+
+struct NamedArray {
+  std::string name;
+  Array value;
+};
+
+/// Named arrays with one history of versions, replicated on every device of the job.
+///
+/// Copies are handles to the same store. Reads are local, never see half a commit, and may come
+/// from any thread. Destroying a store is not collective.
+class REPLIQ_API Store {
+ public:
+  /// Collective. The store starts empty, at version 0.
+  Store(Context& context, std::string_view name, const StoreOptions& options = {});
+
+  const std::string& name() const noexcept;
+  int writer() const noexcept;
+
+  /// The newest version that this rank has. The four calls below are short for calls on it.
+  Snapshot snapshot() const;
+  std::uint64_t version() const { return snapshot().version(); }
+  std::size_t size() const { return snapshot().size(); }
+  bool contains(std::string_view name) const { return snapshot().contains(name); }
+  std::vector<ArrayInfo> list() const { return snapshot().list(); }
+
+  /// The replica on the thread's current device, or on `device`. Its bytes are there on return and
+  /// never change. Keep the array until GPU work on it is done, or is queued on the default stream.
+  Array get(std::string_view name) const;
+  Array get(std::string_view name, Device device) const;
+  /// The replica for work queued on `stream` from now on, without blocking. The array may be
+  /// dropped as soon as that work is queued. The stream must outlive it.
+  Array get(std::string_view name, Device device, Stream stream) const;
+  /// A handle to one name, which need not exist yet.
+  DeviceLocalArray array(std::string_view name) const;
+
+  /// Throws unless this rank is the writer.
+  Transaction begin();
+  /// Transactions of one change each. They return the new version.
+  std::uint64_t set(std::string_view name, const Array& value, Stream stream = {});
+  std::uint64_t erase(std::string_view name);
+  std::uint64_t rename(std::string_view from, std::string_view to);
+
+  /// Collective. On return, every device of every rank has the writer's newest version.
+  SyncReport sync();
+  /// Collective. Makes `root` the writer, commits its `arrays` as one version and syncs, copying
+  /// and sending at the same time. Other ranks may pass nothing; arrays that they do pass are not
+  /// read, but must match in dtype and shape. After an AgreedError, no rank has any of the arrays.
+  SyncReport broadcast(const std::vector<NamedArray>& arrays, int root, Stream stream = {});
+  /// Collective. Syncs, then makes `rank` the writer.
+  void hand_over(int rank);
+  /// Collective. Syncs, then hashes every replica where it lies and compares them.
+  VerifyReport verify();
+
+ private:
+  friend class DeviceLocalArray;
+  friend struct detail::Access;
+  std::shared_ptr<detail::StoreState> state_;
+};
+
+}  // namespace repliq

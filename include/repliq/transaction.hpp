@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string_view>
+
+#include <repliq/array.hpp>
+#include <repliq/export.hpp>
+
+namespace repliq {
+
+namespace detail {
+class Draft;
+class StoreState;
+}  // namespace detail
+
+/// Changes that become one version at commit, in the order given. Dropping a transaction discards
+/// them. It belongs to one thread at a time, and none of its calls is collective.
+class REPLIQ_API Transaction {
+ public:
+  Transaction(Transaction&&) noexcept;
+  Transaction& operator=(Transaction&&) noexcept;
+  ~Transaction();
+
+  /// Copies `value` in, with any dtype, shape and strides. Host memory is read before the call
+  /// returns. GPU memory is read in the order of `stream`, which must outlive the transaction.
+  void set(std::string_view name, const Array& value, Stream stream = {});
+  /// Commit fails if there is no such array by then.
+  void erase(std::string_view name);
+  /// Moves no bytes. Commit fails if by then `from` is missing or `to` is taken.
+  void rename(std::string_view from, std::string_view to);
+  void set_metadata(std::string_view key, std::string_view value);
+
+  /// Applies every change or none, and returns the new version. This rank's devices see it at
+  /// once, and other ranks after Store::sync. If it throws, the transaction is still open.
+  std::uint64_t commit();
+
+ private:
+  friend class Store;
+  explicit Transaction(std::shared_ptr<detail::StoreState> store);
+  detail::Draft& draft();
+
+  std::shared_ptr<detail::StoreState> store_;
+  std::unique_ptr<detail::Draft> draft_;
+};
+
+}  // namespace repliq

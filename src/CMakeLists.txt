@@ -1,0 +1,112 @@
+# The library's objects, which the tests of its insides also link.
+add_library(repliq_objects OBJECT
+  core/abandon.cpp
+  core/array.cpp
+  core/byte_layout.cpp
+  core/device.cpp
+  core/dtype.cpp
+  core/fail.cpp
+  core/log.cpp
+  core/settings.cpp
+  core/shape.cpp
+  core/units.cpp
+  device/backend.cpp
+  device/event.cpp
+  device/host/gather.cpp
+  device/host/host_backend.cpp
+  device/host/pages.cpp
+  device/host/vector_kernels.cpp
+  memory/allocator.cpp
+  memory/array_copy.cpp
+  memory/heap.cpp
+  memory/memory_manager.cpp
+  memory/pools.cpp
+  memory/shared_arena.cpp
+  memory/staging.cpp
+  memory/storage.cpp
+  comm/arena_exchange.cpp
+  comm/call.cpp
+  comm/channel.cpp
+  comm/deadline.cpp
+  comm/descriptor_socket.cpp
+  comm/job.cpp
+  comm/mpi_library.cpp
+  comm/mpi_transport.cpp
+  comm/notices.cpp
+  comm/rank_list.cpp
+  comm/topology.cpp
+  store/broadcast.cpp
+  store/catalog.cpp
+  store/context.cpp
+  store/delivery.cpp
+  store/device_choice.cpp
+  store/device_local_array.cpp
+  store/draft.cpp
+  store/feeder.cpp
+  store/manifest.cpp
+  store/pack.cpp
+  store/packer.cpp
+  store/runtime.cpp
+  store/snapshot.cpp
+  store/store.cpp
+  store/store_state.cpp
+  store/transaction.cpp
+  store/verify.cpp
+  io/checkpoint_reader.cpp
+  io/checkpoint_writer.cpp
+  io/file.cpp
+  io/header_reader.cpp
+  io/header_writer.cpp
+  io/load.cpp
+  io/save.cpp
+  io/shard_index.cpp
+)
+target_include_directories(repliq_objects PUBLIC . ${PROJECT_SOURCE_DIR}/include)
+target_include_directories(repliq_objects SYSTEM PUBLIC ${RAPIDJSON_INCLUDE_DIR})
+target_link_libraries(repliq_objects
+  PUBLIC MPI::MPI_CXX Threads::Threads fmt::fmt PRIVATE spdlog::spdlog hwy::hwy)
+set_target_properties(repliq_objects PROPERTIES POSITION_INDEPENDENT_CODE ON
+  CXX_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
+
+if(REPLIQ_HAS_CUDA)
+  target_sources(repliq_objects PRIVATE
+    device/cuda/cuda_backend.cpp
+    device/cuda/driver.cpp
+    device/cuda/find_gpus.cpp
+    device/cuda/kernels.cpp
+    device/cuda/kernels.cu
+    device/cuda/runtime.cpp
+    device/cuda/upstreams.cpp
+  )
+  target_link_libraries(repliq_objects PRIVATE CUDA::cudart)
+else()
+  target_sources(repliq_objects PRIVATE device/no_cuda.cpp)
+endif()
+
+if(REPLIQ_HAS_NCCL)
+  target_sources(repliq_objects PRIVATE
+    comm/nccl/broadcast.cpp
+    comm/nccl/clique.cpp
+    comm/nccl/nccl_transport.cpp
+  )
+  target_link_libraries(repliq_objects PRIVATE NCCL::nccl)
+else()
+  target_sources(repliq_objects PRIVATE comm/no_nccl.cpp)
+endif()
+
+add_library(repliq SHARED)
+add_library(repliq::repliq ALIAS repliq)
+target_link_libraries(repliq PUBLIC MPI::MPI_CXX PRIVATE repliq_objects)
+target_include_directories(repliq INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+                                            $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+target_compile_features(repliq INTERFACE cxx_std_20)
+target_link_options(repliq PRIVATE LINKER:-Bsymbolic-functions)
+set_target_properties(repliq PROPERTIES VERSION ${PROJECT_VERSION}
+  SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR} LINKER_LANGUAGE CXX)
+
+add_executable(repliq_cli cli/inspect.cpp cli/job.cpp cli/main.cpp cli/output.cpp cli/replicate.cpp)
+target_include_directories(repliq_cli PRIVATE .)
+target_include_directories(repliq_cli SYSTEM PRIVATE ${RAPIDJSON_INCLUDE_DIR})
+target_compile_definitions(repliq_cli PRIVATE REPLIQ_VERSION="${PROJECT_VERSION}")
+target_link_libraries(repliq_cli PRIVATE repliq CLI11::CLI11 fmt::fmt)
+set_target_properties(repliq_cli PROPERTIES OUTPUT_NAME repliq)

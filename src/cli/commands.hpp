@@ -1,0 +1,27 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+namespace repliq::cli {
+
+enum ExitStatus { exit_done = 0, exit_failed = 1, exit_bad_usage = 2 };
+
+struct ReplicateArguments {
+  std::string checkpoint;
+  std::optional<std::string> devices;
+  std::optional<std::string> save;
+  std::optional<std::string> shard_size;
+  bool json = false;
+};
+
+struct InspectArguments {
+  std::string checkpoint;
+  bool json = false;
+};
+
+/// Every rank of the job calls these.
+ExitStatus replicate(const ReplicateArguments& arguments);
+ExitStatus inspect(const InspectArguments& arguments);
+
+}  // namespace repliq::cli

@@ -1,0 +1,56 @@
+#include "cli/job.hpp"
+
+#include <cstdio>
+#include <cstdlib>
+
+#include <fmt/core.h>
+#include <mpi.h>
+
+namespace repliq::cli {
+namespace {
+
+bool mpi_is_running() {
+  int initialized = 0;
+  int finalized = 0;
+  MPI_Initialized(&initialized);
+  MPI_Finalized(&finalized);
+  return initialized != 0 && finalized == 0;
+}
+
+/// This process's rank according to its launcher, or null. Asking MPI would mean starting it.
+const char* launched_rank() {
+  for (const char* variable : {"PMIX_RANK", "PMI_RANK"}) {
+    if (const char* rank = std::getenv(variable)) return rank;  // NOLINT(concurrency-mt-unsafe)
+  }
+  return nullptr;
+}
+
+void print_error(std::string_view message) { fmt::print(stderr, "repliq: {}\n", message); }
+
+}  // namespace
+
+bool speaks_for_job() {
+  if (!mpi_is_running())
+    return launched_rank() == nullptr || launched_rank() == std::string_view("0");
+  int rank = 0;
+  MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+  return rank == 0;
+}
+
+ExitStatus fail_together(std::string_view message, ExitStatus status) {
+  if (speaks_for_job()) print_error(message);
+  // MPI_Finalize is the barrier. If a context started MPI, it runs at exit.
+  if (!mpi_is_running() && launched_rank() != nullptr) {
+    MPI_Init(nullptr, nullptr);
+    MPI_Finalize();
+  }
+  return status;
+}
+
+void abort_job(std::string_view message) {
+  print_error(message);
+  if (mpi_is_running()) MPI_Abort(MPI_COMM_WORLD, exit_failed);
+  std::_Exit(exit_failed);
+}
+
+}  // namespace repliq::cli

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <string_view>
+
+#include "cli/commands.hpp"
+
+// A job of many ranks should say each thing once.
+namespace repliq::cli {
+
+/// Whether this process prints results: it is rank 0, or runs alone.
+bool speaks_for_job();
+
+/// For an error that every rank has. Prints it once, and holds the other ranks until then, since
+/// mpirun kills the job when the first of them exits.
+ExitStatus fail_together(std::string_view message, ExitStatus status);
+
+/// For an error after which the other ranks cannot be waited for. Ends the job.
+[[noreturn]] void abort_job(std::string_view message);
+
+}  // namespace repliq::cli

@@ -1,0 +1,74 @@
+#include <csignal>
+#include <cstdio>
+
+#include <CLI/CLI.hpp>
+
+#include "cli/commands.hpp"
+#include "cli/job.hpp"
+
+namespace {
+
+using namespace repliq::cli;
+
+ExitStatus run(int argc, char** argv) {
+  CLI::App app("Keeps named arrays replicated on every device of an MPI job.", "repliq");
+  app.set_version_flag("--version", "repliq " REPLIQ_VERSION);
+  app.require_subcommand(1);
+  const std::string checkpoint_help =
+      "A safetensors file, the index of a sharded set, or a Hugging Face folder";
+
+  ReplicateArguments replication;
+  CLI::App* replicate_command = app.add_subcommand(
+      "replicate", "Load a checkpoint onto every device of the job, and verify the replicas");
+  replicate_command->add_option("checkpoint", replication.checkpoint, checkpoint_help)->required();
+  replicate_command
+      ->add_option("--devices", replication.devices,
+                   "auto, host[:N] or cuda[:LIST]; by default, GPUs if there are any")
+      ->type_name("DEVICES");
+  CLI::Option* save =
+      replicate_command
+          ->add_option(
+              "--save", replication.save,
+              "Write PATH from one rank per node, or from every rank if it has {rank} in it")
+          ->type_name("PATH");
+  replicate_command
+      ->add_option("--shard-size", replication.shard_size,
+                   "Save in shards of this size, such as 5GB")
+      ->type_name("SIZE")
+      ->needs(save);
+  replicate_command->add_flag("--json", replication.json, "Report in JSON");
+
+  InspectArguments inspection;
+  CLI::App* inspect_command =
+      app.add_subcommand("inspect", "Check a checkpoint's headers, and list its arrays");
+  inspect_command->add_option("checkpoint", inspection.checkpoint, checkpoint_help)->required();
+  inspect_command->add_flag("--json", inspection.json, "Report in JSON");
+
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::Success& request) {
+    if (speaks_for_job()) app.exit(request);
+    return exit_done;
+  } catch (const CLI::ParseError& error) {
+    const bool unknown_command = argc > 1 && app.get_subcommands().empty();
+    const std::string cause =
+        unknown_command ? std::string("unknown command ") + argv[1] : error.what();
+    return fail_together(cause + "; see repliq --help", exit_bad_usage);
+  }
+  return replicate_command->parsed() ? replicate(replication) : inspect(inspection);
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  // So that a write past `ulimit -f` is an error with a message.
+  static_cast<void>(std::signal(SIGXFSZ, SIG_IGN));
+  try {
+    const ExitStatus status = run(argc, argv);
+    if (std::fflush(stdout) == 0) return status;
+    std::perror("repliq: cannot write to stdout");
+    return exit_failed;
+  } catch (const std::exception& error) {
+    abort_job(error.what());
+  }
+}

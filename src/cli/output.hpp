@@ -1,0 +1,46 @@
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <string>
+#include <string_view>
+
+#include <rapidjson/prettywriter.h>
+#include <rapidjson/stringbuffer.h>
+
+namespace repliq::cli {
+
+/// Users' text, quoted and escaped if a terminal would otherwise act on it.
+std::string printable(std::string_view text);
+
+/// Such as "1 rank" or "4 ranks".
+std::string count_of(std::size_t count, std::string_view noun);
+
+/// One JSON object for stdout.
+class JsonOutput : private rapidjson::StringBuffer,
+                   public rapidjson::PrettyWriter<rapidjson::StringBuffer> {
+ public:
+  JsonOutput();
+  /// A key or a value.
+  JsonOutput& text(std::string_view value);
+  void print();
+};
+
+/// A line on stderr that shows how far a step has come, if stderr is a terminal.
+class ProgressBar {
+ public:
+  explicit ProgressBar(std::string_view step);
+  ~ProgressBar();
+  ProgressBar(const ProgressBar&) = delete;
+  ProgressBar& operator=(const ProgressBar&) = delete;
+
+  void operator()(std::size_t done, std::size_t total);
+
+ private:
+  std::string_view step_;
+  bool enabled_;
+  bool drawn_ = false;
+  std::chrono::steady_clock::time_point next_draw_;
+};
+
+}  // namespace repliq::cli

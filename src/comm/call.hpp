@@ -1,0 +1,83 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "comm/deadline.hpp"
+#include "comm/job.hpp"
+#include "core/wire.hpp"
+
+namespace repliq::detail {
+
+/// One rank's part in one collective call. Every wait in it has a deadline.
+///
+/// Work that may fail on one rank alone goes inside `attempt`. That rank then goes on through the
+/// same exchanges as the others, with empty hands, until `agree` gives the error to all. The first
+/// exchange of a call is always `agree`, so that ranks in different calls still match.
+class Call {
+ public:
+  Call(Job& job, std::string description, std::uint64_t number)
+      : job_(job), description_(std::move(description)), number_(number), deadline_(job, number) {}
+
+  const Channel& channel() const noexcept { return job_.channel(); }
+  int rank() const noexcept { return channel().rank(); }
+  int ranks() const noexcept { return channel().ranks(); }
+  const std::string& description() const noexcept { return description_; }
+
+  /// Runs `work` unless an earlier attempt failed, and keeps what it throws for `agree`.
+  void attempt(const std::function<void()>& work);
+  /// Throws the same AgreedError on every rank if one has failed or is in another call. Otherwise
+  /// returns the largest `value`. Also a barrier.
+  std::uint64_t agree(std::uint64_t value = 0);
+
+  /// Returns the root's message.
+  Message broadcast(Message message, int root);
+  /// Returns every rank's message.
+  std::vector<Message> all_gather(const Message& message);
+  void send(Message message, std::span<const int> to);
+  Message receive(int from);
+
+  /// Polls until `done`. `what` completes "while waiting for".
+  void wait(std::string_view what, const std::function<bool()>& done);
+  /// Says that this rank moved data, which puts off everyone's deadline.
+  void note_work() { deadline_.note_work(); }
+  /// The same for a long stretch of work with no wait in it. Call it every so often.
+  void keep_alive();
+  /// Lets the others' waits in this call know that this rank's part will never come.
+  void raise_alarm();
+  bool alarm_raised() const noexcept { return deadline_.alarm_raised(); }
+
+  /// Holds memory that a transport uses until the call ends, or for good if that is fatal.
+  void keep(std::shared_ptr<const void> buffers) { buffers_.push_back(std::move(buffers)); }
+  void abandon_buffers() noexcept;
+
+ private:
+  struct Failure {
+    ErrorCode code;
+    std::string message;
+  };
+
+  template <class T>
+  T& kept(T value) {
+    auto holder = std::make_shared<T>(std::move(value));
+    keep(holder);
+    return *holder;
+  }
+  void finish(Request request, std::string_view what);
+  [[noreturn]] void throw_agreed_error();
+
+  Job& job_;
+  std::string description_;
+  std::uint64_t number_;
+  Deadline deadline_;
+  std::optional<Failure> failure_;
+  std::vector<std::shared_ptr<const void>> buffers_;
+};
+
+}  // namespace repliq::detail

@@ -1,0 +1,83 @@
+#include "comm/job.hpp"
+
+#include "comm/call.hpp"
+#include "comm/mpi_library.hpp"
+#include "core/backoff.hpp"
+#include "core/fail.hpp"
+
+namespace repliq::detail {
+
+void Job::run(std::string description, const std::function<void(Call&)>& body) {
+  const std::lock_guard lock(mutex_);
+  if (failure_) throw FatalError(*failure_);
+  if (closed_) reject("cannot run {}: the context has been destroyed", description);
+  if (in_call_) reject("cannot run {} inside another collective call", description);
+  if (mpi_is_finalized()) reject("cannot run {} after MPI_Finalize", description);
+
+  in_call_ = true;
+  Call call(*this, std::move(description), ++calls_);
+  const auto ruin = [&](ErrorCode code, std::string_view cause) {
+    call.abandon_buffers();
+    if (failure_) return *failure_;
+    return fail(code, fmt::format("{} failed on rank {} ({}): {}", call.description(),
+                                  channel_.rank(), channel_.host_name(channel_.rank()), cause));
+  };
+  try {
+    call.keep_alive();  // Hears of a failure that came while this rank was away.
+    body(call);
+    in_call_ = false;
+  } catch (const AgreedError&) {
+    in_call_ = false;
+    throw;
+  } catch (const Error& error) {
+    throw ruin(error.code(), error.what());
+  } catch (const std::exception& error) {
+    throw ruin(ErrorCode::other, error.what());
+  } catch (...) {
+    throw ruin(ErrorCode::other, "an exception of unknown type");
+  }
+}
+
+bool Job::close(std::chrono::milliseconds patience,
+                const std::function<void(Call&)>& last_step) noexcept {
+  const std::lock_guard lock(mutex_);
+  timeout_ = std::min(timeout_, patience);
+  const Clock::time_point give_up = Clock::now() + timeout_;
+  while (!closed_ && !failure_ && !mpi_is_finalized()) {
+    try {
+      run("the context's destructor", [&](Call& call) {
+        if (Clock::now() > give_up) detail::fail(ErrorCode::timeout, "other ranks went on");
+        call.agree();
+        last_step(call);
+      });
+      closed_ = true;
+      channel_.close();
+      return true;
+    } catch (const AgreedError&) {
+      // The others now know that this rank is leaving, and will follow.
+    } catch (const std::exception& error) {
+      log_.error(error.what());
+      break;
+    }
+  }
+  closed_ = true;
+  return false;
+}
+
+FatalError Job::fail(ErrorCode code, const std::string& message, bool tell_others) {
+  failure_.emplace(code, message);
+  failed_ = true;
+  if (!tell_others) return *failure_;
+  try {
+    notices_.send_to_others({.kind = Notice::Kind::fatal, .code = code, .text = message});
+    const Clock::time_point start = Clock::now();
+    while (!notices_.flushed() && Clock::now() - start < std::chrono::milliseconds(200)) {
+      back_off(Clock::now() - start);
+    }
+  } catch (const Error&) {
+    // They will find out at their own deadlines.
+  }
+  return *failure_;
+}
+
+}  // namespace repliq::detail

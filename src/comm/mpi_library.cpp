@@ -1,0 +1,57 @@
+#include "comm/mpi_library.hpp"
+
+#include <array>
+#include <atomic>
+#include <cstdlib>
+#include <mutex>
+
+#include <mpi.h>
+#include <unistd.h>
+
+#include "core/fail.hpp"
+
+namespace repliq::detail {
+namespace {
+
+std::atomic<int> unfinished_uses = 0;
+std::atomic<pid_t> initializing_process = 0;
+
+void finalize_at_exit() {
+  const bool forked_child = getpid() != initializing_process;
+  if (unfinished_uses == 0 && !forked_child && !mpi_is_finalized()) MPI_Finalize();
+}
+
+}  // namespace
+
+void check_mpi(int status, std::string_view call) {
+  if (status == MPI_SUCCESS) return;
+  std::array<char, MPI_MAX_ERROR_STRING> text{};
+  int length = 0;
+  MPI_Error_string(status, text.data(), &length);
+  fail(ErrorCode::transport, "{} failed: {}", call, text.data());
+}
+
+bool mpi_is_finalized() noexcept {
+  int finalized = 0;
+  MPI_Finalized(&finalized);
+  return finalized != 0;
+}
+
+void begin_using_mpi() {
+  static std::mutex mutex;
+  const std::lock_guard lock(mutex);
+  if (mpi_is_finalized()) reject("cannot make a context after MPI_Finalize");
+  int initialized = 0;
+  MPI_Initialized(&initialized);
+  if (initialized == 0) {
+    int provided = 0;
+    check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided), "MPI_Init_thread");
+    initializing_process = getpid();
+    if (std::atexit(finalize_at_exit) != 0) throw std::bad_alloc();
+  }
+  ++unfinished_uses;
+}
+
+void end_using_mpi_cleanly() noexcept { --unfinished_uses; }
+
+}  // namespace repliq::detail

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <string_view>
+
+namespace repliq::detail {
+
+/// Throws an Error that names `call` unless `status` is MPI_SUCCESS.
+void check_mpi(int status, std::string_view call);
+
+bool mpi_is_finalized() noexcept;
+
+/// Initializes MPI if nobody has. In that case it is finalized at exit, but only if every
+/// use has ended cleanly: MPI_Finalize waits for all ranks, without a deadline.
+void begin_using_mpi();
+void end_using_mpi_cleanly() noexcept;
+
+}  // namespace repliq::detail

@@ -1,0 +1,86 @@
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "comm/call.hpp"
+#include "device/event.hpp"
+
+namespace repliq::detail {
+
+/// A stretch of payload that is contiguous on every device.
+struct Extent {
+  std::size_t bytes = 0;
+  /// The root's device that has it.
+  int origin = 0;
+  /// On the root, where it lies.
+  std::byte* source = nullptr;
+  /// For each of this rank's devices, where it should go, or null.
+  std::vector<std::byte*> targets{};
+};
+
+struct Slice {
+  std::size_t extent;
+  std::size_t offset;
+  std::size_t bytes;
+};
+
+inline std::vector<Slice> cut_into_slices(const std::vector<Extent>& extents, std::size_t largest) {
+  std::vector<Slice> slices;
+  for (std::size_t index = 0; index < extents.size(); ++index) {
+    for (std::size_t at = 0; at < extents[index].bytes; at += largest) {
+      slices.push_back({index, at, std::min(largest, extents[index].bytes - at)});
+    }
+  }
+  return slices;
+}
+
+/// The root's payload, which may still be on its way from a file or from the caller's memory.
+class Supply {
+ public:
+  virtual ~Supply() = default;
+  /// Whether work that goes on `queue` from now on will find the slice in place. Does not block.
+  virtual bool ready(const Slice& slice, Queue queue) = 0;
+};
+
+/// One broadcast, with all its memory in hand, so that nothing is left to fail on one rank alone.
+class Transfer {
+ public:
+  virtual ~Transfer() = default;
+  /// Returns when this rank's targets are filled and its source is no longer read.
+  virtual void run(Call& call, Supply& supply) = 0;
+};
+
+struct Traffic {
+  std::atomic<std::uint64_t> mpi_messages_sent = 0;
+  std::atomic<std::uint64_t> mpi_bytes_sent = 0;
+  std::atomic<std::uint64_t> mpi_bytes_received = 0;
+  std::atomic<std::uint64_t> nccl_calls = 0;
+  std::atomic<std::uint64_t> nccl_bytes = 0;
+  std::atomic<std::uint64_t> shared_bytes = 0;
+};
+
+/// A way to get the root's payload to every rank that holds a copy of its own. All ranks of a job
+/// use the same one.
+class Transport {
+ public:
+  virtual ~Transport() = default;
+
+  /// How bytes travel, in the words of SyncReport.
+  virtual std::vector<std::string> names() const = 0;
+  /// Whether it fills the target on this device. The rest get a peer copy afterwards.
+  virtual bool fills(Device device, int root) const = 0;
+  /// Whether each call costs so much that neighbouring blocks should become one extent.
+  virtual bool prefers_long_extents() const = 0;
+
+  virtual std::shared_ptr<Transfer> prepare(std::vector<Extent> extents, int root) = 0;
+  /// The clean way to end, when every rank is closing. Otherwise the destructor aborts.
+  virtual void close(Call& call) = 0;
+};
+
+}  // namespace repliq::detail

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <string>
+#include <utility>
+
+#include <repliq/array.hpp>
+
+namespace repliq::detail {
+
+/// The library's side of Array.
+struct ArrayAccess {
+  /// A contiguous array over `bytes`, whose size the caller has checked against the shape.
+  static Array make(std::shared_ptr<Storage> storage, std::span<std::byte> bytes, DType dtype,
+                    Shape shape, Device device, bool writable) {
+    Array array;
+    array.storage_ = std::move(storage);
+    array.data_ = bytes.data();
+    array.bytes_ = bytes.size();
+    array.shape_ = std::move(shape);
+    array.device_ = device;
+    array.dtype_ = dtype;
+    array.writable_ = writable;
+    array.present_ = true;
+    return array;
+  }
+
+  /// Null for borrowed memory.
+  static const std::shared_ptr<Storage>& storage(const Array& array) { return array.storage_; }
+};
+
+inline const std::byte* bytes_of(const Array& array) {
+  return static_cast<const std::byte*>(array.data());
+}
+
+/// Such as "F32[3, 4]".
+inline std::string describe(DType dtype, const Shape& shape) {
+  return std::string(to_string(dtype)) + to_string(shape);
+}
+inline std::string describe(const Array& array) { return describe(array.dtype(), array.shape()); }
+
+}  // namespace repliq::detail

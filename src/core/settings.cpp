@@ -1,0 +1,128 @@
+#include "core/settings.hpp"
+
+#include <algorithm>
+#include <charconv>
+#include <cstdlib>
+#include <optional>
+
+#include <sched.h>
+#include <strings.h>
+
+#include "core/fail.hpp"
+
+namespace repliq::detail {
+namespace {
+
+constexpr int most_devices = 64;
+
+std::optional<int> to_int(std::string_view text) {
+  int value = 0;
+  const auto [rest, error] = std::from_chars(text.begin(), text.end(), value);
+  if (error != std::errc{} || rest != text.end()) return std::nullopt;
+  return value;
+}
+
+int parse_count(std::string_view text) {
+  const auto value = to_int(text);
+  if (!value) reject("{} is not a whole number", quote(text));
+  return *value;
+}
+
+bool parse_switch(const char* text) {
+  const auto is = [&](const char* word) { return strcasecmp(text, word) == 0; };
+  if (is("1") || is("on") || is("true") || is("yes")) return true;
+  if (is("0") || is("off") || is("false") || is("no")) return false;
+  reject("{} is neither on nor off", quote(text));
+}
+
+std::string as_text(const char* text) { return text; }
+
+int default_threads() {
+  constexpr int most = 16;
+  cpu_set_t cores;
+  if (sched_getaffinity(0, sizeof cores, &cores) != 0) return most;  // Too many cores for the set.
+  return std::min(CPU_COUNT(&cores), most);
+}
+
+auto size_within(std::size_t least, std::size_t most) {
+  return [=](std::size_t bytes) {
+    if (bytes < least || bytes > most) {
+      reject("{} is not between {} and {}", format_size(bytes), format_size(least),
+             format_size(most));
+    }
+    return bytes;
+  };
+}
+
+std::chrono::milliseconds checked_timeout(std::chrono::milliseconds timeout) {
+  if (timeout.count() <= 0) reject("the timeout must be positive");
+  // Longer ones mean "never", and would overflow a clock.
+  return std::min<std::chrono::milliseconds>(timeout, std::chrono::years(10));
+}
+
+int checked_threads(int threads) {
+  if (threads < 1 || threads > 256) reject("{} is not between 1 and 256", threads);
+  return threads;
+}
+
+/// Sets `setting` from the option if that is set, or else from the variable if that is.
+template <class Setting, class Value, class Parse, class Check = std::identity>
+void choose(Setting& setting, const std::optional<Value>& option, const char* variable, Parse parse,
+            Check check = {}) {
+  if (option) {
+    setting = check(*option);
+    return;
+  }
+  const char* text = std::getenv(variable);  // NOLINT(concurrency-mt-unsafe): we never set any.
+  if (text == nullptr || *text == '\0') return;
+  try {
+    setting = check(parse(text));
+  } catch (const Error& error) {
+    reject("{}: {}", variable, error.what());
+  }
+}
+
+}  // namespace
+
+DeviceRequest parse_devices(std::string_view text) {
+  using Kind = DeviceRequest::Kind;
+  if (text == "auto") return {};
+  if (text == "host") return {.kind = Kind::host};
+  if (text == "cuda") return {.kind = Kind::cuda};
+  if (text.starts_with("host:")) {
+    const int count = to_int(text.substr(5)).value_or(0);
+    if (count >= 1 && count <= most_devices) return {.kind = Kind::host, .host_devices = count};
+  }
+  if (text.starts_with("cuda:")) {
+    DeviceRequest request{.kind = Kind::cuda};
+    for (std::string_view rest = text.substr(5); request.ordinals.size() < most_devices;) {
+      const std::size_t comma = rest.find(',');
+      request.ordinals.push_back(to_int(rest.substr(0, comma)).value_or(-1));
+      if (request.ordinals.back() < 0) break;
+      if (comma == std::string_view::npos) return request;
+      rest.remove_prefix(comma + 1);
+    }
+  }
+  reject("unknown device {}: use auto, host, host:N, cuda or cuda:0,1,... with 1 to {} devices",
+         quote(text), most_devices);
+}
+
+Settings resolve(const Options& options) {
+  Settings settings;
+  settings.threads = default_threads();
+  choose(settings.devices, options.devices, "REPLIQ_DEVICES", as_text, parse_devices);
+  choose(settings.timeout, options.timeout, "REPLIQ_TIMEOUT", parse_duration, checked_timeout);
+  choose(settings.memory_limit, options.memory_limit, "REPLIQ_MEMORY_LIMIT", parse_size);
+  choose(settings.nccl, options.nccl, "REPLIQ_NCCL", parse_switch);
+  choose(settings.shared_memory, options.shared_memory, "REPLIQ_SHARED_MEMORY", parse_switch);
+  // MPI counts are ints.
+  choose(settings.chunk_bytes, options.chunk_bytes, "REPLIQ_CHUNK_BYTES", parse_size,
+         size_within(256, gib));
+  choose(settings.bucket_bytes, options.bucket_bytes, "REPLIQ_BUCKET_BYTES", parse_size,
+         size_within(256, 64 * gib));
+  choose(settings.threads, options.threads, "REPLIQ_THREADS", parse_count, checked_threads);
+  choose(settings.log_level, options.log_level, "REPLIQ_LOG", as_text, parse_log_level);
+  return settings;
+}
+
+}  // namespace repliq::detail

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <limits>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include <repliq/options.hpp>
+
+#include "core/log.hpp"
+#include "core/units.hpp"
+
+namespace repliq::detail {
+
+struct DeviceRequest {
+  enum class Kind { automatic, host, cuda };
+
+  Kind kind = Kind::automatic;
+  int host_devices = 1;
+  /// Empty when the node's ranks share out its GPUs.
+  std::vector<int> ordinals{};
+};
+
+DeviceRequest parse_devices(std::string_view text);
+
+/// Options, once variables and defaults have filled the gaps.
+struct Settings {
+  DeviceRequest devices;
+  std::chrono::milliseconds timeout = std::chrono::minutes(10);
+  std::size_t memory_limit = std::numeric_limits<std::size_t>::max();
+  bool nccl = true;
+  bool shared_memory = true;
+  std::size_t chunk_bytes = mib;
+  std::size_t bucket_bytes = 128 * mib;
+  int threads = 1;
+  LogLevel log_level = LogLevel::warn;
+};
+
+/// Throws, naming the option or variable, if a value does not parse or is out of range.
+Settings resolve(const Options& options);
+
+}  // namespace repliq::detail

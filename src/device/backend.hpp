@@ -1,0 +1,76 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <shared_mutex>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include <repliq/device.hpp>
+
+#include "core/byte_layout.hpp"
+#include "device/event.hpp"
+#include "device/upstream.hpp"
+
+namespace repliq::detail {
+
+using Bytes = std::span<std::byte>;
+using ConstBytes = std::span<const std::byte>;
+
+/// The library's own streams on each device. They are apart so that they can overlap.
+enum class Lane { upload, download, peer, collective };
+
+/// A rank's devices, all of one kind. Any thread may call it, and it leaves the thread's current
+/// CUDA device as it found it. Work on the host is done by the time a call returns.
+class Backend {
+ public:
+  explicit Backend(std::vector<Device> devices) : devices_(std::move(devices)) {}
+  virtual ~Backend() = default;
+
+  const std::vector<Device>& devices() const noexcept { return devices_; }
+  bool is_host() const noexcept { return devices_.front().is_host(); }
+  /// The position of `device` in devices(). Throws if it is not there.
+  std::size_t index_of(Device device) const;
+
+  virtual std::unique_ptr<Upstream> device_memory(Device device) = 0;
+  /// Host memory that devices can copy to and from while the host carries on.
+  virtual std::unique_ptr<Upstream> pinned_memory() = 0;
+
+  virtual Queue queue(Device device, Lane lane) const = 0;
+  /// Happens once the work now on `queue` is done.
+  virtual Event record(Queue queue) = 0;
+  /// Makes later work on `queue` wait for `event`, which came from record.
+  virtual void order_after(Queue queue, const Event& event) = 0;
+
+  /// Host memory on either side must be pinned.
+  virtual void copy(std::byte* target, Device target_device, ConstBytes source,
+                    Device source_device, Queue queue) = 0;
+  /// Packs a strided array into `target`. Both are on the queue's device.
+  virtual void gather(Bytes target, const std::byte* source, const ByteLayout& layout,
+                      Queue queue) = 0;
+  /// The scratch memory, on the device and pinned, that digest needs for `runs`.
+  virtual std::size_t digest_scratch_bytes(std::span<const ConstBytes> runs) const = 0;
+  /// The digest of each of `runs`, which lie on the queue's device, aligned to 16 bytes. Blocks.
+  virtual std::vector<std::uint64_t> digest(std::span<const ConstBytes> runs, Bytes scratch,
+                                            Bytes pinned_scratch, Queue queue) = 0;
+
+  /// Makes a GPU the thread's current CUDA device, and returns the one that was.
+  virtual int activate(int ordinal) = 0;
+
+  /// A driver allocation or free can wait for every GPU, so it would deadlock with a collective
+  /// that is launched on some GPUs only. Upstreams hold this shared, and a launch exclusively.
+  std::shared_mutex& driver_gate() const noexcept { return *gate_; }
+
+ protected:
+  const std::shared_ptr<std::shared_mutex>& shared_gate() const noexcept { return gate_; }
+
+ private:
+  std::vector<Device> devices_;
+  std::shared_ptr<std::shared_mutex> gate_ = std::make_shared<std::shared_mutex>();
+};
+
+/// As Backend::record, for destructors.
+Event record_or_never(Backend& backend, Queue queue) noexcept;
+
+}  // namespace repliq::detail

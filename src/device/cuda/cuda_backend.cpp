@@ -1,0 +1,154 @@
+#include <array>
+#include <atomic>
+#include <set>
+
+#include "device/cuda/kernels.hpp"
+#include "device/cuda/runtime.hpp"
+#include "device/cuda/upstreams.hpp"
+#include "device/gpus.hpp"
+
+namespace repliq::detail {
+namespace {
+
+/// Recorded once and never again, so every holder waits for the same work.
+class CudaEvent final : public Completion {
+ public:
+  explicit CudaEvent(Queue queue) : ordinal_(queue.device.ordinal()) {
+    const CurrentGpu gpu(ordinal_);
+    check(cudaEventCreateWithFlags(handle_.out(), cudaEventDisableTiming), "cudaEventCreate");
+    check(cudaEventRecord(handle_.get(), queue.stream.handle()), "cudaEventRecord");
+  }
+
+  bool done() const override {
+    if (known_done()) return true;
+    if (cuda_is_unloading()) return false;
+    const CurrentGpu gpu(ordinal_);
+    const cudaError_t status = cudaEventQuery(handle_.get());
+    if (!succeeded(status) && status == cudaErrorNotReady) return false;
+    check(status, "cudaEventQuery");
+    done_.store(true, std::memory_order_release);
+    return true;
+  }
+  void wait() const override {
+    if (known_done() || cuda_is_unloading()) return;
+    const CurrentGpu gpu(ordinal_);
+    check(cudaEventSynchronize(handle_.get()), "cudaEventSynchronize");
+    done_.store(true, std::memory_order_release);
+  }
+
+  bool known_done() const { return done_.load(std::memory_order_acquire); }
+  cudaEvent_t handle() const { return handle_.get(); }
+
+ private:
+  int ordinal_;
+  EventHandle handle_;
+  mutable std::atomic<bool> done_ = false;
+};
+
+class CudaBackend final : public Backend {
+ public:
+  explicit CudaBackend(std::vector<Device> list)
+      : Backend(std::move(list)), streams_(devices().size()) {
+    for (const Device device : devices()) {
+      const CurrentGpu gpu(device.ordinal());
+      load_kernels();
+      for (StreamHandle& stream : streams_[index_of(device)]) {
+        check(cudaStreamCreateWithFlags(stream.out(), cudaStreamNonBlocking), "cudaStreamCreate");
+      }
+      // Without it a peer copy goes through the host, which is slower but right.
+      for (const int peer : peers_of(device)) succeeded(cudaDeviceEnablePeerAccess(peer, 0));
+    }
+    watch_for_unloading();
+  }
+
+  std::unique_ptr<Upstream> device_memory(Device device) override {
+    return make_gpu_memory(device.ordinal(), peers_of(device), shared_gate());
+  }
+  std::unique_ptr<Upstream> pinned_memory() override {
+    return make_pinned_memory(devices().front().ordinal(), shared_gate());
+  }
+
+  Queue queue(Device device, Lane lane) const override {
+    return {device, streams_[index_of(device)][static_cast<std::size_t>(lane)].get()};
+  }
+  Event record(Queue queue) override {
+    return cuda_is_unloading() ? never() : std::make_shared<CudaEvent>(queue);
+  }
+  void order_after(Queue queue, const Event& event) override {
+    const auto* recorded = static_cast<const CudaEvent*>(event.get());
+    if (recorded == nullptr || recorded->known_done()) return;
+    const CurrentGpu gpu(queue.device.ordinal());
+    check(cudaStreamWaitEvent(queue.stream.handle(), recorded->handle(), cudaEventWaitDefault),
+          "cudaStreamWaitEvent");
+  }
+
+  void copy(std::byte* target, Device target_device, ConstBytes source, Device source_device,
+            Queue queue) override {
+    if (source.empty()) return;
+    const CurrentGpu gpu(queue.device.ordinal());
+    const bool between_gpus = !target_device.is_host() && !source_device.is_host() &&
+                              target_device.ordinal() != source_device.ordinal();
+    if (between_gpus) {
+      check(cudaMemcpyPeerAsync(target, target_device.ordinal(), source.data(),
+                                source_device.ordinal(), source.size(), queue.stream.handle()),
+            "cudaMemcpyPeerAsync");
+    } else {
+      check(cudaMemcpyAsync(target, source.data(), source.size(), cudaMemcpyDefault,
+                            queue.stream.handle()),
+            "cudaMemcpyAsync");
+    }
+  }
+  void gather(Bytes target, const std::byte* source, const ByteLayout& layout,
+              Queue queue) override {
+    const CurrentGpu gpu(queue.device.ordinal());
+    gather_on_gpu(target, source, layout, queue.stream.handle());
+  }
+  std::size_t digest_scratch_bytes(std::span<const ConstBytes> runs) const override {
+    return gpu_digest_scratch_bytes(runs);
+  }
+  std::vector<std::uint64_t> digest(std::span<const ConstBytes> runs, Bytes scratch,
+                                    Bytes pinned_scratch, Queue queue) override {
+    const CurrentGpu gpu(queue.device.ordinal());
+    return digest_on_gpu(runs, scratch, pinned_scratch, queue.stream.handle());
+  }
+
+  int activate(int ordinal) override {
+    int previous = 0;
+    check(cudaGetDevice(&previous), "cudaGetDevice");
+    check(return_to_gpu(ordinal), "cudaSetDevice");
+    return previous;
+  }
+
+ private:
+  /// This rank's other GPUs that `device` can address, and be addressed by.
+  std::vector<int> peers_of(Device device) const {
+    const auto reaches = [](int from, int to) {
+      int can = 0;
+      check(cudaDeviceCanAccessPeer(&can, from, to), "cudaDeviceCanAccessPeer");
+      return can != 0;
+    };
+    std::set<int> peers;
+    for (const Device other : devices()) {
+      const int here = device.ordinal();
+      const int there = other.ordinal();
+      if (here != there && reaches(here, there) && reaches(there, here)) peers.insert(there);
+    }
+    return {peers.begin(), peers.end()};
+  }
+
+  static constexpr std::size_t lanes = static_cast<std::size_t>(Lane::collective) + 1;
+  std::vector<std::array<StreamHandle, lanes>> streams_;
+};
+
+}  // namespace
+
+std::shared_ptr<Backend> make_cuda_backend(const std::vector<int>& ordinals) {
+  std::vector<Device> devices;
+  devices.reserve(ordinals.size());
+  for (const int ordinal : ordinals) {
+    devices.emplace_back(DeviceKind::cuda, static_cast<int>(devices.size()), ordinal);
+  }
+  return std::make_shared<CudaBackend>(std::move(devices));
+}
+
+}  // namespace repliq::detail

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cudaTypedefs.h>
+
+namespace repliq::detail {
+
+/// The few driver calls that the runtime has no form of. They are looked up, not linked, so that
+/// the library loads on a machine without a driver.
+struct Driver {
+  PFN_cuDevicePrimaryCtxGetState_v7000 context_state;
+  PFN_cuCtxSetCurrent_v4000 set_context;
+  PFN_cuDeviceGetAttribute_v2000 attribute;
+  PFN_cuMemGetAllocationGranularity_v10020 granularity;
+  PFN_cuMemAddressReserve_v10020 reserve_addresses;
+  PFN_cuMemAddressFree_v10020 free_addresses;
+  PFN_cuMemCreate_v10020 create;
+  PFN_cuMemRelease_v10020 release;
+  PFN_cuMemMap_v10020 map;
+  PFN_cuMemUnmap_v10020 unmap;
+  PFN_cuMemSetAccess_v10020 set_access;
+};
+
+/// Null if the driver lacks any of them.
+const Driver* driver() noexcept;
+
+}  // namespace repliq::detail

@@ -1,0 +1,98 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/digest.hpp"
+
+// What one GPU thread does in each kernel. The host can run these too, which is how they are tested
+// without a GPU.
+namespace repliq::detail {
+
+inline constexpr unsigned threads_per_block = 256;
+
+struct alignas(16) WordPair {
+  std::uint64_t low;
+  std::uint64_t high;
+};
+
+/// A strided array, counted in units: the widest loads that its alignment allows.
+struct GatherArgs {
+  /// Each axis at least doubles the size, so no array has more.
+  static constexpr int most_axes = 64;
+
+  std::byte* target;
+  const std::byte* source;
+  std::int64_t units;
+  std::int64_t unit_bytes;
+  int axes;
+  // Innermost first, with strides in bytes. Device code cannot index a std::array.
+  std::int64_t counts[most_axes];   // NOLINT(modernize-avoid-c-arrays)
+  std::int64_t strides[most_axes];  // NOLINT(modernize-avoid-c-arrays)
+};
+
+template <class Unit>
+REPLIQ_HOST_DEVICE void gather_units(const GatherArgs& args, std::int64_t first,
+                                     std::int64_t step) {
+  for (std::int64_t unit = first; unit < args.units; unit += step) {
+    std::int64_t rest = unit;
+    std::int64_t offset = 0;
+    for (int axis = 0; axis < args.axes - 1; ++axis) {
+      offset += rest % args.counts[axis] * args.strides[axis];
+      rest /= args.counts[axis];
+    }
+    offset += rest * args.strides[args.axes - 1];
+    reinterpret_cast<Unit*>(args.target)[unit] =
+        *reinterpret_cast<const Unit*>(args.source + offset);
+  }
+}
+
+REPLIQ_HOST_DEVICE inline void gather_thread(const GatherArgs& args, std::int64_t thread,
+                                             std::int64_t threads) {
+  switch (args.unit_bytes) {
+    case 16:
+      return gather_units<WordPair>(args, thread, threads);
+    case 8:
+      return gather_units<std::uint64_t>(args, thread, threads);
+    case 4:
+      return gather_units<std::uint32_t>(args, thread, threads);
+    case 2:
+      return gather_units<std::uint16_t>(args, thread, threads);
+    default:
+      return gather_units<std::uint8_t>(args, thread, threads);
+  }
+}
+
+/// The part of an array that one block hashes.
+struct DigestPiece {
+  const std::byte* data;
+  std::uint64_t bytes;
+  std::uint64_t first_word;
+};
+
+struct DigestArgs {
+  const DigestPiece* pieces;
+  /// One for each piece.
+  std::uint64_t* sums;
+};
+
+/// One thread's share of a piece's sum.
+REPLIQ_HOST_DEVICE inline std::uint64_t digest_thread(const DigestPiece& piece, unsigned thread) {
+  const std::uint64_t pairs = piece.bytes / sizeof(WordPair);
+  std::uint64_t sum = 0;
+  for (std::uint64_t i = thread; i < pairs; i += threads_per_block) {
+    const WordPair pair = reinterpret_cast<const WordPair*>(piece.data)[i];
+    const std::uint64_t position = piece.first_word + 2 * i;
+    sum += digest_term(pair.low, position) + digest_term(pair.high, position + 1);
+  }
+  // At most two words are left, for the first two threads.
+  const std::uint64_t word = 2 * pairs + thread;
+  if (8 * word < piece.bytes) {
+    const std::uint64_t left = piece.bytes - 8 * word;
+    sum += digest_term(padded_word(piece.data + 8 * word, left < 8 ? left : 8),
+                       piece.first_word + word);
+  }
+  return sum;
+}
+
+}  // namespace repliq::detail

@@ -1,0 +1,99 @@
+#include "device/cuda/kernels.hpp"
+
+#include <algorithm>
+#include <bit>
+
+#include "core/units.hpp"
+#include "device/cuda/kernel_bodies.hpp"
+#include "device/cuda/runtime.hpp"
+
+namespace repliq::detail {
+namespace {
+
+constexpr std::size_t digest_piece_bytes = 128 * kib;
+
+template <class Args>
+void launch(const void* kernel, std::size_t blocks, Args& args, cudaStream_t stream) {
+  void* argument = &args;
+  check(cudaLaunchKernel(kernel, dim3(static_cast<unsigned>(blocks)), dim3(threads_per_block),
+                         &argument, 0, stream),
+        "cudaLaunchKernel");
+}
+
+std::size_t count_pieces(std::span<const ConstBytes> runs) {
+  std::size_t pieces = 0;
+  for (const ConstBytes run : runs) pieces += ceil_div(run.size(), digest_piece_bytes);
+  return pieces;
+}
+
+}  // namespace
+
+void load_kernels() {
+  for (const void* kernel : {gather_entry(), digest_entry()}) {
+    cudaFuncAttributes attributes{};
+    check(cudaFuncGetAttributes(&attributes, kernel), "loading repliq's kernels");
+  }
+}
+
+void gather_on_gpu(Bytes target, const std::byte* source, const ByteLayout& layout,
+                   cudaStream_t stream) {
+  std::uint64_t offsets = sizeof(WordPair) | layout.run_bytes |
+                          reinterpret_cast<std::uintptr_t>(target.data()) |
+                          reinterpret_cast<std::uintptr_t>(source);
+  for (const ByteLayout::Axis& axis : layout.axes) offsets |= axis.stride;
+  const std::int64_t unit_bytes = std::int64_t{1} << std::countr_zero(offsets);
+
+  GatherArgs args{};
+  args.target = target.data();
+  args.source = source;
+  args.units = std::ssize(target) / unit_bytes;
+  args.unit_bytes = unit_bytes;
+  const auto add_axis = [&](std::int64_t count, std::int64_t stride) {
+    args.counts[args.axes] = count;
+    args.strides[args.axes++] = stride;
+  };
+  add_axis(static_cast<std::int64_t>(layout.run_bytes) / unit_bytes, unit_bytes);
+  for (const ByteLayout::Axis& axis : layout.axes) add_axis(axis.count, axis.stride);
+
+  constexpr std::size_t most_blocks = 8192;
+  launch(gather_entry(), std::min(ceil_div(args.units, threads_per_block), most_blocks), args,
+         stream);
+}
+
+std::size_t gpu_digest_scratch_bytes(std::span<const ConstBytes> runs) {
+  return count_pieces(runs) * (sizeof(DigestPiece) + sizeof(std::uint64_t));
+}
+
+std::vector<std::uint64_t> digest_on_gpu(std::span<const ConstBytes> runs, Bytes scratch,
+                                         Bytes pinned_scratch, cudaStream_t stream) {
+  std::vector<std::uint64_t> digests(runs.size());
+  const std::size_t pieces = count_pieces(runs);
+  if (pieces == 0) return digests;
+
+  // Both scratch areas hold the table of pieces, then their sums.
+  auto* piece = reinterpret_cast<DigestPiece*>(pinned_scratch.data());
+  for (const ConstBytes run : runs) {
+    for (std::size_t at = 0; at < run.size(); at += digest_piece_bytes) {
+      *piece++ = {run.data() + at, std::min(digest_piece_bytes, run.size() - at), at / 8};
+    }
+  }
+  const std::size_t table_bytes = pieces * sizeof(DigestPiece);
+  DigestArgs args{reinterpret_cast<const DigestPiece*>(scratch.data()),
+                  reinterpret_cast<std::uint64_t*>(scratch.data() + table_bytes)};
+  auto* sum = reinterpret_cast<std::uint64_t*>(pinned_scratch.data() + table_bytes);
+
+  check(cudaMemcpyAsync(scratch.data(), pinned_scratch.data(), table_bytes, cudaMemcpyHostToDevice,
+                        stream),
+        "cudaMemcpyAsync");
+  launch(digest_entry(), pieces, args, stream);
+  check(cudaMemcpyAsync(sum, args.sums, pieces * sizeof *sum, cudaMemcpyDeviceToHost, stream),
+        "cudaMemcpyAsync");
+  check(cudaStreamSynchronize(stream), "cudaStreamSynchronize");
+
+  for (std::size_t i = 0; i < runs.size(); ++i) {
+    for (std::size_t at = 0; at < runs[i].size(); at += digest_piece_bytes) digests[i] += *sum++;
+  }
+  return digests;
+}
+
+}  // namespace repliq::detail

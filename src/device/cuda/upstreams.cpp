@@ -1,0 +1,161 @@
+#include "device/cuda/upstreams.hpp"
+
+#include <mutex>
+#include <utility>
+
+#include "core/fail.hpp"
+#include "core/units.hpp"
+#include "device/cuda/driver.hpp"
+#include "device/cuda/runtime.hpp"
+
+namespace repliq::detail {
+namespace {
+
+void check(CUresult status, std::string_view call) {
+  if (status != CUDA_SUCCESS) {
+    fail(ErrorCode::device, "{} failed with driver error {}", call, static_cast<int>(status));
+  }
+}
+
+/// Makes every driver allocation and free on the right GPU, and outside a collective's launch.
+class GpuUpstream : public Upstream {
+ public:
+  GpuUpstream(int ordinal, DriverGate gate) : ordinal_(ordinal), gate_(std::move(gate)) {}
+
+  std::byte* map(std::byte* at, std::size_t bytes) final {
+    const std::shared_lock outside_launches(*gate_);
+    const CurrentGpu gpu(ordinal_);
+    return acquire(at, bytes);
+  }
+  void unmap(std::byte* at, std::size_t bytes) noexcept final {
+    if (cuda_is_unloading()) return;
+    try {
+      const std::shared_lock outside_launches(*gate_);
+      const CurrentGpu gpu(ordinal_);
+      release(at, bytes);
+    } catch (const std::exception&) {
+      // The GPU has faulted, and its memory goes with the process.
+    }
+  }
+
+ protected:
+  int ordinal() const { return ordinal_; }
+
+ private:
+  virtual std::byte* acquire(std::byte* at, std::size_t bytes) = 0;
+  virtual void release(std::byte* at, std::size_t bytes) = 0;
+
+  int ordinal_;
+  DriverGate gate_;
+};
+
+/// Separate allocations from the runtime, on the GPU or pinned.
+class RuntimeMemory final : public GpuUpstream {
+ public:
+  RuntimeMemory(int ordinal, DriverGate gate, bool pinned)
+      : GpuUpstream(ordinal, std::move(gate)), pinned_(pinned) {}
+
+  std::span<std::byte> reserve() override { return {}; }
+  std::size_t granularity() const override { return 2 * mib; }
+
+ private:
+  std::byte* acquire(std::byte* /*at*/, std::size_t bytes) override {
+    void* memory = nullptr;
+    const cudaError_t status =
+        pinned_ ? cudaHostAlloc(&memory, bytes, cudaHostAllocPortable) : cudaMalloc(&memory, bytes);
+    if (!succeeded(status) && status == cudaErrorMemoryAllocation) return nullptr;
+    detail::check(status, pinned_ ? "cudaHostAlloc" : "cudaMalloc");
+    return static_cast<std::byte*>(memory);
+  }
+  void release(std::byte* at, std::size_t /*bytes*/) override {
+    succeeded(pinned_ ? cudaFreeHost(at) : cudaFree(at));
+  }
+
+  bool pinned_;
+};
+
+class VirtualMemory final : public GpuUpstream {
+ public:
+  VirtualMemory(const Driver& api, int ordinal, const std::vector<int>& peers, DriverGate gate)
+      : GpuUpstream(ordinal, std::move(gate)), api_(api) {
+    kind_.type = CU_MEM_ALLOCATION_TYPE_PINNED;
+    kind_.location = {CU_MEM_LOCATION_TYPE_DEVICE, ordinal};
+    // Lets a network card read and write this memory for NCCL.
+    int rdma = 0;
+    api_.attribute(&rdma, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED, ordinal);
+    kind_.allocFlags.gpuDirectRDMACapable = rdma != 0 ? 1 : 0;
+    check(api_.granularity(&granularity_, &kind_, CU_MEM_ALLOC_GRANULARITY_RECOMMENDED),
+          "cuMemGetAllocationGranularity");
+
+    access_.push_back({kind_.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE});
+    for (const int peer : peers) {
+      access_.push_back({{CU_MEM_LOCATION_TYPE_DEVICE, peer}, CU_MEM_ACCESS_FLAGS_PROT_READWRITE});
+    }
+  }
+  ~VirtualMemory() override {
+    if (base_ != 0 && !cuda_is_unloading()) api_.free_addresses(base_, reserved_bytes_);
+  }
+  VirtualMemory(const VirtualMemory&) = delete;
+  VirtualMemory& operator=(const VirtualMemory&) = delete;
+
+  std::span<std::byte> reserve() override {
+    const CurrentGpu gpu(ordinal());
+    std::size_t free_bytes = 0;
+    std::size_t total_bytes = 0;
+    detail::check(cudaMemGetInfo(&free_bytes, &total_bytes), "cudaMemGetInfo");
+    reserved_bytes_ = round_up(4 * total_bytes, granularity_);  // Leaves room for holes.
+    check(api_.reserve_addresses(&base_, reserved_bytes_, granularity_, 0, 0),
+          "cuMemAddressReserve");
+    return {reinterpret_cast<std::byte*>(base_), reserved_bytes_};  // NOLINT(*-no-int-to-ptr)
+  }
+  std::size_t granularity() const override { return granularity_; }
+  // Each piece costs four driver calls, and one live block keeps a whole piece.
+  std::size_t largest_piece() const override { return round_up(32 * mib, granularity_); }
+
+ private:
+  std::byte* acquire(std::byte* at, std::size_t bytes) override {
+    CUmemGenericAllocationHandle memory = 0;
+    CUresult status = api_.create(&memory, bytes, &kind_, 0);
+    const auto address = reinterpret_cast<CUdeviceptr>(at);
+    if (status == CUDA_SUCCESS) {
+      status = api_.map(address, bytes, 0, memory, 0);
+      api_.release(memory);  // The mapping keeps it.
+    }
+    if (status == CUDA_SUCCESS) {
+      status = api_.set_access(address, bytes, access_.data(), access_.size());
+      if (status != CUDA_SUCCESS) api_.unmap(address, bytes);
+    }
+    if (status == CUDA_ERROR_OUT_OF_MEMORY) return nullptr;
+    check(status, "mapping GPU memory");
+    return at;
+  }
+  void release(std::byte* at, std::size_t bytes) override {
+    api_.unmap(reinterpret_cast<CUdeviceptr>(at), bytes);
+  }
+
+  const Driver& api_;
+  CUmemAllocationProp kind_{};
+  std::vector<CUmemAccessDesc> access_;
+  std::size_t granularity_ = 0;
+  CUdeviceptr base_ = 0;
+  std::size_t reserved_bytes_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<Upstream> make_gpu_memory(int ordinal, const std::vector<int>& peers,
+                                          DriverGate gate) {
+  int offered = 0;
+  const Driver* api = driver();
+  if (api != nullptr) {
+    api->attribute(&offered, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, ordinal);
+  }
+  if (offered == 0) return std::make_unique<RuntimeMemory>(ordinal, std::move(gate), false);
+  return std::make_unique<VirtualMemory>(*api, ordinal, peers, std::move(gate));
+}
+
+std::unique_ptr<Upstream> make_pinned_memory(int ordinal, DriverGate gate) {
+  return std::make_unique<RuntimeMemory>(ordinal, std::move(gate), true);
+}
+
+}  // namespace repliq::detail

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include <repliq/device.hpp>
+
+namespace repliq::detail {
+
+/// Where work goes: a stream, and the device that it belongs to.
+struct Queue {
+  Device device;
+  Stream stream{};
+
+  friend bool operator==(const Queue&, const Queue&) = default;
+};
+
+/// Something that will have happened at some point, and then stays so. Any thread may ask.
+class Completion {
+ public:
+  virtual ~Completion() = default;
+  virtual bool done() const = 0;
+  /// Blocks until done, unless that depends on another rank.
+  virtual void wait() const = 0;
+};
+
+/// Null stands for something that has already happened, as all work on the host has.
+using Event = std::shared_ptr<const Completion>;
+
+inline bool done(const Event& event) { return !event || event->done(); }
+inline void wait(const Event& event) {
+  if (event) event->wait();
+}
+
+/// Stands in for an event that could not be recorded, so that its memory is never reused.
+const Event& never() noexcept;
+
+}  // namespace repliq::detail

@@ -1,0 +1,51 @@
+#include "device/host/host_backend.hpp"
+
+#include "device/host/kernels.hpp"
+#include "device/host/pages.hpp"
+
+namespace repliq::detail {
+namespace {
+
+class HostBackend final : public Backend {
+ public:
+  using Backend::Backend;
+
+  std::unique_ptr<Upstream> device_memory(Device /*device*/) override { return make_host_pages(); }
+  std::unique_ptr<Upstream> pinned_memory() override { return make_host_pages(); }
+
+  Queue queue(Device device, Lane /*lane*/) const override { return {device}; }
+  Event record(Queue /*queue*/) override { return nullptr; }
+  void order_after(Queue /*queue*/, const Event& /*event*/) override {}
+
+  void copy(std::byte* target, Device /*target_device*/, ConstBytes source,
+            Device /*source_device*/, Queue /*queue*/) override {
+    copy_bytes(target, source);
+  }
+  void gather(Bytes target, const std::byte* source, const ByteLayout& layout,
+              Queue /*queue*/) override {
+    gather_bytes(target.data(), source, layout);
+  }
+  std::size_t digest_scratch_bytes(std::span<const ConstBytes> /*runs*/) const override {
+    return 0;
+  }
+  std::vector<std::uint64_t> digest(std::span<const ConstBytes> runs, Bytes /*scratch*/,
+                                    Bytes /*pinned_scratch*/, Queue /*queue*/) override {
+    std::vector<std::uint64_t> digests;
+    digests.reserve(runs.size());
+    for (const ConstBytes run : runs) digests.push_back(digest_bytes(run));
+    return digests;
+  }
+
+  int activate(int ordinal) override { return ordinal; }
+};
+
+}  // namespace
+
+std::shared_ptr<Backend> make_host_backend(int devices) {
+  std::vector<Device> list;
+  list.reserve(static_cast<std::size_t>(devices));
+  for (int index = 0; index < devices; ++index) list.emplace_back(DeviceKind::host, index, 0);
+  return std::make_shared<HostBackend>(std::move(list));
+}
+
+}  // namespace repliq::detail

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "core/byte_layout.hpp"
+
+// The host's inner loops. They pick their vector instructions at run time.
+namespace repliq::detail {
+
+/// Like memcpy, but a large copy goes around the cache, which saves reading the target first.
+void copy_bytes(std::byte* target, std::span<const std::byte> source);
+
+/// Packs a strided array into `target`, in row-major order.
+void gather_bytes(std::byte* target, const std::byte* source, const ByteLayout& layout);
+
+std::uint64_t digest_bytes(std::span<const std::byte> bytes);
+
+}  // namespace repliq::detail

@@ -1,0 +1,85 @@
+#include "device/host/pages.hpp"
+
+#include <algorithm>
+#include <cstdint>
+#include <fstream>
+#include <limits>
+#include <string>
+
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <repliq/options.hpp>
+
+#include "core/fail.hpp"
+
+namespace repliq::detail {
+namespace {
+
+constexpr int untouched = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+
+class HostPages final : public Upstream {
+ public:
+  std::span<std::byte> reserve() override {
+    range_ = AddressRange(growable_range_bytes(4));
+    madvise(range_.data(), range_.bytes().size(), MADV_HUGEPAGE);  // A hint, which may be refused.
+    return range_.bytes();
+  }
+  std::size_t granularity() const override { return huge_page_bytes; }
+  std::size_t available() const override { return available_host_bytes(); }
+
+  std::byte* map(std::byte* at, std::size_t bytes) override {
+    return mprotect(at, bytes, PROT_READ | PROT_WRITE) == 0 ? at : nullptr;
+  }
+  void unmap(std::byte* at, std::size_t bytes) noexcept override {
+    madvise(at, bytes, MADV_DONTNEED);
+    mprotect(at, bytes, PROT_NONE);
+  }
+
+ private:
+  AddressRange range_;
+};
+
+}  // namespace
+
+AddressRange::AddressRange(std::size_t bytes) {
+  void* mapped = mmap(nullptr, bytes + huge_page_bytes, PROT_NONE, untouched, -1, 0);
+  if (mapped == MAP_FAILED) {
+    throw OutOfMemory(fmt::format("cannot reserve {} of addresses: {}; see `ulimit -v`",
+                                  format_size(bytes), system_error_text()));
+  }
+  const auto address = reinterpret_cast<std::uintptr_t>(mapped);
+  const std::size_t lead = round_up(address, huge_page_bytes) - address;
+  std::byte* start = static_cast<std::byte*>(mapped) + lead;
+  if (lead > 0) munmap(mapped, lead);
+  munmap(start + bytes, huge_page_bytes - lead);
+  start_ = {start, Unmap{bytes}};
+}
+
+void AddressRange::Unmap::operator()(std::byte* start) const noexcept { munmap(start, bytes); }
+
+std::size_t growable_range_bytes(std::size_t ranges) {
+  auto bytes = 2 * static_cast<std::size_t>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
+  rlimit limit{};
+  if (getrlimit(RLIMIT_AS, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY) {
+    bytes = std::min(bytes, limit.rlim_cur / 3 / ranges);
+  }
+  return round_up(bytes, huge_page_bytes);
+}
+
+std::size_t available_host_bytes() {
+  std::ifstream meminfo("/proc/meminfo");
+  std::size_t bytes = 0;
+  for (std::string key; meminfo >> key; meminfo.ignore(80, '\n')) {
+    std::size_t kibibytes = 0;
+    if ((key == "MemAvailable:" || key == "SwapFree:") && meminfo >> kibibytes) {
+      bytes += kibibytes * kib;
+    }
+  }
+  return bytes > 0 ? bytes : std::numeric_limits<std::size_t>::max();
+}
+
+std::unique_ptr<Upstream> make_host_pages() { return std::make_unique<HostPages>(); }
+
+}  // namespace repliq::detail

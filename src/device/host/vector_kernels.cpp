@@ -1,0 +1,102 @@
+#include <cstring>
+
+#include "core/digest.hpp"
+#include "core/units.hpp"
+#include "device/host/kernels.hpp"
+
+// Highway compiles this file once for each instruction set.
+// clang-format off
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "device/host/vector_kernels.cpp"
+#include <hwy/foreach_target.h>
+#include <hwy/cache_control.h>
+#include <hwy/highway.h>
+// clang-format on
+
+HWY_BEFORE_NAMESPACE();
+namespace repliq::detail::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+/// `target` is aligned to 256 bytes, and `bytes` is a multiple of that.
+void stream_copy(std::byte* target, const std::byte* source, std::size_t bytes) {
+  const hn::ScalableTag<std::uint8_t> lanes;
+  auto* to = reinterpret_cast<std::uint8_t*>(target);
+  const auto* from = reinterpret_cast<const std::uint8_t*>(source);
+  for (std::size_t i = 0; i < bytes; i += hn::Lanes(lanes)) {
+    hn::Stream(hn::LoadU(lanes, from + i), lanes, to + i);
+  }
+  hwy::FlushStream();
+}
+
+/// digest_term, a vector at a time, over a multiple of 32 words.
+std::uint64_t digest_words(const std::byte* data, std::size_t words) {
+#if HWY_TARGET == HWY_SCALAR
+  std::uint64_t sum = 0;
+  for (std::size_t i = 0; i < words; ++i) sum += digest_term(padded_word(data + 8 * i, 8), i);
+  return sum;
+#else
+  const hn::ScalableTag<std::uint64_t> whole;
+  const hn::Repartition<std::uint32_t, decltype(whole)> halves;
+  const hn::Repartition<std::uint8_t, decltype(whole)> bytes;
+  const std::size_t width = hn::Lanes(whole);
+
+  std::uint64_t first_keys[32];  // NOLINT(modernize-avoid-c-arrays)
+  for (std::size_t i = 0; i < width; ++i) first_keys[i] = (i + 1) * digest_key_step;
+  auto key = hn::LoadU(whole, first_keys);
+  const auto key_step = hn::Set(whole, width * digest_key_step);
+  const auto factor_a = hn::Set(halves, digest_factor_a);
+  const auto factor_b = hn::Set(halves, digest_factor_b);
+
+  auto sum = hn::Zero(whole);
+  for (std::size_t i = 0; i < words; i += width) {
+    const auto* at = reinterpret_cast<const std::uint8_t*>(data) + 8 * i;
+    auto x = hn::Add(hn::BitCast(whole, hn::LoadU(bytes, at)), key);
+    x = hn::Xor(x, hn::ShiftRight<32>(x));
+    x = hn::Add(x, hn::MulEven(hn::BitCast(halves, x), factor_a));
+    x = hn::Xor(x, hn::ShiftRight<29>(x));
+    x = hn::Add(x, hn::MulEven(hn::BitCast(halves, x), factor_b));
+    sum = hn::Add(sum, hn::Xor(x, hn::ShiftRight<32>(x)));
+    key = hn::Add(key, key_step);
+  }
+  return hn::GetLane(hn::SumOfLanes(whole, sum));
+#endif
+}
+
+}  // namespace repliq::detail::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace repliq::detail {
+
+HWY_EXPORT(stream_copy);
+HWY_EXPORT(digest_words);
+
+constexpr std::size_t widest_vector = 256;
+
+void copy_bytes(std::byte* target, std::span<const std::byte> source) {
+  if (source.empty()) return;
+  if (source.size() < 256 * kib) {
+    std::memcpy(target, source.data(), source.size());
+    return;
+  }
+  const auto address = reinterpret_cast<std::uintptr_t>(target);
+  const std::size_t head = round_up(address, widest_vector) - address;
+  const std::size_t tail = source.size() - (source.size() - head) % widest_vector;
+  std::memcpy(target, source.data(), head);
+  HWY_DYNAMIC_DISPATCH(stream_copy)(target + head, source.data() + head, tail - head);
+  std::memcpy(target + tail, source.data() + tail, source.size() - tail);
+}
+
+std::uint64_t digest_bytes(std::span<const std::byte> bytes) {
+  const std::size_t vector_bytes = bytes.size() - bytes.size() % widest_vector;
+  std::uint64_t sum = HWY_DYNAMIC_DISPATCH(digest_words)(bytes.data(), vector_bytes / 8);
+  for (std::size_t at = vector_bytes; at < bytes.size(); at += 8) {
+    const std::size_t left = std::min<std::size_t>(8, bytes.size() - at);
+    sum += digest_term(padded_word(bytes.data() + at, left), at / 8);
+  }
+  return sum;
+}
+
+}  // namespace repliq::detail
+#endif

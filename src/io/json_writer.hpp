@@ -1,0 +1,38 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include <rapidjson/memorystream.h>
+#include <rapidjson/stringbuffer.h>
+#include <rapidjson/writer.h>
+
+#include "io/file.hpp"
+
+namespace repliq::detail {
+
+/// Writes the JSON of a checkpoint's file, refusing text that no reader would accept.
+class JsonWriter : public rapidjson::Writer<rapidjson::StringBuffer> {
+ public:
+  JsonWriter(rapidjson::StringBuffer& buffer, const Path& path) : Writer(buffer), path_(path) {}
+
+  /// A key or a value.
+  void text(std::string_view value) {
+    rapidjson::MemoryStream input(value.data(), value.size());
+    for (Discard discard; input.Tell() < value.size();) {
+      if (!rapidjson::UTF8<>::Validate(input, discard)) {
+        fail_file(path_, "cannot save {}: it is not UTF-8", quote(value));
+      }
+    }
+    String(value.data(), static_cast<rapidjson::SizeType>(value.size()));
+  }
+
+ private:
+  struct Discard {
+    void Put(char /*byte*/) {}  // NOLINT(readability-identifier-naming): RapidJSON calls it.
+  };
+
+  const Path& path_;
+};
+
+}  // namespace repliq::detail

@@ -1,0 +1,45 @@
+#include <optional>
+#include <string>
+
+#include <repliq/checkpoint.hpp>
+
+#include "io/checkpoint_writer.hpp"
+#include "store/access.hpp"
+#include "store/store_state.hpp"
+
+namespace repliq {
+
+using namespace detail;
+
+void save(const Snapshot& snapshot, const std::filesystem::path& path, const SaveOptions& options) {
+  StagedCheckpoint(snapshot, path, options).publish();
+}
+
+void save_all(Store& store, const std::filesystem::path& path, const SaveOptions& options) {
+  StoreState& state = Access::state(store);
+  constexpr std::string_view placeholder = "{rank}";
+  std::string own_path = path;
+  bool saves = state.runtime()->job.channel().local_rank() == 0;
+  for (std::size_t at = 0; (at = own_path.find(placeholder, at)) != std::string::npos;) {
+    own_path.replace(at, placeholder.size(), std::to_string(state.runtime()->rank()));
+    saves = true;
+  }
+
+  state.run("save_all", [&](Call& call) {
+    state.sync(call);
+    const Snapshot snapshot = store.snapshot();
+    SaveOptions own_options = options;
+    own_options.progress = [&](std::size_t done, std::size_t total) {
+      call.keep_alive();
+      if (options.progress) options.progress(done, total);
+    };
+
+    std::optional<StagedCheckpoint> staged;
+    if (saves) call.attempt([&] { staged.emplace(snapshot, own_path, own_options); });
+    call.agree();
+    if (saves) call.attempt([&] { staged->publish(); });
+    call.agree();
+  });
+}
+
+}  // namespace repliq

@@ -1,0 +1,84 @@
+#pragma once
+
+#include <array>
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "memory/span_list.hpp"
+
+namespace repliq::detail {
+
+/// Free spans by size, in constant time: 64 bins for each power of two, with bitmaps of the bins
+/// that are in use. The fit is exact below 32 KiB, and within 1/64 of the best above.
+class FreeIndex {
+ public:
+  void insert(Span* span) noexcept {
+    const std::size_t bin = bin_of(span->bytes);
+    span->previous = nullptr;
+    span->next = heads_[bin];
+    if (span->next != nullptr) span->next->previous = span;
+    heads_[bin] = span;
+    used_bins_[bin / row_bins] |= bit(bin % row_bins);
+    used_rows_ |= bit(bin / row_bins);
+  }
+
+  void remove(Span* span) noexcept {
+    if (span->next != nullptr) span->next->previous = span->previous;
+    if (span->previous != nullptr) {
+      span->previous->next = span->next;
+      return;
+    }
+    const std::size_t bin = bin_of(span->bytes);
+    heads_[bin] = span->next;
+    if (span->next == nullptr && (used_bins_[bin / row_bins] &= ~bit(bin % row_bins)) == 0) {
+      used_rows_ &= ~bit(bin / row_bins);
+    }
+  }
+
+  /// The smallest span of at least `bytes`, or null. The request's own bin also holds spans that
+  /// are a little too small, and only its first `patience` are tried.
+  Span* best_fit(std::size_t bytes, std::size_t patience) const noexcept {
+    const std::size_t bin = bin_of(bytes);
+    for (Span* span = heads_[bin]; span != nullptr && patience-- > 0; span = span->next) {
+      if (span->bytes >= bytes) return span;
+    }
+    std::size_t row = bin / row_bins;
+    std::uint64_t larger = used_bins_[row] & above(bin % row_bins);
+    if (larger == 0) {
+      const std::uint64_t rows = used_rows_ & above(row);
+      if (rows == 0) return nullptr;
+      row = std::countr_zero(rows);
+      larger = used_bins_[row];
+    }
+    return heads_[row * row_bins + std::countr_zero(larger)];
+  }
+
+  /// Largest first.
+  std::vector<Span*> spans() const {
+    std::vector<Span*> all;
+    for (std::size_t bin = heads_.size(); bin-- > 0;) {
+      for (Span* span = heads_[bin]; span != nullptr; span = span->next) all.push_back(span);
+    }
+    return all;
+  }
+
+ private:
+  static constexpr std::size_t row_bins = 64;
+  static constexpr std::size_t rows = 52;
+
+  static constexpr std::uint64_t bit(std::size_t index) { return std::uint64_t{1} << index; }
+  static constexpr std::uint64_t above(std::size_t index) { return ~std::uint64_t{1} << index; }
+  static constexpr std::size_t bin_of(std::size_t bytes) {
+    const std::size_t units = bytes / block_alignment;
+    const std::size_t shift = std::bit_width(units | row_bins) - std::bit_width(row_bins);
+    return shift * row_bins + (units >> shift);
+  }
+
+  std::uint64_t used_rows_ = 0;
+  std::array<std::uint64_t, rows> used_bins_{};
+  std::array<Span*, rows * row_bins> heads_{};
+};
+
+}  // namespace repliq::detail

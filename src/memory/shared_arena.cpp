@@ -1,0 +1,135 @@
+#include "memory/shared_arena.hpp"
+
+#include <algorithm>
+#include <cerrno>
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+
+#include "core/fail.hpp"
+#include "memory/span_list.hpp"
+
+namespace repliq::detail {
+namespace {
+
+constexpr std::size_t payload_per_counter_byte = block_alignment / sizeof(std::uint32_t);
+constexpr int advise_collapse = 25;  // MADV_COLLAPSE, from Linux 6.1.
+
+constexpr std::size_t file_bytes(std::size_t capacity) {
+  return capacity + capacity / payload_per_counter_byte;
+}
+
+[[noreturn]] void fail_with_errno(std::string_view action) {
+  fail(ErrorCode::other, "cannot {} shared memory: {}", action, system_error_text());
+}
+
+}  // namespace
+
+class SharedArena::Pages final : public Upstream {
+ public:
+  explicit Pages(std::shared_ptr<SharedArena> arena) : arena_(std::move(arena)) {}
+
+  std::span<std::byte> reserve() override { return {arena_->range_.data(), arena_->capacity_}; }
+  std::size_t granularity() const override { return huge_page_bytes; }
+  std::size_t available() const override { return available_host_bytes(); }
+
+  // Pages are claimed here, where a shortage is an error and not a SIGBUS. One huge page spares
+  // every reader 511 faults; the kernel makes one only around a page that exists.
+  std::byte* map(std::byte* at, std::size_t bytes) override {
+    if (!change(0, at, 1)) return nullptr;
+    if (madvise(at, bytes, advise_collapse) == 0 || change(0, at, bytes)) return at;
+    unmap(at, bytes);
+    return nullptr;
+  }
+  void unmap(std::byte* at, std::size_t bytes) noexcept override {
+    change(FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, at, bytes);
+  }
+
+ private:
+  bool change(int mode, const std::byte* at, std::size_t bytes) const noexcept {
+    return TEMP_FAILURE_RETRY(fallocate(arena_->descriptor(), mode,
+                                        static_cast<off_t>(arena_->offset_of(at)),
+                                        static_cast<off_t>(bytes))) == 0;
+  }
+
+  std::shared_ptr<SharedArena> arena_;
+};
+
+class SharedArena::Returned final : public Completion {
+ public:
+  // The allocator that holds this event also holds the arena.
+  explicit Returned(std::atomic_ref<std::uint32_t> borrowers) : borrowers_(borrowers) {}
+  bool done() const override { return borrowers_.load(std::memory_order_acquire) == 0; }
+  void wait() const override {}
+
+ private:
+  std::atomic_ref<std::uint32_t> borrowers_;
+};
+
+std::shared_ptr<SharedArena> SharedArena::create(std::size_t node_ranks) {
+  const std::size_t capacity = growable_range_bytes(node_ranks);
+  // Passing this limit would raise SIGXFSZ.
+  rlimit limit{};
+  if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && limit.rlim_cur < file_bytes(capacity)) {
+    fail(ErrorCode::other, "`ulimit -f` is too low for shared memory");
+  }
+  Descriptor file(memfd_create("repliq", MFD_CLOEXEC));
+  if (!file || fchmod(file.get(), S_IRUSR | S_IWUSR) != 0 ||
+      ftruncate(file.get(), static_cast<off_t>(file_bytes(capacity))) != 0) {
+    fail_with_errno("create");
+  }
+  std::shared_ptr<SharedArena> arena(new SharedArena(file.get(), capacity, PROT_READ | PROT_WRITE));
+  arena->file_ = std::move(file);
+  return arena;
+}
+
+std::shared_ptr<SharedArena> SharedArena::open(const Descriptor& file) {
+  struct stat status {};
+  if (fstat(file.get(), &status) != 0) fail_with_errno("open");
+  const std::size_t capacity = static_cast<std::size_t>(status.st_size) /
+                               (payload_per_counter_byte + 1) * payload_per_counter_byte;
+  return std::shared_ptr<SharedArena>(new SharedArena(file.get(), capacity, PROT_READ));
+}
+
+SharedArena::SharedArena(int file, std::size_t capacity, int payload_access)
+    : capacity_(capacity), range_(round_up(file_bytes(capacity), huge_page_bytes)) {
+  const auto map = [&](std::size_t from, std::size_t to, int access) {
+    if (mmap(range_.data() + from, to - from, access, MAP_SHARED | MAP_FIXED | MAP_NORESERVE, file,
+             static_cast<off_t>(from)) == MAP_FAILED) {
+      fail_with_errno("map");
+    }
+  };
+  map(0, capacity, payload_access);
+  map(capacity, file_bytes(capacity), PROT_READ | PROT_WRITE);
+  // A core dump would read, and so allocate, every page of the sparse file.
+  madvise(range_.data(), range_.bytes().size(), MADV_DONTDUMP);
+}
+
+std::unique_ptr<Upstream> SharedArena::upstream() {
+  return std::make_unique<Pages>(shared_from_this());
+}
+
+Event SharedArena::returned(const std::byte* block) {
+  const Returned event(borrowers(offset_of(block)));
+  return event.done() ? nullptr : std::make_shared<Returned>(event);
+}
+
+std::shared_ptr<std::byte> SharedArena::borrow(std::size_t offset, std::size_t bytes) {
+  if (offset >= capacity_ || bytes > capacity_ - offset) {
+    fail(ErrorCode::transport, "a block lies outside its rank's shared memory");
+  }
+  borrowers(offset).fetch_add(1, std::memory_order_acquire);
+  // A forked child, such as a data loader, must not return its parent's loan.
+  return {range_.data() + offset, [arena = shared_from_this(), offset, owner = getpid()](auto*) {
+            if (getpid() == owner) arena->borrowers(offset).fetch_sub(1, std::memory_order_release);
+          }};
+}
+
+std::atomic_ref<std::uint32_t> SharedArena::borrowers(std::size_t offset) const noexcept {
+  auto* counters = reinterpret_cast<std::uint32_t*>(range_.data() + capacity_);
+  return std::atomic_ref(counters[offset / block_alignment]);
+}
+
+}  // namespace repliq::detail

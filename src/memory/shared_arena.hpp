@@ -1,0 +1,52 @@
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+#include "core/unique_handle.hpp"
+#include "device/event.hpp"
+#include "device/host/pages.hpp"
+#include "device/upstream.hpp"
+
+namespace repliq::detail {
+
+/// Host memory that one rank allocates from and writes, and its node's other ranks read in place.
+///
+/// It is one sparse memfd, mapped whole by everyone, so growing it takes no further descriptor or
+/// mapping, /dev/shm does not limit it, and it ends with the last process. After the payload comes
+/// one counter of borrowers for each address at which a block can start.
+class SharedArena : public std::enable_shared_from_this<SharedArena> {
+ public:
+  /// A new arena, for one of `node_ranks` ranks that will each map all the others'.
+  static std::shared_ptr<SharedArena> create(std::size_t node_ranks);
+  /// Another rank's arena, read-only.
+  static std::shared_ptr<SharedArena> open(const Descriptor& file);
+
+  int descriptor() const noexcept { return file_.get(); }
+  std::size_t offset_of(const std::byte* block) const noexcept {
+    return static_cast<std::size_t>(block - range_.data());
+  }
+
+  /// For the owner: the memory for its allocator.
+  std::unique_ptr<Upstream> upstream();
+  /// For the owner: happens when no other rank is borrowing `block`. Null if none is now.
+  Event returned(const std::byte* block);
+  /// For the others: the block at `offset`, kept from reuse while the result lives. The owner must
+  /// be holding the block during this call.
+  std::shared_ptr<std::byte> borrow(std::size_t offset, std::size_t bytes);
+
+ private:
+  class Pages;
+  class Returned;
+
+  SharedArena(int file, std::size_t capacity, int payload_access);
+  std::atomic_ref<std::uint32_t> borrowers(std::size_t offset) const noexcept;
+
+  Descriptor file_;  // Only the owner keeps it.
+  std::size_t capacity_;
+  AddressRange range_;
+};
+
+}  // namespace repliq::detail

@@ -1,0 +1,90 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+
+namespace repliq::detail {
+
+/// Every block starts and ends on a multiple of this, as memory from cudaMalloc does.
+inline constexpr std::size_t block_alignment = 256;
+
+/// A stretch of an allocator's addresses. It is kept apart from them, as the host cannot touch a
+/// GPU's memory.
+struct Span {
+  enum class State : std::uint8_t { used, free, unmapped };
+
+  std::byte* start = nullptr;
+  std::size_t bytes = 0;
+  /// Its neighbours in the same segment.
+  Span* below = nullptr;
+  Span* above = nullptr;
+  /// Its place in a FreeIndex, or among the spare records.
+  Span* previous = nullptr;
+  Span* next = nullptr;
+  std::byte* segment = nullptr;
+  State state = State::used;
+
+  std::byte* end() const noexcept { return start + bytes; }
+};
+
+/// Cuts and joins spans, and recycles their records so that a warm allocator never calls malloc.
+class SpanList {
+ public:
+  /// A span with no neighbours.
+  Span* add_segment(std::byte* start, std::size_t bytes, Span::State state) {
+    Span* span = new_record();
+    *span = {.start = start, .bytes = bytes, .segment = start, .state = state};
+    return span;
+  }
+  void remove_segment(Span* span) noexcept { recycle(span); }
+
+  /// Leaves `span` its first `bytes`, and returns the rest, in the same state.
+  Span* split(Span* span, std::size_t bytes) {
+    Span* rest = new_record();
+    *rest = {.start = span->start + bytes,
+             .bytes = span->bytes - bytes,
+             .below = span,
+             .above = span->above,
+             .segment = span->segment,
+             .state = span->state};
+    if (span->above != nullptr) span->above->below = rest;
+    span->above = rest;
+    span->bytes = bytes;
+    return rest;
+  }
+
+  /// Grows `span` over its upper neighbour.
+  void absorb_above(Span* span) noexcept {
+    Span* gone = span->above;
+    span->bytes += gone->bytes;
+    span->above = gone->above;
+    if (span->above != nullptr) span->above->below = span;
+    recycle(gone);
+  }
+
+  /// Makes sure that the next `count` records can be had without throwing.
+  void prepare(std::size_t count) {
+    while (spare_count_ < count) recycle(&records_.emplace_back());
+  }
+
+ private:
+  Span* new_record() {
+    prepare(1);
+    Span* record = spare_;
+    spare_ = record->next;
+    --spare_count_;
+    return record;
+  }
+  void recycle(Span* record) noexcept {
+    record->next = spare_;
+    spare_ = record;
+    ++spare_count_;
+  }
+
+  std::deque<Span> records_;
+  Span* spare_ = nullptr;
+  std::size_t spare_count_ = 0;
+};
+
+}  // namespace repliq::detail

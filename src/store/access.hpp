@@ -1,0 +1,21 @@
+#pragma once
+
+#include <memory>
+
+#include <repliq/context.hpp>
+#include <repliq/snapshot.hpp>
+#include <repliq/store.hpp>
+
+namespace repliq::detail {
+
+/// The library's side of its public handles.
+struct Access {
+  static const std::shared_ptr<Runtime>& runtime(const Context& context) {
+    return context.runtime_;
+  }
+  static Runtime& runtime(const Snapshot& snapshot) { return *snapshot.runtime_; }
+  static const Version& version(const Snapshot& snapshot) { return *snapshot.version_; }
+  static StoreState& state(const Store& store) { return *store.state_; }
+};
+
+}  // namespace repliq::detail

@@ -1,0 +1,53 @@
+#include "store/broadcast.hpp"
+
+#include "core/array_access.hpp"
+#include "device/host/kernels.hpp"
+#include "store/store_state.hpp"
+
+namespace repliq::detail {
+namespace {
+
+void write_arrays(Draft& draft, std::span<const NamedArray> arrays, Stream stream) {
+  for (const auto& [name, value] : arrays) {
+    // The caller waits for the whole call, so plain host memory can be read while it is being sent.
+    if (value && value.device().is_host() && value.contiguous()) {
+      draft.set(draft.packer().reserve(name, value.dtype(), value.shape(),
+                                       [data = bytes_of(value)](std::size_t from, Bytes out) {
+                                         copy_bytes(out.data(), {data + from, out.size()});
+                                       }));
+    } else {
+      draft.set(draft.packer().copy_in(name, value, stream));
+    }
+  }
+}
+
+void check_expectations(const Version& next, std::span<const NamedArray> arrays, int root) {
+  for (const auto& [name, value] : arrays) {
+    const RevisionRef* found = next.arrays.find(name);
+    if (found == nullptr) {
+      fail(ErrorCode::mismatch,
+           "array {} is expected here, but the root, rank {}, does not have it", quote(name), root);
+    }
+    const Revision& sent = **found;
+    if (value && (sent.dtype != value.dtype() || Shape(sent.shape) != value.shape())) {
+      fail(ErrorCode::mismatch, "array {} is {} here, but {} on the root, rank {}", quote(name),
+           describe(value), describe(sent.dtype, sent.shape), root);
+    }
+  }
+}
+
+}  // namespace
+
+SyncReport broadcast_arrays(StoreState& store, std::string_view action,
+                            std::span<const NamedArray> arrays, int root, Stream stream) {
+  SyncReport report;
+  store.run(fmt::format("{} from rank {}", action, root), [&](Call& call) {
+    report = store.publish(
+        call, {.root = root,
+               .write = [&](Draft& draft) { write_arrays(draft, arrays, stream); },
+               .check = [&](const Version& next) { check_expectations(next, arrays, root); }});
+  });
+  return report;
+}
+
+}  // namespace repliq::detail

@@ -1,0 +1,151 @@
+#include "store/delivery.hpp"
+
+#include <algorithm>
+#include <utility>
+
+namespace repliq::detail {
+
+Delivery::Delivery(Runtime& runtime, Call& call, const Shipment& shipment, int root,
+                   Progress progress)
+    : runtime_(runtime),
+      call_(call),
+      shipment_(shipment),
+      root_(root),
+      progress_(std::move(progress)) {
+  PackRange rest = shipment.packs;
+  for (const std::size_t size : shipment.extent_sizes) {
+    extents_.push_back(rest.first(size));
+    rest = rest.subspan(size);
+  }
+}
+
+void Delivery::run() {
+  call_.keep(std::make_shared<Packs>(shipment_.packs));
+  const int holder = runtime_.topology.holder(call_.rank(), root_);
+  if (holder == call_.rank()) call_.attempt([&] { allocate(); });
+  share_addresses(holder);
+  call_.agree();
+
+  if (holder == call_.rank()) move_payload();
+  call_.attempt([&] { finish_locally(); });
+  call_.agree();
+}
+
+void Delivery::allocate() {
+  const bool is_root = call_.rank() == root_;
+  std::vector<Extent> extents;
+  for (const PackRange packs : extents_) {
+    const Pack& first = *packs.front();
+    Extent& extent = extents.emplace_back(Extent{packs.back()->bytes, first.home});
+    for (const auto& pack : packs.first(packs.size() - 1)) extent.bytes += pack->footprint;
+    if (is_root) extent.source = first.replicas[first.home].data();
+
+    for (std::size_t index = 0; index < first.replicas.size(); ++index) {
+      const Pack::Replica& replica = first.replicas[index];
+      const bool missing = !replica.filled && !(is_root && static_cast<int>(index) == first.home);
+      if (missing) allocate_together(*runtime_.pools, packs, index);
+      const bool is_target = missing && runtime_.transport->fills(first.device_of(index), root_);
+      extent.targets.push_back(is_target ? replica.data() : nullptr);
+    }
+    call_.keep_alive();
+  }
+  transfer_ = runtime_.transport->prepare(std::move(extents), root_);
+  call_.keep(transfer_);
+}
+
+/// The holder tells the rest of its group where the packs lie in its arena, and they borrow them.
+void Delivery::share_addresses(int holder) {
+  if (!runtime_.shared.own) return;
+  const Packs& packs = shipment_.packs;
+  if (holder == call_.rank()) {
+    MessageWriter offsets;
+    call_.attempt([&] {
+      for (const auto& pack : packs) {
+        if (pack->bytes > 0) offsets.put(runtime_.shared.own->offset_of(pack->replicas[0].data()));
+      }
+    });
+    return call_.send(offsets.take(), runtime_.topology.companions(holder));
+  }
+
+  const Message message = call_.receive(holder);
+  if (message.empty()) return;  // There are no bytes, or the holder has failed.
+  call_.attempt([&] {
+    MessageReader offsets(message);
+    SharedArena& arena = *runtime_.shared.others.at(holder);
+    for (const auto& pack : packs) {
+      if (pack->bytes > 0)
+        pack->replicas[0].loan = arena.borrow(offsets.get<std::size_t>(), pack->bytes);
+    }
+    runtime_.traffic.shared_bytes += shipment_.bytes;
+  });
+}
+
+void Delivery::move_payload() {
+  if (call_.rank() == root_) {
+    feeder_.emplace(*runtime_.pools, shipment_.packs, runtime_.settings.threads);
+  }
+  transfer_->run(call_, *this);
+}
+
+void Delivery::finish_locally() {
+  if (feeder_) {
+    feeder_->finish([&] {
+      call_.keep_alive();
+      report_progress(feeder_->bytes_done());
+    });
+    report_progress(shipment_.bytes);
+  }
+
+  std::vector<Event> copies;
+  for (const auto& pack : shipment_.packs) {
+    for (std::size_t index = 0; index < pack->replicas.size(); ++index) {
+      Pack::Replica& replica = pack->replicas[index];
+      if (!replica.filled && runtime_.transport->fills(pack->device_of(index), root_)) {
+        replica.finish_writing(nullptr);
+      }
+    }
+    pack->fill_remaining_replicas();
+    for (const Pack::Replica& replica : pack->replicas) {
+      if (replica.ready) copies.push_back(replica.ready);
+    }
+  }
+  call_.wait("copies on its own GPUs", [&] {
+    while (!copies.empty() && done(copies.back())) copies.pop_back();
+    return copies.empty();
+  });
+}
+
+bool Delivery::ready(const Slice& slice, Queue queue) {
+  Backend& backend = runtime_.backend();
+  const std::size_t end = slice.offset + slice.bytes;
+  std::vector<Event> writes;
+  std::optional<Queue> upload;
+  std::size_t start = 0;
+  for (const auto& pack : extents_[slice.extent]) {
+    if (start >= end) break;
+    const Pack::Replica& replica = pack->replicas[pack->home];
+    if (start + pack->bytes <= slice.offset) {
+      // The slice starts after this pack.
+    } else if (!replica.filled) {
+      if (!feeder_->covers(*pack, std::min(pack->bytes, end - start))) return false;
+      upload = replica.writer;
+    } else if (writes.empty() || writes.back() != replica.ready) {
+      writes.push_back(replica.ready);
+    }
+    start += pack->footprint;
+  }
+  if (upload) writes.push_back(backend.record(*upload));
+  for (const Event& write : writes) backend.order_after(queue, write);
+
+  supplied_bytes_ += slice.bytes;
+  call_.attempt([&] { report_progress(supplied_bytes_); });
+  return true;
+}
+
+/// Counts the padding between arrays as done too, but never reports more than the payload.
+void Delivery::report_progress(std::size_t done) {
+  done = std::min(done, shipment_.bytes);
+  if (progress_ && done > reported_bytes_) progress_(reported_bytes_ = done, shipment_.bytes);
+}
+
+}  // namespace repliq::detail

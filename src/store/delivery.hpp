@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include <repliq/report.hpp>
+
+#include "store/feeder.hpp"
+#include "store/manifest.hpp"
+#include "store/runtime.hpp"
+
+namespace repliq::detail {
+
+/// Gets the bytes of a shipment from the root onto every device of the job.
+class Delivery final : private Supply {
+ public:
+  Delivery(Runtime& runtime, Call& call, const Shipment& shipment, int root, Progress progress);
+
+  /// Collective. Throws an AgreedError, before any payload moves, if a rank has failed so far or
+  /// lacks the memory; and after it, if the root could not read its sources.
+  void run();
+
+ private:
+  using PackRange = std::span<const std::shared_ptr<Pack>>;
+
+  void allocate();
+  void share_addresses(int holder);
+  void move_payload();
+  void finish_locally();
+  bool ready(const Slice& slice, Queue queue) override;
+  void report_progress(std::size_t done);
+
+  Runtime& runtime_;
+  Call& call_;
+  const Shipment& shipment_;
+  int root_;
+  Progress progress_;
+  std::vector<PackRange> extents_;
+  std::shared_ptr<Transfer> transfer_;
+  std::optional<Feeder> feeder_;
+  std::size_t supplied_bytes_ = 0;
+  std::size_t reported_bytes_ = 0;
+};
+
+}  // namespace repliq::detail

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "store/packer.hpp"
+#include "store/version.hpp"
+
+namespace repliq::detail {
+
+/// A version that is not the store's yet, and the names that it dropped on the way.
+struct Proposal {
+  VersionRef version;
+  std::vector<std::string> erased{};
+};
+
+/// A list of changes that is tied to no version, so that it can be applied to whichever is newest.
+class Draft {
+ public:
+  explicit Draft(Runtime& runtime) : packer_(runtime) {}
+
+  Packer& packer() noexcept { return packer_; }
+  void set(RevisionRef revision) { sets_.push_back(std::move(revision)); }
+  void erase(std::string_view name) { edit(Edit::Kind::erase, name); }
+  void rename(std::string_view from, std::string_view to) { edit(Edit::Kind::rename, from, to); }
+  void set_metadata(std::string_view key, std::string_view value) {
+    edit(Edit::Kind::set_metadata, key, value);
+  }
+  /// Drops every array and all metadata.
+  void clear() { edit(Edit::Kind::clear); }
+
+  /// Throws if an erase or a rename does not fit.
+  Proposal apply_to(const Version& base) const;
+
+ private:
+  struct Edit {
+    enum class Kind { erase, rename, set_metadata, clear };
+
+    Kind kind;
+    std::size_t sets_before;
+    std::string first;
+    std::string second;
+  };
+
+  void edit(Edit::Kind kind, std::string_view first = {}, std::string_view second = {}) {
+    edits_.push_back({kind, sets_.size(), std::string(first), std::string(second)});
+  }
+
+  Packer packer_;
+  std::vector<RevisionRef> sets_;
+  std::vector<Edit> edits_;
+};
+
+}  // namespace repliq::detail

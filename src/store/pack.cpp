@@ -1,0 +1,124 @@
+#include "store/pack.hpp"
+
+#include <algorithm>
+#include <string>
+#include <utility>
+
+#include "core/array_access.hpp"
+
+namespace repliq::detail {
+
+Pack::Pack(std::shared_ptr<Pools> pools, std::uint64_t id, int home)
+    : id(id),
+      home(home),
+      replicas(pools->backend().is_host() ? 1 : pools->backend().devices().size()),
+      pools_(std::move(pools)) {}
+
+Pack::~Pack() {
+  Backend& backend = pools_->backend();
+  // A write to one replica may be a read of another, so each is held for all of them.
+  for (std::size_t index = 0; index < replicas.size(); ++index) {
+    Replica& replica = replicas[index];
+    holds_.add(std::move(replica.ready));
+    if (replica.writer) holds_.add(record_or_never(backend, *replica.writer));
+    if (replica.used_on_default_stream) {
+      replica.block.hold_until(record_or_never(backend, {device_of(index)}));
+    }
+  }
+  for (Replica& replica : replicas) {
+    holds_.apply_to(replica.block);
+    if (pools_->arena() != nullptr && replica.block) {
+      replica.block.hold_until(pools_->arena()->returned(replica.block.data()));
+    }
+  }
+}
+
+const Revision* Pack::add_revision(const Revision& revision) {
+  void* memory = records_.allocate(
+      sizeof revision + revision.shape.size_bytes() + revision.name.size(), alignof(Revision));
+  auto* record = new (memory) Revision(revision);
+  auto* shape = reinterpret_cast<std::int64_t*>(record + 1);
+  auto* name = reinterpret_cast<char*>(shape + revision.shape.size());
+  for (std::size_t dim = 0; dim < revision.shape.size(); ++dim) shape[dim] = revision.shape[dim];
+  record->shape = {shape, revision.shape.size()};
+  record->name = {name, revision.name.copy(name, revision.name.size())};
+  record->pack = this;
+  return record;
+}
+
+RevisionRef Pack::alias(const Revision& revision) {
+  struct Record {
+    Revision revision;
+    std::string name;
+    Shape shape;
+    std::shared_ptr<Pack> pack;
+  };
+  auto record = std::make_shared<Record>(
+      Record{revision, std::string(revision.name), revision.shape, shared_from_this()});
+  record->revision.name = record->name;
+  record->revision.shape = record->shape;
+  record->revision.pack = this;
+  return {record, &record->revision};
+}
+
+void Pack::fill_remaining_replicas() {
+  const std::size_t count = replicas.size();
+  std::size_t previous = 0;
+  while (!replicas[previous].filled) ++previous;
+  for (std::size_t step = 1; step < count; ++step) {
+    const std::size_t next = (previous + 1) % count;
+    if (!replicas[next].filled) {
+      std::size_t from = previous;
+      for (std::size_t other = 0; other < count; ++other) {
+        const bool same_gpu = device_of(other).ordinal() == device_of(next).ordinal();
+        if (same_gpu && replicas[other].filled) from = other;
+      }
+      copy_between(from, next);
+    }
+    previous = next;
+  }
+}
+
+void Pack::copy_between(std::size_t from, std::size_t to) {
+  Backend& backend = pools_->backend();
+  Replica& target = replicas[to];
+  if (bytes == 0) return target.finish_writing(nullptr);
+  const Queue queue = backend.queue(device_of(to), Lane::peer);
+  if (!target.block) target.block = pools_->replicas(queue.device).allocate(footprint);
+  target.writer = queue;
+  backend.order_after(queue, replicas[from].ready);
+  backend.copy(target.data(), queue.device, {replicas[from].data(), bytes}, device_of(from), queue);
+  target.finish_writing(backend.record(queue));
+}
+
+void allocate_together(Pools& pools, std::span<const std::shared_ptr<Pack>> packs,
+                       std::size_t replica) {
+  std::size_t total = 0;
+  for (const auto& pack : packs) total += pack->footprint;
+  Block rest = pools.replicas(pools.backend().devices()[replica]).allocate(total);
+  for (const auto& pack : packs) {
+    Block after = rest.split(pack->footprint);
+    pack->replicas[replica].block = std::exchange(rest, std::move(after));
+  }
+}
+
+Array read_revision(Pools& pools, RevisionRef revision, Device device,
+                    std::optional<Stream> stream) {
+  Backend& backend = pools.backend();
+  const std::size_t index = backend.index_of(device);
+  const Revision& record = *revision;
+  Pack::Replica& replica = record.pack->replicas[device.is_host() ? 0 : index];
+  std::shared_ptr<Storage> storage(std::move(revision), record.pack);
+
+  if (!device.is_host() && stream) {
+    backend.order_after({device, *stream}, replica.ready);
+    storage = lease_to_queue(std::move(storage), pools.shared_backend(), {device, *stream});
+  } else if (!device.is_host()) {
+    wait(replica.ready);
+    if (!replica.used_on_default_stream) replica.used_on_default_stream = true;
+  }
+  return ArrayAccess::make(std::move(storage), {replica.data() + record.offset, record.bytes},
+                           record.dtype, record.shape, device, false);
+}
+
+}  // namespace repliq::detail

@@ -1,0 +1,155 @@
+#include "store/packer.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <utility>
+
+#include "core/array_access.hpp"
+#include "memory/array_copy.hpp"
+
+namespace repliq::detail {
+namespace {
+
+/// As aligned as a block of its own, unless the array is smaller than that. 16 suits any load.
+std::size_t alignment_for(std::size_t bytes) {
+  return std::clamp<std::size_t>(std::bit_floor(bytes), 16, block_alignment);
+}
+
+}  // namespace
+
+Packer::~Packer() {
+  for (Line& line : lines_) {
+    if (line.sources.empty()) continue;
+    const Event copied = record_or_never(runtime_.backend(), line.queue);
+    for (const auto& source : line.sources) source->hold_until(copied);
+  }
+}
+
+RevisionRef Packer::copy_in(std::string_view name, const Array& value, Stream stream) {
+  Backend& backend = runtime_.backend();
+  if (!value) reject("no value was given for array {}", quote(name));
+  require_local(backend, value);
+  const bool upload = value.device().is_host() && !backend.is_host();
+  Queue queue;
+  if (upload) {
+    queue = backend.queue(runtime_.current_device(), Lane::upload);
+  } else if (!backend.is_host()) {
+    queue = {value.device(), stream};
+  }
+
+  Line& line = line_for(queue, false);
+  RevisionRef revision = place(line, name, value.dtype(), value.shape(), value.bytes());
+  std::byte* target = revision->pack->replicas[revision->pack->home].data() + revision->offset;
+  if (upload) {
+    if (!line.uploader) line.uploader = std::make_unique<Uploader>(*runtime_.pools, queue.device);
+    upload_values(*runtime_.pools, *line.uploader, target, value);
+  } else {
+    if (!backend.is_host() && ArrayAccess::storage(value)) {
+      line.sources.push_back(ArrayAccess::storage(value));
+    }
+    pack_values(backend, target, value, queue);
+  }
+  // With an event for each stretch, sending can start before all the copies are done.
+  if (line.closed_bytes >= runtime_.settings.bucket_bytes / 2) mark_written(line);
+  return revision;
+}
+
+RevisionRef Packer::reserve(std::string_view name, DType dtype, const Shape& shape,
+                            decltype(Pack::Source::read) read) {
+  const Device device = runtime_.backend().is_host() ? Device{} : runtime_.current_device();
+  RevisionRef revision =
+      place(line_for({device}, true), name, dtype, shape, byte_size(dtype, shape));
+  if (revision->bytes > 0) {
+    revision->pack->sources.push_back({revision->offset, revision->bytes, std::move(read)});
+  }
+  return revision;
+}
+
+const Packs& Packer::seal() {
+  for (Line& line : lines_) {
+    if (line.open) {
+      line.open->footprint = round_up(line.open->bytes, block_alignment);
+      Block& block = line.open->replicas[line.open->home].block;
+      const Block unused = block.split(line.open->footprint);
+      close(line, std::move(line.open));
+    }
+    line.deferred ? allocate_deferred(line) : mark_written(line);
+  }
+  lines_.clear();
+  return packs_;
+}
+
+Packer::Line& Packer::line_for(Queue queue, bool deferred) {
+  for (Line& line : lines_) {
+    if (line.queue == queue && line.deferred == deferred) return line;
+  }
+  return lines_.emplace_back(Line{queue, deferred});
+}
+
+RevisionRef Packer::place(Line& line, std::string_view name, DType dtype, const Shape& shape,
+                          std::size_t bytes) {
+  std::shared_ptr<Pack> pack;
+  std::size_t offset = 0;
+  if (bytes >= small_array_bytes) {
+    pack = new_pack(line, bytes);
+    pack->bytes = bytes;
+    close(line, pack);
+  } else {
+    if (line.open && bytes > 0) offset = round_up(line.open->bytes, alignment_for(bytes));
+    if (!line.open || offset + bytes > shared_pack_bytes) {
+      std::shared_ptr<Pack> full = std::exchange(line.open, new_pack(line, shared_pack_bytes));
+      if (full) close(line, std::move(full));
+      offset = 0;
+    }
+    pack = line.open;
+    pack->bytes = std::max(pack->bytes, offset + bytes);
+  }
+  const Revision* record = pack->add_revision({name, shape, dtype, offset, bytes, nullptr});
+  return {std::move(pack), record};
+}
+
+std::shared_ptr<Pack> Packer::new_pack(const Line& line, std::size_t bytes) {
+  const Device device = line.queue.device;
+  auto pack = std::make_shared<Pack>(runtime_.pools, runtime_.next_pack_id(), device.index());
+  pack->footprint = round_up(bytes, block_alignment);
+  if (!line.deferred) {
+    pack->replicas[pack->home].block = runtime_.pools->replicas(device).allocate(bytes);
+    pack->replicas[pack->home].writer = line.queue;
+  }
+  return packs_.emplace_back(std::move(pack));
+}
+
+void Packer::close(Line& line, std::shared_ptr<Pack> pack) {
+  line.closed_bytes += pack->bytes;
+  line.closed.push_back(std::move(pack));
+}
+
+void Packer::mark_written(Line& line) {
+  const Event written = runtime_.backend().record(line.queue);
+  for (const auto& pack : line.closed) pack->replicas[pack->home].finish_writing(written);
+  for (const auto& source : line.sources) source->hold_until(written);
+  line.closed.clear();
+  line.closed_bytes = 0;
+  line.sources.clear();
+}
+
+void Packer::allocate_deferred(Line& line) {
+  Packs& packs = line.closed;
+  std::sort(packs.begin(), packs.end(), [](const auto& a, const auto& b) { return a->id < b->id; });
+  const std::size_t longest = runtime_.longest_extent();
+  for (auto first = packs.begin(); first != packs.end();) {
+    auto last = first + 1;
+    for (std::size_t bytes = (*first)->footprint;
+         last != packs.end() && (bytes += (*last)->footprint) <= longest;) {
+      ++last;
+    }
+    allocate_together(*runtime_.pools, {&*first, static_cast<std::size_t>(last - first)},
+                      line.queue.device.index());
+    first = last;
+  }
+  for (const auto& pack : packs) {
+    if (pack->sources.empty()) pack->replicas[pack->home].finish_writing(nullptr);
+  }
+}
+
+}  // namespace repliq::detail

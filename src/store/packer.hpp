@@ -1,0 +1,64 @@
+#pragma once
+
+#include <cstddef>
+#include <deque>
+#include <memory>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "core/units.hpp"
+#include "memory/staging.hpp"
+#include "store/pack.hpp"
+#include "store/runtime.hpp"
+
+namespace repliq::detail {
+
+/// Arrays below this size share packs. One that outlives its neighbours keeps the whole pack.
+inline constexpr std::size_t small_array_bytes = 32 * kib;
+inline constexpr std::size_t shared_pack_bytes = 512 * kib;
+
+/// Lays new values out in packs, and gets their bytes onto one device.
+class Packer {
+ public:
+  explicit Packer(Runtime& runtime) : runtime_(runtime) {}
+  ~Packer();
+  Packer(const Packer&) = delete;
+  Packer& operator=(const Packer&) = delete;
+
+  /// Copies `value` in now, or queues that on `stream`.
+  RevisionRef copy_in(std::string_view name, const Array& value, Stream stream);
+  /// Only finds a place. A Feeder will call `read`.
+  RevisionRef reserve(std::string_view name, DType dtype, const Shape& shape,
+                      decltype(Pack::Source::read) read);
+
+  /// Gives every pack so far its memory and its ready event, and returns them all.
+  const Packs& seal();
+
+ private:
+  /// The packs that one queue writes, so that one event can say when they are ready.
+  struct Line {
+    Queue queue;
+    bool deferred = false;
+    std::unique_ptr<Uploader> uploader{};
+    std::shared_ptr<Pack> open{};
+    Packs closed{};
+    std::size_t closed_bytes = 0;
+    /// The memory that queued copies read.
+    std::vector<std::shared_ptr<Storage>> sources{};
+  };
+
+  Line& line_for(Queue queue, bool deferred);
+  RevisionRef place(Line& line, std::string_view name, DType dtype, const Shape& shape,
+                    std::size_t bytes);
+  std::shared_ptr<Pack> new_pack(const Line& line, std::size_t bytes);
+  void close(Line& line, std::shared_ptr<Pack> pack);
+  void mark_written(Line& line);
+  void allocate_deferred(Line& line);
+
+  Runtime& runtime_;
+  std::deque<Line> lines_;
+  Packs packs_;
+};
+
+}  // namespace repliq::detail

@@ -1,0 +1,105 @@
+#include "store/runtime.hpp"
+
+#include <algorithm>
+#include <set>
+
+#include "comm/mpi_transport.hpp"
+#include "comm/nccl_transport.hpp"
+#include "store/device_choice.hpp"
+
+namespace repliq::detail {
+
+Runtime::Runtime(MPI_Comm communicator, const Options& options) : job(communicator) {
+  try {
+    job.run("the context's constructor", [&](Call& call) { start(call, options); });
+  } catch (...) {
+    close();
+    throw;
+  }
+}
+
+void Runtime::start(Call& call, const Options& options) {
+  call.attempt([&] { settings = resolve(options); });
+  job.log().set_level(settings.log_level);
+  // Ranks start their GPUs and NCCL at different speeds, which a short timeout should not punish.
+  job.set_timeout(std::max<std::chrono::milliseconds>(settings.timeout, std::chrono::minutes(1)));
+  call.agree();
+
+  const DeviceChoice choice = choose_devices(call, job.log(), settings.devices);
+  shared = exchange_arenas(call, job.log(), settings.shared_memory && choice.backend->is_host());
+  topology = Topology(job.channel().node_of(), shared.group_of);
+  call.attempt([&] {
+    pools = std::make_shared<Pools>(choice.backend, shared.own, settings.memory_limit);
+    memory = std::make_unique<MemoryManager>(*pools);
+  });
+  call.agree();
+  choose_transport(call, choice.gpus);
+  job.set_timeout(settings.timeout);
+}
+
+void Runtime::choose_transport(Call& call, const std::vector<std::string>& own_gpus) {
+  MessageWriter writer;
+  writer.put(settings.chunk_bytes).put(settings.bucket_bytes).put(settings.nccl);
+  for (const std::string& uuid : own_gpus) writer.put_text(uuid);
+
+  // Both ends must cut the payload alike, so the smallest sizes hold for all.
+  std::vector<std::vector<std::string>> gpus;
+  std::string obstacle;
+  for (const Message& profile : call.all_gather(writer.take())) {
+    MessageReader reader(profile);
+    settings.chunk_bytes = std::min(settings.chunk_bytes, reader.get<std::size_t>());
+    settings.bucket_bytes = std::min(settings.bucket_bytes, reader.get<std::size_t>());
+    settings.nccl &= reader.get<bool>();
+    if (reader.done()) obstacle = fmt::format("rank {} has no GPU", gpus.size());
+    for (gpus.emplace_back(); !reader.done();) gpus.back().emplace_back(reader.get_text());
+  }
+  const auto any_rank = [&](auto test) { return std::any_of(gpus.begin(), gpus.end(), test); };
+  const bool job_has_gpus = any_rank([](const auto& list) { return !list.empty(); });
+
+  if (job_has_gpus && settings.nccl) {
+    if (obstacle.empty()) {
+      NcclOutcome nccl = make_nccl_transport(call, {gpus, *pools, traffic, settings.bucket_bytes});
+      transport = std::move(nccl.transport);
+      obstacle = std::move(nccl.obstacle);
+    }
+    if (!obstacle.empty() && rank() == 0) {
+      job.log().warn("staging GPU transfers through the host, as NCCL cannot serve: " + obstacle);
+    }
+  }
+  const bool needs_peer_copies = any_rank([&](const auto& list) {
+    return list.size() > (transport ? std::set(list.begin(), list.end()).size() : 1);
+  });
+  if (!transport) {
+    transport =
+        make_mpi_transport({rank(), topology, *pools, traffic, settings.chunk_bytes, job_has_gpus});
+  }
+
+  transport_names = transport->names();
+  if (topology.any_shared()) transport_names.emplace_back("shared memory");
+  if (needs_peer_copies) transport_names.emplace_back("peer copy");
+}
+
+void Runtime::close() noexcept {
+  // An exception on its way out should be seen soon, even if the other ranks are busy elsewhere.
+  const bool unwinding = std::uncaught_exceptions() > exceptions_at_start_;
+  job.close(unwinding ? std::chrono::seconds(5) : job.timeout(), [&](Call& call) {
+    if (transport) transport->close(call);
+  });
+  transport.reset();
+}
+
+Device Runtime::current_device() const {
+  const std::vector<Device>& devices = backend().devices();
+  const int index = current_device_index();
+  if (index >= std::ssize(devices)) {
+    reject("this thread is on device {}, but the context has only {}", index, devices.size());
+  }
+  return devices[index];
+}
+
+int& current_device_index() noexcept {
+  thread_local int index = 0;
+  return index;
+}
+
+}  // namespace repliq::detail

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include <repliq/snapshot.hpp>
+
+#include "core/fail.hpp"
+#include "store/catalog.hpp"
+
+namespace repliq::detail {
+
+/// A whole store at one moment. To hold a pointer to it is to pin it.
+struct Version {
+  Catalog arrays;
+  std::shared_ptr<const Metadata> metadata = std::make_shared<Metadata>();
+  /// The version that last changed the metadata.
+  std::uint64_t metadata_version = 0;
+
+  std::uint64_t number() const noexcept { return arrays.version(); }
+  /// A copy to edit.
+  std::shared_ptr<Version> successor(std::uint64_t number) const {
+    return std::make_shared<Version>(Version{{arrays, number}, metadata, metadata_version});
+  }
+  /// Throws if there is no such array.
+  const RevisionRef& at(std::string_view name) const {
+    const RevisionRef* revision = arrays.find(name);
+    if (revision == nullptr) {
+      fail(ErrorCode::not_found, "there is no array {} in version {}", quote(name), number());
+    }
+    return *revision;
+  }
+};
+
+using VersionRef = std::shared_ptr<const Version>;
+
+}  // namespace repliq::detail
