@@ -26,6 +26,10 @@ include(GNUInstallDirs)
 include(Dependencies)
 
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wpedantic>")
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
+  # GCC 12 gives this warning for "text" + std::string (its bug 105329).
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wno-restrict>")
+endif()
 set(CMAKE_COMPILE_WARNING_AS_ERROR ${REPLIQ_WERROR})
 
 add_subdirectory(src)

@@ -94,6 +94,15 @@ else()
   target_sources(repliq_objects PRIVATE comm/no_nccl.cpp)
 endif()
 
+# In a unity build, each top folder is one unit. Highway needs its file to itself.
+get_target_property(sources repliq_objects SOURCES)
+list(REMOVE_ITEM sources device/host/vector_kernels.cpp device/cuda/kernels.cu)
+foreach(source IN LISTS sources)
+  string(REGEX MATCH "^[a-z]+" folder ${source})
+  set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder})
+endforeach()
+set_target_properties(repliq_objects PROPERTIES UNITY_BUILD_MODE GROUP)
+
 add_library(repliq SHARED)
 add_library(repliq::repliq ALIAS repliq)
 target_link_libraries(repliq PUBLIC MPI::MPI_CXX PRIVATE repliq_objects)

@@ -9,11 +9,12 @@
 #include <repliq/options.hpp>
 
 #include "cli/job.hpp"
+#include "core/text.hpp"
 
 namespace repliq::cli {
 
 std::string printable(std::string_view text) {
-  std::string escaped = fmt::format("{:?}", text);
+  std::string escaped = detail::escape(text);
   return !text.empty() && escaped.size() == text.size() + 2 ? std::string(text) : escaped;
 }
 
@@ -28,7 +29,8 @@ JsonOutput::JsonOutput() : PrettyWriter(static_cast<rapidjson::StringBuffer&>(*t
 }
 
 JsonOutput& JsonOutput::text(std::string_view value) {
-  String(value.data(), static_cast<rapidjson::SizeType>(value.size()));
+  const std::string valid = detail::as_utf8(value);
+  String(valid.data(), static_cast<rapidjson::SizeType>(valid.size()));
   return *this;
 }
 

@@ -54,8 +54,8 @@ const char* backend_of(const Context& context) {
   return context.device(0).is_host() ? "host" : "cuda";
 }
 
-void print_json(const Context& context, const ReplicateArguments& arguments,
-                const Outcome& outcome) {
+void report_in_json(const Context& context, const ReplicateArguments& arguments,
+                    const Outcome& outcome) {
   JsonOutput json;
   json.text("checkpoint").text(arguments.checkpoint);
   json.text("arrays").Uint64(outcome.loaded.arrays);
@@ -78,8 +78,8 @@ void print_json(const Context& context, const ReplicateArguments& arguments,
   json.print();
 }
 
-void print_text(const Context& context, const ReplicateArguments& arguments,
-                const Outcome& outcome) {
+void report_in_text(const Context& context, const ReplicateArguments& arguments,
+                    const Outcome& outcome) {
   fmt::print("checkpoint  {}\n", printable(arguments.checkpoint));
   fmt::print("size        {}, {} ({} bytes)\n", count_of(outcome.loaded.arrays, "array"),
              format_size(outcome.loaded.bytes), outcome.loaded.bytes);
@@ -115,7 +115,8 @@ ExitStatus replicate(const ReplicateArguments& arguments) {
     if (!outcome.verified.mismatches.empty()) {
       return fail_together(describe_mismatches(outcome.verified), exit_failed);
     }
-    if (speaks_for_job()) (arguments.json ? print_json : print_text)(*context, arguments, outcome);
+    if (speaks_for_job())
+      (arguments.json ? report_in_json : report_in_text)(*context, arguments, outcome);
     return exit_done;
   } catch (const FatalError& error) {
     abort_job(error.what());

@@ -3,10 +3,10 @@
 #include <string>
 #include <string_view>
 
-#include <rapidjson/memorystream.h>
 #include <rapidjson/stringbuffer.h>
 #include <rapidjson/writer.h>
 
+#include "core/text.hpp"
 #include "io/file.hpp"
 
 namespace repliq::detail {
@@ -18,20 +18,11 @@ class JsonWriter : public rapidjson::Writer<rapidjson::StringBuffer> {
 
   /// A key or a value.
   void text(std::string_view value) {
-    rapidjson::MemoryStream input(value.data(), value.size());
-    for (Discard discard; input.Tell() < value.size();) {
-      if (!rapidjson::UTF8<>::Validate(input, discard)) {
-        fail_file(path_, "cannot save {}: it is not UTF-8", quote(value));
-      }
-    }
+    if (!is_utf8(value)) fail_file(path_, "cannot save {}: it is not UTF-8", quote(value));
     String(value.data(), static_cast<rapidjson::SizeType>(value.size()));
   }
 
  private:
-  struct Discard {
-    void Put(char /*byte*/) {}  // NOLINT(readability-identifier-naming): RapidJSON calls it.
-  };
-
   const Path& path_;
 };
 
