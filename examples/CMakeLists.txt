@@ -1,0 +1,4 @@
+foreach(example 01_broadcast 02_checkpoint)
+  add_executable(example_${example} ${example}.cpp)
+  target_link_libraries(example_${example} PRIVATE repliq::repliq)
+endforeach()

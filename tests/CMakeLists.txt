@@ -1,0 +1,106 @@
+find_package(GTest REQUIRED)
+# The tests spend their time in the library, so this saves on compiling and costs nothing.
+add_compile_options(-O0)
+include_directories(.)
+set(launch ${PROJECT_SOURCE_DIR}/launch)
+
+add_executable(unit_tests unit/allocator_test.cpp unit/array_test.cpp unit/catalog_test.cpp
+  unit/host_kernels_test.cpp unit/settings_test.cpp unit/topology_test.cpp)
+target_link_libraries(unit_tests PRIVATE repliq_objects hwy::hwy GTest::gmock GTest::gtest_main)
+add_test(NAME unit COMMAND unit_tests)
+set_tests_properties(unit PROPERTIES TIMEOUT 120)
+
+add_library(job_support STATIC support/job.cpp)
+target_link_libraries(job_support PUBLIC repliq GTest::gmock GTest::gtest)
+
+add_executable(job_tests job/broadcast_test.cpp job/checkpoint_test.cpp job/context_test.cpp
+  job/device_local_test.cpp job/errors_test.cpp job/huge_test.cpp job/store_test.cpp)
+target_link_libraries(job_tests PRIVATE job_support)
+
+add_executable(exits programs/exits.cpp)
+target_link_libraries(exits PRIVATE repliq)
+
+# Runs PROGRAM (job_tests) under mpirun on RANKS ranks, on each of HOSTS virtual hosts if given.
+# USES names the transports that a broadcast must report. A name that starts with "sim" gets the
+# simulator.
+function(add_job_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 job "" "PROGRAM;RANKS;HOSTS;DEVICES;USES;FILTER" "ENVIRONMENT")
+  if(NOT job_PROGRAM)
+    set(job_PROGRAM job_tests)
+  endif()
+  if(NOT job_FILTER)
+    set(job_FILTER "-Huge.*")
+  endif()
+  if(job_HOSTS)
+    set(launcher ${launch}/virtual-hosts.sh ${job_HOSTS} ${job_RANKS})
+  else()
+    set(launcher ${launch}/local-mpirun.sh -np ${job_RANKS})
+  endif()
+  list(APPEND job_ENVIRONMENT REPLIQ_TIMEOUT=60 REPLIQ_LOG=error REPLIQ_DEVICES=${job_DEVICES})
+  if(job_USES)
+    list(APPEND job_ENVIRONMENT EXPECTED_TRANSPORTS=${job_USES})
+  endif()
+  if(name MATCHES "^sim")
+    string(SHA1 hash ${name})
+    string(REGEX REPLACE "[a-f]" "" digits ${hash})
+    string(SUBSTRING ${digits} 0 6 seed)
+    list(APPEND job_ENVIRONMENT LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/sim SIM_SEED=${seed})
+  endif()
+  add_test(NAME ${name} COMMAND ${launcher} env ${job_ENVIRONMENT} $<TARGET_FILE:${job_PROGRAM}>
+                                --gtest_filter=${job_FILTER} --gtest_color=no)
+  set_tests_properties(${name} PROPERTIES TIMEOUT 300 SKIP_RETURN_CODE 77)
+endfunction()
+
+function(add_skipped_test name reason)
+  add_test(NAME ${name} COMMAND sh -c "echo 'skipped: ${reason}'; exit 77")
+  set_tests_properties(${name} PROPERTIES TIMEOUT 10 SKIP_RETURN_CODE 77)
+endfunction()
+
+set(no_sharing REPLIQ_SHARED_MEMORY=off)
+add_job_test(host.1rank RANKS 1 DEVICES host:3 USES none)
+foreach(ranks 2 3 4)
+  add_job_test(host.${ranks}ranks RANKS ${ranks} DEVICES host:2 USES "shared memory")
+endforeach()
+add_job_test(host.unshared RANKS 4 DEVICES host USES MPI ENVIRONMENT ${no_sharing})
+add_job_test(host.2hosts HOSTS 2 RANKS 2 DEVICES host:2 USES "MPI+shared memory")
+add_job_test(host.3hosts HOSTS 3 RANKS 1 DEVICES host USES MPI)
+add_job_test(host.huge RANKS 2 DEVICES host FILTER Huge.*)
+add_job_test(host.huge.unshared RANKS 2 DEVICES host FILTER Huge.* ENVIRONMENT ${no_sharing})
+
+if(REPLIQ_HAS_CUDA)
+  add_executable(gpu_tests gpu/ordering_test.cpp)
+  target_link_libraries(gpu_tests PRIVATE job_support CUDA::cudart)
+endif()
+
+if(REPLIQ_HAS_NCCL)
+  add_subdirectory(sim)
+  add_executable(sim_tests gpu/faults_test.cpp gpu/simulator_test.cpp)
+  target_include_directories(sim_tests SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
+  target_link_libraries(sim_tests PRIVATE job_support sim_cudart sim_nccl)
+
+  set(staged "MPI+pinned staging")
+  set(old_gpus SIM_VIRTUAL_MEMORY=0 SIM_PEER_ACCESS=0)
+  add_job_test(sim.1rank RANKS 1 DEVICES cuda USES NCCL)
+  add_job_test(sim.1gpu RANKS 1 DEVICES cuda:0,0 USES "peer copy")
+  add_job_test(sim.2ranks RANKS 2 DEVICES auto USES NCCL)
+  add_job_test(sim.3ranks.old_gpus RANKS 3 DEVICES cuda USES NCCL ENVIRONMENT ${old_gpus})
+  add_job_test(sim.4ranks RANKS 4 DEVICES cuda USES NCCL)
+  add_job_test(sim.shared_gpus RANKS 3 DEVICES cuda:1,0 USES "${staged}+peer copy")
+  add_job_test(sim.2hosts HOSTS 2 RANKS 1 DEVICES cuda:2,2,0 USES "NCCL+peer copy")
+  add_job_test(sim.2hosts.staged HOSTS 2 RANKS 2 DEVICES cuda USES ${staged}
+               ENVIRONMENT SIM_GPUS=2 REPLIQ_NCCL=off)
+  add_job_test(sim.huge RANKS 2 DEVICES cuda FILTER Huge.* ENVIRONMENT SIM_GPUS=2)
+  add_job_test(sim.streams.1rank PROGRAM gpu_tests RANKS 1 DEVICES cuda)
+  add_job_test(sim.streams.2ranks PROGRAM gpu_tests RANKS 2 DEVICES cuda)
+  add_job_test(sim.streams.staged PROGRAM gpu_tests RANKS 2 DEVICES cuda:0,0)
+  add_job_test(sim.faults PROGRAM sim_tests RANKS 2 DEVICES cuda FILTER SimulatedFaults.*)
+  add_job_test(sim.itself PROGRAM sim_tests RANKS 1 DEVICES cuda FILTER Simulator.*)
+else()
+  add_skipped_test(sim "the simulator needs the headers of the CUDA Toolkit and NCCL")
+endif()
+
+add_test(NAME package COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/package/check.sh ${PROJECT_BINARY_DIR})
+set_tests_properties(package PROPERTIES TIMEOUT 180)
+
+add_test(NAME command COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/cli/run.sh ${PROJECT_BINARY_DIR})
+set_tests_properties(command PROPERTIES TIMEOUT 600 SKIP_RETURN_CODE 77)

@@ -1,0 +1,119 @@
+#include <filesystem>
+
+#include <cuda_runtime_api.h>
+#include <fmt/core.h>
+#include <nccl.h>
+#include <unistd.h>
+
+#include "harness.hpp"
+#include "model.hpp"
+
+namespace bench {
+namespace {
+
+using repliq::Array;
+using repliq::DType;
+
+void require_cuda(cudaError_t status) {
+  require(status == cudaSuccess, cudaGetErrorString(status));
+}
+
+/// One GPU of each rank, and GPT-2 in a flat buffer on it and on the host.
+struct Rig {
+  Rig() { require_cuda(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking)); }
+  ~Rig() { cudaStreamDestroy(stream); }
+  Rig(const Rig&) = delete;
+  Rig& operator=(const Rig&) = delete;
+
+  void check_array(const Array& array, std::size_t offset) const {
+    context.memory().copy(Array::borrow(host.data(), array.dtype(), array.shape()), array);
+    check({host.data(), array.bytes()}, offset, generation);
+  }
+  void check_replicas() const {
+    for (const Model::Part& part : model.parts) check_array(store.get(part.name), part.offset);
+  }
+  void change() {
+    fill({host.data(), model.bytes}, 0, ++generation);
+    if (rank() == 0)
+      context.memory().copy(flat, Array::borrow(host.data(), DType::u8, flat.shape()));
+  }
+
+  const Model model = Model::gpt2();
+  repliq::Context context{{.devices = fmt::format("cuda:{}", rank())}};
+  const repliq::DeviceScope scope{context, context.device(0)};
+  repliq::Store store{context, "weights"};
+  const HostBuffer host{model.bytes};
+  const Array flat = context.memory().allocate(DType::u8, {static_cast<std::int64_t>(model.bytes)},
+                                               context.device(0));
+  cudaStream_t stream = nullptr;
+  std::uint32_t generation = 0;
+};
+
+void load() {
+  Rig rig;
+  rig.change();
+  const auto path =
+      std::filesystem::temp_directory_path() / fmt::format("repliq-bench-{}.safetensors", getpid());
+  rig.store.broadcast(rig.model.views(rig.host.data()), 0);
+  repliq::save(rig.store, path);
+  void* pinned = nullptr;
+  require_cuda(cudaHostAlloc(&pinned, rig.model.bytes, cudaHostAllocDefault));
+  fill({static_cast<std::byte*>(pinned), rig.model.bytes}, 0, rig.generation);
+
+  const auto wipe = [&] {
+    rig.store.broadcast({{"wte.weight", rig.flat.slice(0, 0, 0)}}, 0);
+    require_cuda(cudaMemsetAsync(rig.flat.mutable_data(), 0, rig.model.bytes, rig.stream));
+    require_cuda(cudaStreamSynchronize(rig.stream));
+  };
+  const auto copy = [&] {
+    require_cuda(cudaMemcpyAsync(rig.flat.mutable_data(), pinned, rig.model.bytes,
+                                 cudaMemcpyHostToDevice, rig.stream));
+    require_cuda(cudaStreamSynchronize(rig.stream));
+  };
+  report("load.gpt2.gpu",
+         race(9, wipe,
+              {{"repliq", [&] { repliq::load(rig.store, path); }, [&] { rig.check_replicas(); }},
+               {"one pinned cudaMemcpy", copy, [&] { rig.check_array(rig.flat, 0); }}}));
+  require_cuda(cudaFreeHost(pinned));
+  std::filesystem::remove(path);
+}
+
+void settle(ncclResult_t status, ncclComm_t communicator) {
+  while (status == ncclInProgress) ncclCommGetAsyncError(communicator, &status);
+  require(status == ncclSuccess, ncclGetErrorString(status));
+}
+
+void broadcast() {
+  Rig rig;
+  ncclUniqueId id{};
+  if (rank() == 0) settle(ncclGetUniqueId(&id), nullptr);
+  MPI_Bcast(&id, sizeof id, MPI_BYTE, 0, MPI_COMM_WORLD);
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  config.blocking = 0;
+  ncclComm_t communicator = nullptr;
+  const ncclResult_t started = ncclCommInitRankConfig(&communicator, ranks(), id, rank(), &config);
+  settle(started, communicator);
+
+  auto* flat = static_cast<std::byte*>(rig.flat.mutable_data());
+  const auto arrays = rig.model.views(flat, rig.flat.device());
+  const auto ours = [&] { rig.store.broadcast(arrays, 0, rig.stream); };
+  const auto plain = [&] {
+    settle(ncclBroadcast(flat, flat, rig.model.bytes, ncclUint8, 0, communicator, rig.stream),
+           communicator);
+    require_cuda(cudaStreamSynchronize(rig.stream));
+  };
+  report(fmt::format("broadcast.gpt2.{}gpus", ranks()),
+         race(9, [&] { rig.change(); },
+              {{"repliq", ours, [&] { rig.check_replicas(); }},
+               {"one flat ncclBroadcast", plain, [&] { rig.check_array(rig.flat, 0); }}}));
+  require(rig.context.counters().nccl_calls > 0, "repliq to use NCCL");
+  settle(ncclCommFinalize(communicator), communicator);
+  ncclCommDestroy(communicator);
+}
+
+}  // namespace
+}  // namespace bench
+
+int main(int argc, char** argv) {
+  return bench::run_case(argc, argv, {{"load", bench::load}, {"broadcast", bench::broadcast}});
+}

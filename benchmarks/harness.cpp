@@ -1,0 +1,111 @@
+#include "harness.hpp"
+
+#include <algorithm>
+#include <cstdlib>
+#include <fstream>
+
+#include <fmt/core.h>
+#include <mpi.h>
+
+namespace bench {
+namespace {
+
+const char* variable(const char* name) {
+  return std::getenv(name);
+}  // NOLINT(concurrency-mt-unsafe)
+
+double milliseconds_of(const std::function<void()>& run) {
+  MPI_Barrier(MPI_COMM_WORLD);
+  const double start = MPI_Wtime();
+  run();
+  MPI_Barrier(MPI_COMM_WORLD);
+  return 1e3 * (MPI_Wtime() - start);
+}
+
+}  // namespace
+
+int rank() {
+  int value = 0;
+  MPI_Comm_rank(MPI_COMM_WORLD, &value);
+  return value;
+}
+
+int ranks() {
+  int value = 0;
+  MPI_Comm_size(MPI_COMM_WORLD, &value);
+  return value;
+}
+
+double sum_over_ranks(double value) {
+  MPI_Allreduce(MPI_IN_PLACE, &value, 1, MPI_DOUBLE, MPI_SUM, MPI_COMM_WORLD);
+  return value;
+}
+
+void require(bool condition, const std::string& expectation) {
+  if (condition) return;
+  fmt::print(stderr, "rank {} expected {}\n", rank(), expectation);
+  MPI_Abort(MPI_COMM_WORLD, 1);
+}
+
+bool check_only() { return variable("BENCH_CHECK_ONLY") != nullptr; }
+
+std::vector<Timing> race(int rounds, const std::function<void()>& prepare,
+                         const std::vector<Contender>& contenders) {
+  constexpr int warm_up = 2;
+  std::vector<std::vector<double>> samples(contenders.size());
+  for (int round = 0; round < warm_up + (check_only() ? 1 : rounds); ++round) {
+    for (std::size_t i = 0; i < contenders.size(); ++i) {
+      prepare();
+      samples[i].push_back(milliseconds_of(contenders[i].run));
+      contenders[i].check();
+    }
+  }
+  std::vector<Timing> timings;
+  for (std::size_t i = 0; i < contenders.size(); ++i) {
+    std::vector<double> warm(samples[i].begin() + warm_up, samples[i].end());
+    std::sort(warm.begin(), warm.end());
+    timings.push_back({contenders[i].name, warm[warm.size() / 2], samples[i].front()});
+  }
+  return timings;
+}
+
+void report(const Result& result) {
+  if (rank() != 0) return;
+  if (check_only()) return fmt::print("{}: checked\n", result.name);
+  const double ratio =
+      result.more_is_better ? result.ours / result.baseline : result.baseline / result.ours;
+  fmt::print("{:<30} {:>9.4g} {:>9.4g} {:<6} {:>6.3g}  {}{}{}\n", result.name, result.ours,
+             result.baseline, result.unit, ratio, result.baseline_name,
+             result.note.empty() ? "" : "; ", result.note);
+  if (const char* path = variable("BENCH_JSON_LINES")) {
+    // fmt's escapes agree with JSON's for the text that a case's name can hold.
+    std::ofstream(path, std::ios::app) << fmt::format(
+        R"({{"case": {:?}, "ours": {}, "baseline": {}, "baseline_name": {:?}, "unit": {:?}, "ratio": {}}})"
+        "\n",
+        result.name, result.ours, result.baseline, result.baseline_name, result.unit, ratio);
+  }
+}
+
+void report(const std::string& name, const std::vector<Timing>& timings) {
+  const Timing& ours = timings.front();
+  const Timing& best =
+      *std::min_element(timings.begin() + 1, timings.end(),
+                        [](const Timing& a, const Timing& b) { return a.median_ms < b.median_ms; });
+  report({name, ours.median_ms, best.median_ms, best.name, "ms",
+          fmt::format("our cold run {:.4g} ms", ours.first_ms)});
+}
+
+int run_case(int argc, char** argv, const std::map<std::string, std::function<void()>>& cases) {
+  // The lowest thread level spares MPI its locks, which is the baselines' best case.
+  MPI_Init(&argc, &argv);
+  require(argc > 1 && cases.contains(argv[1]), "the name of a case as the first argument");
+  try {
+    cases.at(argv[1])();
+  } catch (const std::exception& error) {
+    require(false, fmt::format("no error, but: {}", error.what()));
+  }
+  MPI_Finalize();
+  return 0;
+}
+
+}  // namespace bench

@@ -1,0 +1,91 @@
+#include "model.hpp"
+
+#include <cstring>
+
+#include <sys/mman.h>
+
+#include "harness.hpp"
+
+namespace bench {
+namespace {
+
+constexpr std::size_t huge_page = 2 << 20;
+
+std::uint32_t value_at(std::size_t word, std::uint32_t generation) {
+  return static_cast<std::uint32_t>(word) * 2654435761U + generation;
+}
+
+}  // namespace
+
+Model Model::gpt2() {
+  const std::int64_t width = check_only() ? 48 : 768;
+  Model model;
+  const auto add_layer = [&](const std::string& name, const repliq::Shape& weight) {
+    model.add(name + ".weight", weight);
+    model.add(name + ".bias", {weight[weight.size() - 1]});
+  };
+  model.add("wte.weight", {50257, width});
+  model.add("wpe.weight", {1024, width});
+  for (int layer = 0; layer < 12; ++layer) {
+    const std::string block = "h." + std::to_string(layer);
+    add_layer(block + ".ln_1", {width});
+    add_layer(block + ".attn.c_attn", {width, 3 * width});
+    add_layer(block + ".attn.c_proj", {width, width});
+    add_layer(block + ".ln_2", {width});
+    add_layer(block + ".mlp.c_fc", {width, 4 * width});
+    add_layer(block + ".mlp.c_proj", {4 * width, width});
+  }
+  add_layer("ln_f", {width});
+  return model;
+}
+
+Model Model::uniform(int arrays, std::int64_t elements) {
+  Model model;
+  for (int i = 0; i < arrays; ++i) model.add("layers." + std::to_string(i) + ".weight", {elements});
+  return model;
+}
+
+void Model::add(const std::string& name, const repliq::Shape& shape) {
+  parts.push_back({name, shape, bytes, repliq::byte_size(repliq::DType::f32, shape)});
+  bytes += parts.back().bytes;
+}
+
+std::vector<repliq::NamedArray> Model::views(const std::byte* flat, repliq::Device device) const {
+  std::vector<repliq::NamedArray> arrays;
+  arrays.reserve(parts.size());
+  for (const Part& part : parts) {
+    arrays.push_back({part.name, repliq::Array::borrow(flat + part.offset, repliq::DType::f32,
+                                                       part.shape, device)});
+  }
+  return arrays;
+}
+
+HostBuffer::HostBuffer(std::size_t bytes)
+    : memory_(static_cast<std::byte*>(
+                  std::aligned_alloc(huge_page, (bytes / huge_page + 1) * huge_page)),
+              std::free) {
+  madvise(data(), bytes, MADV_HUGEPAGE);
+  std::memset(data(), 1, bytes);
+}
+
+void fill(std::span<std::byte> bytes, std::size_t offset, std::uint32_t generation) {
+  auto* words = reinterpret_cast<std::uint32_t*>(bytes.data());
+  for (std::size_t i = 0; i < bytes.size() / 4; ++i)
+    words[i] = value_at(offset / 4 + i, generation);
+}
+
+void check(std::span<const std::byte> bytes, std::size_t offset, std::uint32_t generation) {
+  const auto* words = reinterpret_cast<const std::uint32_t*>(bytes.data());
+  std::uint32_t differences = 0;
+  for (std::size_t i = 0; i < bytes.size() / 4; ++i) {
+    differences |= words[i] ^ value_at(offset / 4 + i, generation);
+  }
+  require(differences == 0, "the root's bytes");
+}
+
+void touch(const void* data, std::size_t bytes) {
+  const auto* memory = static_cast<const volatile char*>(data);
+  for (std::size_t at = 0; at < bytes; at += 4096) static_cast<void>(memory[at]);
+}
+
+}  // namespace bench

@@ -1,0 +1,62 @@
+#!/usr/bin/env bash
+# Usage: bench.sh GROUP [--json FILE]
+#
+# Runs one group of benchmarks, and prints a table. A ratio above 1 is in repliq's favour.
+# Groups: broadcast (with its GPU cases where there is a GPU), gpu (those alone).
+set -euo pipefail
+root=$(cd "$(dirname "$0")/.." && pwd)
+bin=$root/build/bin
+
+usage() {
+  sed -n '2,5s/^# \?//p' "$0" >&2
+  exit 2
+}
+
+# A rank that has a core to itself should spin, which is the baselines' best case.
+on_ranks() {
+  YIELD_WHEN_IDLE=$(($1 > $(nproc))) "$root/launch/local-mpirun.sh" -np "$@"
+}
+
+group_gpu() {
+  local gpus
+  gpus=$("$root/launch/gpus.sh")
+  if [[ $gpus -eq 0 || ! -x $bin/bench_gpu_broadcast ]]; then
+    echo "skipped: the GPU cases need a GPU, and a build with CUDA and NCCL"
+    return
+  fi
+  on_ranks 1 "$bin/bench_gpu_broadcast" load
+  if [[ $gpus -gt 1 ]]; then
+    on_ranks "$gpus" "$bin/bench_gpu_broadcast" broadcast
+  else
+    echo "skipped: the NCCL broadcast needs two GPUs"
+  fi
+}
+
+group_broadcast() {
+  on_ranks 2 "$bin/bench_broadcast" gpt2
+  on_ranks 4 "$bin/bench_broadcast" gpt2
+  on_ranks 2 "$bin/bench_broadcast" small
+  LINK_RATE=1gbit "$root/launch/virtual-hosts.sh" 2 2 "$bin/bench_broadcast" hosts || [[ $? -eq 77 ]]
+  on_ranks 4 "$bin/bench_broadcast" memory
+  group_gpu
+}
+
+group=${1:-}
+json=
+declare -F "group_$group" >/dev/null || usage
+shift
+while [[ $# -gt 0 ]]; do
+  [[ $1 == --json && $# -ge 2 ]] || usage
+  json=$2
+  shift 2
+done
+[[ -z $json ]] || : >>"$json" # Fails now, and not after the measurements.
+[[ -n ${ALREADY_BUILT:-} ]] || "$root/launch/setup.sh"
+
+BENCH_JSON_LINES=$(mktemp)
+export BENCH_JSON_LINES
+trap 'rm -f "$BENCH_JSON_LINES"' EXIT
+
+printf '%-30s %9s %9s %-6s %6s  %s\n' case ours baseline unit ratio against
+"group_$group"
+[[ -z $json ]] || printf '[\n%s\n]\n' "$(sed '$!s/$/,/' "$BENCH_JSON_LINES")" >"$json"

@@ -1,0 +1,26 @@
+#!/usr/bin/env bash
+# Usage: test.sh [CTEST_ARGUMENTS...]
+#
+# Builds repliq, runs every test that this machine can run, and says which it skipped and why.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+launch/setup.sh
+launch/packages.sh iproute2 util-linux hostname python3-venv
+
+tools=build/venv
+if ! cmp -s tests/cli/requirements.txt $tools/requirements.txt; then
+  python3 -m venv $tools
+  $tools/bin/pip install --quiet --requirement tests/cli/requirements.txt
+  cp tests/cli/requirements.txt $tools/
+fi
+
+status=0
+ctest --preset release --no-tests=error "$@" || status=$?
+
+echo "Skipped:"
+awk '/^[0-9]+\/[0-9]+ Test: / { suite = $3 }
+     /^skipped: |^SKIPPED / { sub(/^[a-zA-Z]+:? /, ""); print "  " suite ": " $0 }
+     /: Skipped$/ { getline reason; getline; print "  " suite ": " $4 ": " reason }' \
+  build/Testing/Temporary/LastTest.log
+echo "  hardware: launch/gpu-check.sh runs the tests that need a real GPU"
+exit $status

@@ -1,0 +1,139 @@
+#include <nccl.h>
+
+#include "gpu/streams.hpp"
+#include "sim/control.hpp"
+
+// These need the simulator, and a job whose GPUs use NCCL.
+namespace repliq::test {
+namespace {
+
+using namespace std::chrono_literals;
+
+class SimulatedFaults : public ::testing::Test {
+ protected:
+  void TearDown() override {
+    sim::heal();
+    EXPECT_EQ(sim::live_communicators(), 0);
+  }
+  static bool unlucky() { return world_rank() == last_rank(); }
+  SyncReport publish(Store& store, int root = 0) const {
+    return store.broadcast({{"w", Array::borrow(values)}}, root);
+  }
+
+  const Bytes values = pattern(3 * mebibyte, 1);
+};
+
+// First, while no test has yet touched another GPU.
+TEST_F(SimulatedFaults, ACleanRunLeavesNothingAndTouchesOnlyItsOwnGpus) {
+  std::set<int> own;
+  {
+    Context context;
+    Store store(context, "test");
+    EXPECT_THAT(publish(store).transports, ElementsAre("NCCL"));
+    store.verify();
+    for (const Device device : context.devices()) own.insert(device.ordinal());
+  }
+  for (int gpu = 0; gpu < 4; ++gpu) EXPECT_EQ(sim::has_context(gpu), own.contains(gpu)) << gpu;
+  EXPECT_EQ(sim::device_bytes_in_use(), 0);
+  EXPECT_EQ(sim::live_streams_and_events(), 0);
+  EXPECT_EQ(sim::calls("ncclCommAbort"), 0);
+  EXPECT_EQ(sim::calls("cudaDeviceSynchronize"), 0);
+}
+
+TEST_F(SimulatedFaults, WhenNcclCannotStartOnOneRankAllStageInstead) {
+  for (const std::string step : {"ncclGetUniqueId", "ncclCommInitRankConfig", "NCCL kernel"}) {
+    if (step == "ncclGetUniqueId" ? world_rank() == 0 : unlucky()) sim::fail(step, ncclSystemError);
+    Context context;
+    Store store(context, "test");
+    EXPECT_THAT(publish(store).transports, Contains("peer copy")) << step;
+    EXPECT_EQ(context.counters().nccl_calls, 0);
+    EXPECT_TRUE(holds(context, store, "w", values));
+  }
+}
+
+TEST_F(SimulatedFaults, AnNcclErrorEndsEveryRanksCallAndKeepsTheOldVersion) {
+  for (const char* step : {"NCCL kernel", "ncclBroadcast"}) {
+    Context context;
+    Store store(context, "test");
+    publish(store);
+    if (unlucky()) sim::fail(step, ncclSystemError);
+    const Bytes next = pattern(values.size(), 2);
+    const auto error = thrown_by<FatalError>([&] {
+      store.broadcast({{"w", Array::borrow(next)}}, 0);
+    });
+    EXPECT_EQ(error.code(), ErrorCode::transport);
+    EXPECT_THAT(error.what(), AllOf(HasSubstr("failed on rank " + std::to_string(last_rank())),
+                                    HasSubstr("unhandled system error")));
+    EXPECT_TRUE(holds(context, store, "w", values));
+    EXPECT_THROW(store.sync(), FatalError);
+    // What the collective was writing is never handed out again.
+    EXPECT_GE(replica_stats(context).live_bytes, 2 * values.size());
+  }
+}
+
+TEST_F(SimulatedFaults, ACollectiveThatNeverEndsMeetsItsDeadline) {
+  Context context({.timeout = 1s});
+  Store store(context, "test");
+  if (unlucky()) sim::fail("NCCL kernel", ncclSuccess);
+  const auto error = thrown_by<FatalError>([&] { publish(store); });
+  EXPECT_EQ(error.code(), ErrorCode::timeout);
+  EXPECT_THAT(error.what(), HasSubstr("an NCCL broadcast: every rank answers, but nothing moves"));
+  const DeviceScope scope(context, context.device(0));
+  EXPECT_CUDA(cudaDeviceSynchronize());
+}
+
+TEST_F(SimulatedFaults, AFailedAllocationOrUploadIsAgreedAndCanBeRetried) {
+  Context context;
+  Store store(context, "test");
+  if (unlucky()) sim::fail("cuMemSetAccess", cudaErrorUnknown);
+  EXPECT_EQ(thrown_by<AgreedError>([&] { publish(store); }).code(), ErrorCode::device);
+  if (unlucky()) sim::fail("cudaMemcpyAsync", cudaErrorInvalidValue, 1);
+  EXPECT_THAT(message_of<AgreedError>([&] { publish(store, last_rank()); }),
+              HasSubstr("cudaMemcpyAsync failed"));
+  EXPECT_EQ(store.version(), 0);
+  EXPECT_CUDA(cudaGetLastError());
+  publish(store);
+  EXPECT_TRUE(holds(context, store, "w", values));
+}
+
+TEST_F(SimulatedFaults, AFailedPeerCopyLeavesTheTransactionOpen) {
+  Context context;
+  Store store(context, "test");
+  if (context.rank() == 0) {
+    Transaction change = store.begin();
+    change.set("w", Array::borrow(values));
+    sim::fail("cudaMemcpyPeerAsync", cudaErrorInvalidValue);
+    EXPECT_EQ(thrown_by([&] { change.commit(); }).code(), ErrorCode::device);
+    EXPECT_EQ(store.version(), 0);
+    change.commit();
+  }
+  store.sync();
+  EXPECT_TRUE(holds(context, store, "w", values));
+}
+
+TEST_F(SimulatedFaults, AFaultedGpuFailsEveryRankAndTeardownReturns) {
+  Context context;
+  Store store(context, "test");
+  publish(store);
+  if (unlucky()) sim::fail("cudaEventQuery", cudaErrorIllegalAddress);
+  EXPECT_THAT(message_of([&] { publish(store); }), HasSubstr("illegal memory access"));
+  EXPECT_EQ(store.version(), 1);
+}
+
+TEST_F(SimulatedFaults, AnotherThreadsAllocationsStayOutOfALaunch) {
+  Context context({.bucket_bytes = 64 * kibibyte});
+  Store store(context, "test");
+  const std::jthread churn([&](const std::stop_token& stop) {
+    while (!stop.stop_requested()) {
+      context.memory().allocate(DType::u8, {4 * mebibyte}, context.device(0));
+      context.memory().purge();
+    }
+  });
+  const std::uint64_t before = sim::calls("cuMemUnmap");
+  for (int round = 0; round < 3; ++round) publish(store);
+  EXPECT_GT(sim::calls("cuMemUnmap"), before);
+  EXPECT_TRUE(holds(context, store, "w", values));
+}
+
+}  // namespace
+}  // namespace repliq::test

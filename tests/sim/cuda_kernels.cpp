@@ -1,0 +1,135 @@
+#include <map>
+#include <memory>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "device/cuda/kernel_bodies.hpp"
+#include "sim/runtime_call.hpp"
+
+using namespace repliq::detail;
+using sim::Machine;
+using sim::Stream;
+using sim::Use;
+
+namespace {
+
+// Device code cannot run here, so each kernel has a twin that runs its threads' bodies in turn.
+using Twin = std::function<bool()>;
+
+std::map<const void*, std::string>& kernel_names() {
+  static auto* const names = new std::map<const void*, std::string>;
+  return *names;
+}
+
+/// Pairs of GPU and kernel.
+std::set<std::pair<int, const void*>> loaded_kernels;
+
+std::byte* claim(Machine& machine, Stream& stream, const void* start, std::size_t bytes, Use use) {
+  machine.memory.require_reachable(stream.gpu, start, bytes, "a kernel");
+  return machine.memory.claim(stream, start, bytes, use, "a kernel");
+}
+
+void require_aligned(Machine& machine, const void* address, std::size_t alignment) {
+  if (reinterpret_cast<std::uintptr_t>(address) % alignment != 0) {
+    machine.violation("a kernel makes a misaligned access");
+  }
+}
+
+Twin gather_twin(Machine& machine, Stream& stream, GatherArgs args, std::int64_t threads) {
+  std::int64_t lowest = 0;
+  std::int64_t highest = 0;
+  for (int axis = 0; axis < args.axes; ++axis) {
+    (args.strides[axis] < 0 ? lowest : highest) += (args.counts[axis] - 1) * args.strides[axis];
+    require_aligned(machine, args.source + args.strides[axis], args.unit_bytes);
+  }
+  require_aligned(machine, args.target, args.unit_bytes);
+  args.source =
+      claim(machine, stream, args.source + lowest, highest - lowest + args.unit_bytes, Use::read) -
+      lowest;
+  args.target = claim(machine, stream, args.target, args.units * args.unit_bytes, Use::write);
+  return [args, threads] {
+    for (std::int64_t thread = threads; thread-- > 0;) gather_thread(args, thread, threads);
+    return true;
+  };
+}
+
+Twin digest_twin(Machine& machine, Stream& stream, DigestArgs args, std::size_t blocks) {
+  const auto* table = reinterpret_cast<const DigestPiece*>(
+      claim(machine, stream, args.pieces, blocks * sizeof(DigestPiece), Use::read));
+  // The table says what else is read, so it must have arrived before that can be checked.
+  machine.scheduler.wait(sim::Point(machine.scheduler.tail(stream)));
+  std::vector<DigestPiece> pieces(table, table + blocks);
+  for (DigestPiece& piece : pieces) {
+    require_aligned(machine, piece.data, alignof(WordPair));
+    piece.data = claim(machine, stream, piece.data, piece.bytes, Use::read);
+  }
+  auto* sums = reinterpret_cast<std::uint64_t*>(
+      claim(machine, stream, args.sums, blocks * sizeof(std::uint64_t), Use::write));
+  return [pieces, sums] {
+    for (std::size_t block = 0; block < pieces.size(); ++block) {
+      sums[block] = 0;
+      for (unsigned thread = 0; thread < threads_per_block; ++thread) {
+        sums[block] += digest_thread(pieces[block], thread);
+      }
+    }
+    return true;
+  };
+}
+
+}  // namespace
+
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* /*attributes*/, const void* kernel) {
+  return sim::runtime_call(__func__, [&](Machine& machine) {
+    loaded_kernels.emplace(machine.bind_current_gpu(), kernel);
+  });
+}
+
+cudaError_t cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void** arguments,
+                             std::size_t /*shared_bytes*/, cudaStream_t handle) {
+  return sim::runtime_call(__func__, [&](Machine& machine) {
+    Stream& stream = machine.scheduler.stream(handle);
+    if (stream.gpu != machine.bind_current_gpu()) {
+      machine.refuse(cudaErrorInvalidResourceHandle,
+                     "a kernel was launched on another GPU's stream");
+    }
+    if (grid.x == 0 || block.x != threads_per_block) {
+      machine.refuse(cudaErrorInvalidConfiguration, "a kernel was launched with a bad grid");
+    }
+    if (!loaded_kernels.contains({stream.gpu, kernel})) {
+      machine.violation(
+          "a kernel was loaded by its first launch, which can wait for the whole GPU");
+    }
+    const std::string& name = kernel_names().at(kernel);
+    Twin twin;
+    if (name.find("gather_kernel") != std::string::npos) {
+      twin = gather_twin(machine, stream, *static_cast<GatherArgs*>(arguments[0]),
+                         std::int64_t{grid.x} * block.x);
+    } else if (name.find("digest_kernel") != std::string::npos) {
+      twin = digest_twin(machine, stream, *static_cast<DigestArgs*>(arguments[0]), grid.x);
+    } else {
+      machine.refuse(cudaErrorInvalidDeviceFunction, name + " has no twin");
+    }
+    machine.scheduler.enqueue(stream, std::move(twin));
+  });
+}
+
+// What the code that nvcc generates calls. Launches through <<<>>> are not simulated.
+// NOLINTBEGIN(bugprone-reserved-identifier,readability-identifier-naming)
+extern "C" {
+void** __cudaRegisterFatBinary(void* /*binary*/) {
+  static void* handle = nullptr;
+  return &handle;
+}
+void __cudaRegisterFatBinaryEnd(void** /*handle*/) {}
+void __cudaUnregisterFatBinary(void** /*handle*/) {}
+char __cudaInitModule(void** /*handle*/) { return 1; }
+void __cudaRegisterFunction(void** /*handle*/, const char* host_function, char* /*device_function*/,
+                            const char* name) {
+  kernel_names()[host_function] = name;
+}
+cudaError_t __cudaPopCallConfiguration() { return cudaErrorNotSupported; }
+cudaError_t __cudaGetKernel() { return cudaErrorNotSupported; }
+cudaError_t __cudaLaunchKernel() { return cudaErrorNotSupported; }
+}
+// NOLINTEND(bugprone-reserved-identifier,readability-identifier-naming)

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string>
+
+namespace sim {
+
+/// What the ranks of one simulated communicator share, in a mapped file.
+struct Fabric {
+  static constexpr int most_ranks = 32;
+  static constexpr std::size_t slot_bytes = std::size_t{4} << 20;
+
+  struct Collective {
+    std::size_t bytes;
+    int root;
+  };
+  struct Rank {
+    /// A hash of its host and GPU. Zero until it has joined.
+    std::atomic<std::size_t> place;
+    std::atomic<std::uint64_t> collectives_begun;
+    /// No rank can be two collectives ahead of another.
+    std::array<Collective, 2> recent;
+    std::atomic<std::uint64_t> chunks_taken;
+  };
+
+  std::array<Rank, most_ranks> ranks;
+  std::atomic<std::uint64_t> chunks_offered;
+  std::array<std::byte, slot_bytes> slot;
+
+  /// Returns the path of a new one.
+  static std::string create();
+  /// Null if it has gone.
+  static std::shared_ptr<Fabric> open(const std::string& path);
+};
+
+/// One rank's part in one broadcast. No byte moves until all ranks have begun the same one.
+class BroadcastKernel {
+ public:
+  BroadcastKernel(std::shared_ptr<Fabric> fabric, int rank, int ranks, std::uint64_t number,
+                  Fabric::Collective collective, const std::byte* source, std::byte* target)
+      : fabric_(std::move(fabric)),
+        rank_(rank),
+        ranks_(ranks),
+        number_(number),
+        collective_(collective),
+        source_(source),
+        target_(target) {}
+
+  /// Does what it can without waiting, and says whether it has finished.
+  bool step();
+
+ private:
+  bool all_have_begun();
+
+  std::shared_ptr<Fabric> fabric_;
+  int rank_;
+  int ranks_;
+  std::uint64_t number_;
+  Fabric::Collective collective_;
+  const std::byte* source_;
+  std::byte* target_;
+  enum class Phase { new_kernel, meeting, moving, stuck } phase_ = Phase::new_kernel;
+  std::size_t moved_ = 0;
+};
+
+}  // namespace sim

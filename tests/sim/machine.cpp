@@ -1,0 +1,143 @@
+#include "sim/machine.hpp"
+
+#include <cstdio>
+#include <cstdlib>
+#include <utility>
+
+#include <driver_types.h>
+
+#include "sim/control.hpp"
+
+namespace sim {
+namespace {
+
+int setting(const char* variable, int otherwise) {
+  const char* text = std::getenv(variable);  // NOLINT(concurrency-mt-unsafe)
+  return text != nullptr ? std::stoi(text) : otherwise;
+}
+
+template <class Action>
+auto locked(Action action) {
+  Machine& machine = Machine::get();
+  const std::lock_guard lock(machine.mutex);
+  return action(machine);
+}
+
+}  // namespace
+
+Machine::Machine()
+    : gpus(setting("SIM_GPUS", 4)),
+      virtual_memory(setting("SIM_VIRTUAL_MEMORY", 1) != 0),
+      peer_access(setting("SIM_PEER_ACCESS", 1) != 0),
+      random(setting("SIM_SEED", 1)) {
+  static_cast<void>(std::atexit([] { locked([](Machine& machine) { machine.exiting = true; }); }));
+}
+
+Machine& Machine::get() {
+  static auto* const machine = new Machine;
+  return *machine;
+}
+
+void Machine::violation(const std::string& message) {
+  if (collected_violations) return collected_violations->push_back(message);
+  static_cast<void>(std::fprintf(stderr, "simulator: %s\n", message.c_str()));
+  std::abort();
+}
+
+void Machine::refuse(int code, const std::string& message) {
+  violation(message);
+  throw Status{code};
+}
+
+std::optional<int> Machine::intercept(const std::string& function) {
+  ++calls[function];
+  if (exiting) violation(function + " was called after the runtime was unloaded");
+  if (ignored.contains(function)) return 0;
+  const auto fault = faults.find(function);
+  if (fault == faults.end() || fault->second.skip-- > 0) return std::nullopt;
+  return faults.extract(fault).mapped().code;
+}
+
+int Machine::bind_current_gpu() {
+  contexts.insert(current_gpu());
+  return current_gpu();
+}
+
+void Machine::check_gpu(int gpu) const {
+  if (gpu < 0 || gpu >= gpus) throw Status{cudaErrorInvalidDevice};
+}
+
+void Machine::require_no_launch_in_progress(const std::string& function) {
+  if (launches_in_progress > 0) violation(function + " while a collective is half launched");
+}
+
+int& current_gpu() {
+  thread_local int gpu = 0;
+  return gpu;
+}
+
+int run_cuda_call(const std::string& function, const std::function<void(Machine&)>& body) {
+  return locked([&](Machine& machine) {
+    if (machine.sticky_error != 0) return machine.sticky_error;
+    if (const std::optional<int> code = machine.intercept(function)) {
+      if (*code == cudaErrorIllegalAddress) machine.sticky_error = *code;
+      return *code;
+    }
+    try {
+      body(machine);
+      return 0;
+    } catch (const Status& status) {
+      return status.code;
+    }
+  });
+}
+
+void fail(const std::string& function, int code, int skip) {
+  locked([&](Machine& machine) { machine.faults[function] = {code, skip}; });
+}
+
+void ignore(const std::string& function) {
+  locked([&](Machine& machine) { machine.ignored.insert(function); });
+}
+
+void heal() {
+  locked([](Machine& machine) {
+    machine.faults.clear();
+    machine.ignored.clear();
+    machine.sticky_error = 0;
+  });
+}
+
+void start_collecting_violations() {
+  locked([](Machine& machine) { machine.collected_violations.emplace(); });
+}
+
+std::vector<std::string> stop_collecting_violations() {
+  return locked([](Machine& machine) { return *std::exchange(machine.collected_violations, {}); });
+}
+
+std::uint64_t calls(const std::string& function) {
+  return locked([&](Machine& machine) { return machine.calls[function]; });
+}
+
+bool has_context(int gpu) {
+  return locked([&](Machine& machine) { return machine.contexts.contains(gpu); });
+}
+
+std::size_t device_bytes_in_use() {
+  return locked([](Machine& machine) {
+    std::size_t bytes = 0;
+    for (int gpu = 0; gpu < machine.gpus; ++gpu) bytes += machine.memory.bytes_in_use(gpu);
+    return bytes;
+  });
+}
+
+std::size_t live_streams_and_events() {
+  return locked([](Machine& machine) { return machine.scheduler.live_handles(); });
+}
+
+int live_communicators() {
+  return locked([](Machine& machine) { return machine.communicators; });
+}
+
+}  // namespace sim

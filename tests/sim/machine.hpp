@@ -1,0 +1,72 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <random>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "sim/memory.hpp"
+#include "sim/scheduler.hpp"
+
+namespace sim {
+
+/// Thrown inside a simulated call to make it return `code`.
+struct Status {
+  int code;
+};
+
+/// Everything that is simulated in this process, under one mutex. It is never destroyed, as
+/// kernels are registered before main and released after it.
+struct Machine {
+  static Machine& get();
+
+  /// Reports a broken rule.
+  void violation(const std::string& message);
+  /// The same, and makes the call fail.
+  [[noreturn]] void refuse(int code, const std::string& message);
+  /// Counts a call. Returns the status that a test wants from it instead of its work.
+  std::optional<int> intercept(const std::string& function);
+  /// The calling thread's GPU, on which this makes a context if there is none.
+  int bind_current_gpu();
+  void check_gpu(int gpu) const;
+  void require_no_launch_in_progress(const std::string& function);
+
+  std::mutex mutex;
+  const int gpus;
+  const bool virtual_memory;
+  const bool peer_access;
+  std::mt19937_64 random;
+  Scheduler scheduler{mutex, random};
+  Memory memory;
+
+  std::set<int> contexts;
+  std::set<std::pair<int, int>> enabled_peers;
+  int launches_in_progress = 0;
+  int communicators = 0;
+  int sticky_error = 0;
+  bool exiting = false;
+
+  struct Fault {
+    int code;
+    int skip;
+  };
+  std::map<std::string, Fault> faults;
+  std::set<std::string> ignored;
+  std::map<std::string, std::uint64_t> calls;
+  std::optional<std::vector<std::string>> collected_violations;
+
+ private:
+  Machine();
+};
+
+int& current_gpu();
+
+/// Runs the body of a CUDA runtime or driver function, and returns its status.
+int run_cuda_call(const std::string& function, const std::function<void(Machine&)>& body);
+
+}  // namespace sim

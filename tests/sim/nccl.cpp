@@ -1,0 +1,238 @@
+#include <algorithm>
+#include <cstdlib>
+#include <list>
+#include <utility>
+
+#include <nccl.h>
+#include <unistd.h>
+
+#include "sim/fabric.hpp"
+#include "sim/machine.hpp"
+
+using sim::Machine;
+
+// NOLINTNEXTLINE(readability-identifier-naming): nccl.h gives the name.
+struct ncclComm {
+  enum class State { joining, ready, finalizing, finalized, gone };
+
+  std::string path;
+  std::shared_ptr<sim::Fabric> fabric;
+  int rank;
+  int ranks;
+  int gpu;
+  State state = State::joining;
+  ncclResult_t error = ncclSuccess;
+  /// Work that has been asked for, but that reaches its stream only after some polling.
+  std::vector<std::function<void()>> unlaunched{};
+  int polls_until_launch = 0;
+  bool in_open_group = false;
+  std::uint64_t collectives_asked = 0;
+  std::uint64_t collectives_done = 0;
+};
+
+namespace {
+
+using State = ncclComm::State;
+
+/// Never shrinks, so that a use after destruction can be reported.
+std::list<ncclComm>& communicators() {
+  static auto* const all = new std::list<ncclComm>;
+  return *all;
+}
+
+thread_local int group_depth = 0;
+thread_local std::vector<ncclComm*> group;
+
+ncclResult_t nccl_call(const char* function, const std::function<ncclResult_t(Machine&)>& body) {
+  Machine& machine = Machine::get();
+  const std::lock_guard lock(machine.mutex);
+  if (const std::optional<int> code = machine.intercept(function)) {
+    return static_cast<ncclResult_t>(*code);
+  }
+  try {
+    return body(machine);
+  } catch (const sim::Status& status) {
+    return static_cast<ncclResult_t>(status.code);
+  }
+}
+
+void require(bool condition, const std::string& violation) {
+  if (!condition) Machine::get().refuse(ncclInvalidUsage, violation);
+}
+
+/// Puts a communicator in the thread's group. One thread may drive several only in a group.
+void enlist(ncclComm& comm) {
+  const auto sibling = [&](const ncclComm& other) {
+    return &other != &comm && other.path == comm.path && other.state != State::gone;
+  };
+  require(group_depth > 0 || std::none_of(communicators().begin(), communicators().end(), sibling),
+          "several GPUs of a communicator were driven outside a group");
+  if (group_depth > 0 && !std::exchange(comm.in_open_group, true)) group.push_back(&comm);
+}
+
+void require_idle(const ncclComm& comm) {
+  require(comm.state == State::ready && comm.error == ncclSuccess &&
+              (comm.unlaunched.empty() || comm.in_open_group),
+          "a communicator was used while busy, failed or gone");
+}
+
+std::size_t place_of(int gpu) {
+  std::array<char, 256> host{};
+  gethostname(host.data(), host.size() - 1);
+  const char* id = std::getenv("NCCL_HOSTID");  // NOLINT(concurrency-mt-unsafe)
+  return std::hash<std::string>()((id != nullptr ? id : host.data()) + (" " + std::to_string(gpu)));
+}
+
+void try_to_join(ncclComm& comm) {
+  std::set<std::size_t> places;
+  for (int rank = 0; rank < comm.ranks; ++rank) places.insert(comm.fabric->ranks[rank].place);
+  if (places.contains(0)) return;
+  unlink(comm.path.c_str());
+  comm.state = State::ready;
+  if (std::ssize(places) < comm.ranks) comm.error = ncclInvalidUsage;  // Two ranks on one GPU.
+}
+
+void launch_broadcast(Machine& machine, ncclComm& comm, const void* source, void* target,
+                      sim::Fabric::Collective collective, sim::Stream& stream) {
+  const auto claim = [&](const void* buffer, sim::Use use) {
+    require(machine.memory.mapping_at(buffer).gpu == comm.gpu,
+            "NCCL was given another GPU's memory");
+    return machine.memory.claim(stream, buffer, collective.bytes, use, "an NCCL broadcast");
+  };
+  std::byte* from = comm.rank == collective.root ? claim(source, sim::Use::read) : nullptr;
+  std::byte* to = from != nullptr && source == target ? from : claim(target, sim::Use::write);
+  const std::optional<int> fault = machine.intercept("NCCL kernel");
+  const std::uint64_t number = comm.collectives_asked++;
+  sim::BroadcastKernel kernel(comm.fabric, comm.rank, comm.ranks, number, collective, from, to);
+  machine.scheduler.enqueue(stream, [&comm, kernel, number, fault]() mutable {
+    if (comm.state == State::gone) return true;
+    if (fault) comm.error = static_cast<ncclResult_t>(*fault);
+    if (fault || comm.collectives_done < number || !kernel.step()) return false;
+    ++comm.collectives_done;
+    return true;
+  });
+}
+
+void retire(Machine& machine, ncclComm& comm) {
+  require(comm.state != State::gone, "a communicator was destroyed twice");
+  if (!comm.unlaunched.empty()) --machine.launches_in_progress;
+  unlink(comm.path.c_str());
+  comm.state = State::gone;
+  comm.unlaunched.clear();
+  comm.fabric = nullptr;
+  --machine.communicators;
+}
+
+}  // namespace
+
+ncclResult_t ncclGetVersion(int* version) {
+  *version = NCCL_VERSION_CODE;
+  return ncclSuccess;
+}
+
+const char* ncclGetErrorString(ncclResult_t result) {
+  return result == ncclSystemError ? "unhandled system error" : "simulated NCCL error";
+}
+
+const char* ncclGetLastError(ncclComm_t /*comm*/) { return ""; }
+
+ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
+  return nccl_call(__func__, [&](Machine&) {
+    *id = {};
+    sim::Fabric::create().copy(id->internal, sizeof id->internal - 1);
+    return ncclSuccess;
+  });
+}
+
+ncclResult_t ncclCommInitRankConfig(ncclComm_t* result, int ranks, ncclUniqueId id, int rank,
+                                    ncclConfig_t* config) {
+  return nccl_call(__func__, [&](Machine& machine) {
+    require(config != nullptr && config->blocking == 0,
+            "a blocking communicator cannot be aborted");
+    require(rank >= 0 && rank < ranks && ranks <= sim::Fabric::most_ranks, "a bad NCCL rank");
+    const std::shared_ptr<sim::Fabric> fabric = sim::Fabric::open(id.internal);
+    if (!fabric) return ncclRemoteError;
+    const int gpu = machine.bind_current_gpu();
+    *result = &communicators().emplace_back(ncclComm{id.internal, fabric, rank, ranks, gpu});
+    ++machine.communicators;
+    enlist(**result);
+    require(fabric->ranks[rank].place.exchange(place_of(gpu)) == 0, "an NCCL rank joined twice");
+    return ncclInProgress;
+  });
+}
+
+ncclResult_t ncclGroupStart() {
+  ++group_depth;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclGroupEnd() {
+  return nccl_call(__func__, [](Machine&) {
+    require(group_depth > 0, "ncclGroupEnd without ncclGroupStart");
+    if (--group_depth > 0) return ncclSuccess;
+    for (ncclComm* comm : std::exchange(group, {})) comm->in_open_group = false;
+    return ncclInProgress;
+  });
+}
+
+ncclResult_t ncclBroadcast(const void* source, void* target, std::size_t count, ncclDataType_t type,
+                           int root, ncclComm_t comm, cudaStream_t handle) {
+  return nccl_call(__func__, [&](Machine& machine) {
+    require_idle(*comm);
+    require(type == ncclUint8, "only bytes are simulated");
+    require(count > 0, "an empty collective is dropped, and may leave other ranks waiting");
+    require(root >= 0 && root < comm->ranks, "a bad NCCL root");
+    sim::Stream& stream = machine.scheduler.stream(handle);
+    require(stream.gpu == comm->gpu, "NCCL was given another GPU's stream");
+    enlist(*comm);
+    if (comm->unlaunched.empty()) ++machine.launches_in_progress;
+    comm->polls_until_launch = static_cast<int>(machine.random() % 4);
+    comm->unlaunched.emplace_back([=, &machine, &stream] {
+      launch_broadcast(machine, *comm, source, target, {count, root}, stream);
+    });
+    return group_depth > 0 ? ncclSuccess : ncclInProgress;
+  });
+}
+
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
+  return nccl_call(__func__, [&](Machine& machine) {
+    require(comm != nullptr && comm->state != State::gone, "a destroyed communicator was polled");
+    if (comm->state == State::joining) try_to_join(*comm);
+    if (!comm->unlaunched.empty() && !comm->in_open_group && comm->polls_until_launch-- <= 0) {
+      --machine.launches_in_progress;
+      for (const auto& launch : std::exchange(comm->unlaunched, {})) launch();
+    }
+    if (comm->state == State::finalizing && comm->collectives_done == comm->collectives_asked) {
+      comm->state = State::finalized;
+    }
+    const bool busy = comm->state == State::joining || comm->state == State::finalizing ||
+                      !comm->unlaunched.empty();
+    *state = comm->error == ncclSuccess && busy ? ncclInProgress : comm->error;
+    return ncclSuccess;
+  });
+}
+
+ncclResult_t ncclCommFinalize(ncclComm_t comm) {
+  return nccl_call(__func__, [&](Machine&) {
+    require_idle(*comm);
+    enlist(*comm);
+    comm->state = State::finalizing;
+    return ncclInProgress;
+  });
+}
+
+ncclResult_t ncclCommDestroy(ncclComm_t comm) {
+  return nccl_call(__func__, [&](Machine& machine) {
+    require(comm->state == State::finalized,
+            "a communicator was destroyed before it was finalized");
+    retire(machine, *comm);
+    return ncclSuccess;
+  });
+}
+
+ncclResult_t ncclCommAbort(ncclComm_t comm) {
+  return nccl_call(__func__, [&](Machine& machine) {
+    retire(machine, *comm);
+    return ncclSuccess;
+  });
+}

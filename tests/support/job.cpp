@@ -1,0 +1,92 @@
+#include "support/job.hpp"
+
+#include <algorithm>
+#include <iostream>
+
+#include <unistd.h>
+
+namespace repliq::test {
+
+int world_rank() {
+  int rank = 0;
+  MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+  return rank;
+}
+
+int world_size() {
+  int size = 0;
+  MPI_Comm_size(MPI_COMM_WORLD, &size);
+  return size;
+}
+
+std::uint64_t sum_over_ranks(std::uint64_t value) {
+  MPI_Allreduce(MPI_IN_PLACE, &value, 1, MPI_UINT64_T, MPI_SUM, MPI_COMM_WORLD);
+  return value;
+}
+
+::testing::AssertionResult holds(Context& context, const Store& store, std::string_view name,
+                                 const Array& expected) {
+  const Bytes wanted = read_back(context, expected);
+  for (const Device device : context.devices()) {
+    const Array found = store.get(name, device);
+    const auto failure = [&] {
+      return ::testing::AssertionFailure() << name << " on " << to_string(device);
+    };
+    if (found.device() != device) return failure() << " lies on " << to_string(found.device());
+    if (found.dtype() != expected.dtype() || found.shape() != expected.shape()) {
+      return failure() << " is " << to_string(found.dtype()) << to_string(found.shape());
+    }
+    if (const Bytes bytes = read_back(context, found); bytes != wanted) {
+      return failure() << " differs from byte "
+                       << std::mismatch(bytes.begin(), bytes.end(), wanted.begin()).first -
+                              bytes.begin();
+    }
+  }
+  return ::testing::AssertionSuccess();
+}
+
+SharedFolder::SharedFolder() {
+  std::string path = "/tmp/repliq-test-XXXXXX";  // Virtual hosts each have their own TMPDIR.
+  if (world_rank() == 0 && mkdtemp(path.data()) == nullptr)
+    throw std::runtime_error("mkdtemp failed");
+  MPI_Bcast(path.data(), static_cast<int>(path.size()), MPI_CHAR, 0, MPI_COMM_WORLD);
+  path_ = path;
+}
+
+SharedFolder::~SharedFolder() {
+  barrier();
+  std::error_code ignored;
+  if (world_rank() == 0) std::filesystem::remove_all(path_, ignored);
+}
+
+std::vector<std::string> SharedFolder::names() const {
+  std::vector<std::string> names;
+  for (const auto& entry : std::filesystem::directory_iterator(path_)) {
+    names.push_back(entry.path().filename());
+  }
+  std::sort(names.begin(), names.end());
+  return names;
+}
+
+/// Stands in for the usual printer on every rank but the first.
+class FailurePrinter : public ::testing::EmptyTestEventListener {
+  void OnTestPartResult(const ::testing::TestPartResult& result) override {
+    if (result.failed()) std::cerr << "rank " << world_rank() << ": " << result << std::endl;
+  }
+};
+
+}  // namespace repliq::test
+
+int main(int argc, char** argv) {
+  int provided = 0;
+  MPI_Init_thread(&argc, &argv, MPI_THREAD_MULTIPLE, &provided);
+  ::testing::InitGoogleMock(&argc, argv);
+  if (repliq::test::world_rank() != 0) {
+    auto& listeners = ::testing::UnitTest::GetInstance()->listeners();
+    delete listeners.Release(listeners.default_result_printer());
+    listeners.Append(new repliq::test::FailurePrinter);
+  }
+  const int status = RUN_ALL_TESTS();
+  MPI_Finalize();
+  return ::testing::UnitTest::GetInstance()->test_to_run_count() == 0 ? 1 : status;
+}
