@@ -58,7 +58,8 @@ class Broadcast {
 
  private:
   void read_replicas() const {
-    for (const Model::Part& part : model_.parts) touch(store_.get(part.name).data(), part.bytes);
+    const repliq::Snapshot newest = store_.snapshot();
+    for (const Model::Part& part : model_.parts) touch(newest.get(part.name).data(), part.bytes);
   }
   void check_replicas() const {
     for (const Model::Part& part : model_.parts) {

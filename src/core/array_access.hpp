@@ -13,17 +13,8 @@ namespace repliq::detail {
 struct ArrayAccess {
   /// A contiguous array over `bytes`, whose size the caller has checked against the shape.
   static Array make(std::shared_ptr<Storage> storage, std::span<std::byte> bytes, DType dtype,
-                    Shape shape, Device device, bool writable) {
-    Array array;
-    array.storage_ = std::move(storage);
-    array.data_ = bytes.data();
-    array.bytes_ = bytes.size();
-    array.shape_ = std::move(shape);
-    array.device_ = device;
-    array.dtype_ = dtype;
-    array.writable_ = writable;
-    array.present_ = true;
-    return array;
+                    std::span<const std::int64_t> shape, const Device& device, bool writable) {
+    return {std::move(storage), bytes, dtype, shape, device, writable};
   }
 
   /// Null for borrowed memory.

@@ -4,13 +4,9 @@
 
 namespace repliq::detail {
 
-std::size_t Backend::index_of(Device device) const {
-  const auto index = static_cast<std::size_t>(device.index());
-  if (index >= devices_.size() || devices_[index] != device) {
-    reject("{} is not a device of this context, which has {} of kind {}", to_string(device),
-           devices_.size(), is_host() ? "host" : "cuda");
-  }
-  return index;
+void Backend::reject_foreign(Device device) const {
+  reject("{} is not a device of this context, which has {} of kind {}", to_string(device),
+         devices_.size(), is_host() ? "host" : "cuda");
 }
 
 Event record_or_never(Backend& backend, Queue queue) noexcept {

@@ -31,7 +31,11 @@ class Backend {
   const std::vector<Device>& devices() const noexcept { return devices_; }
   bool is_host() const noexcept { return devices_.front().is_host(); }
   /// The position of `device` in devices(). Throws if it is not there.
-  std::size_t index_of(Device device) const;
+  std::size_t index_of(const Device& device) const {
+    const auto index = static_cast<std::size_t>(device.index());
+    if (index >= devices_.size() || devices_[index] != device) reject_foreign(device);
+    return index;
+  }
 
   virtual std::unique_ptr<Upstream> device_memory(Device device) = 0;
   /// Host memory that devices can copy to and from while the host carries on.
@@ -66,6 +70,8 @@ class Backend {
   const std::shared_ptr<std::shared_mutex>& shared_gate() const noexcept { return gate_; }
 
  private:
+  [[noreturn]] void reject_foreign(Device device) const;
+
   std::vector<Device> devices_;
   std::shared_ptr<std::shared_mutex> gate_ = std::make_shared<std::shared_mutex>();
 };

@@ -28,7 +28,7 @@ InputFile::InputFile(Path path)
   size_ = static_cast<std::uint64_t>(status.st_size);
 }
 
-void InputFile::read(std::uint64_t offset, std::span<std::byte> out) const {
+void InputFile::read(std::uint64_t offset, Bytes out) const {
   while (!out.empty()) {
     const ssize_t got = TEMP_FAILURE_RETRY(
         pread(descriptor_.get(), out.data(), out.size(), static_cast<off_t>(offset)));

@@ -9,6 +9,7 @@
 
 #include "core/fail.hpp"
 #include "core/unique_handle.hpp"
+#include "store/origin.hpp"
 
 namespace repliq::detail {
 
@@ -29,14 +30,14 @@ inline void reject_lfs_pointer(const Path& path, std::string_view start) {
 }
 
 /// A regular file, open for reading from any thread.
-class InputFile {
+class InputFile final : public Origin {
  public:
   explicit InputFile(Path path);
 
   const Path& path() const noexcept { return path_; }
   std::uint64_t size() const noexcept { return size_; }
   /// Fills `out`, or throws. Unlike a mapping, this survives a file that shrinks meanwhile.
-  void read(std::uint64_t offset, std::span<std::byte> out) const;
+  void read(std::uint64_t offset, Bytes out) const override;
   std::string read_text(std::uint64_t offset, std::size_t bytes) const;
 
  private:

@@ -20,9 +20,7 @@ SyncReport load(Store& store, const std::filesystem::path& checkpoint, const Loa
       for (const auto& [info, offset] : shard.entries) {
         draft.set(draft.packer().reserve(
             info.name, info.dtype, info.shape,
-            [file = &shard.file, start = offset](std::size_t from, Bytes out) {
-              file->read(start + from, out);
-            }));
+            shard.file, offset));
       }
     }
   };

@@ -7,14 +7,21 @@
 namespace repliq::detail {
 namespace {
 
+/// Positions in it are addresses.
+class HostMemory final : public Origin {
+  void read(std::uint64_t position, Bytes out) const override {
+    const auto* source = reinterpret_cast<const std::byte*>(position);  // NOLINT(*-no-int-to-ptr)
+    copy_bytes(out.data(), {source, out.size()});
+  }
+};
+
 void write_arrays(Draft& draft, std::span<const NamedArray> arrays, Stream stream) {
+  static const HostMemory host_memory;
   for (const auto& [name, value] : arrays) {
     // The caller waits for the whole call, so plain host memory can be read while it is being sent.
     if (value && value.device().is_host() && value.contiguous()) {
       draft.set(draft.packer().reserve(name, value.dtype(), value.shape(),
-                                       [data = bytes_of(value)](std::size_t from, Bytes out) {
-                                         copy_bytes(out.data(), {data + from, out.size()});
-                                       }));
+                                       host_memory, reinterpret_cast<std::uintptr_t>(value.data())));
     } else {
       draft.set(draft.packer().copy_in(name, value, stream));
     }
@@ -23,12 +30,12 @@ void write_arrays(Draft& draft, std::span<const NamedArray> arrays, Stream strea
 
 void check_expectations(const Version& next, std::span<const NamedArray> arrays, int root) {
   for (const auto& [name, value] : arrays) {
-    const RevisionRef* found = next.arrays.find(name);
+    const Revision* found = next.arrays.find(name);
     if (found == nullptr) {
       fail(ErrorCode::mismatch,
            "array {} is expected here, but the root, rank {}, does not have it", quote(name), root);
     }
-    const Revision& sent = **found;
+    const Revision& sent = *found;
     if (value && (sent.dtype != value.dtype() || Shape(sent.shape) != value.shape())) {
       fail(ErrorCode::mismatch, "array {} is {} here, but {} on the root, rank {}", quote(name),
            describe(value), describe(sent.dtype, sent.shape), root);

@@ -1,64 +1,100 @@
 #include "store/catalog.hpp"
 
 #include <algorithm>
-#include <limits>
+#include <array>
 #include <utility>
 
 namespace repliq::detail {
 namespace {
 
-constexpr unsigned bits_per_level = 4;
+constexpr unsigned bits_per_level = 6;
 constexpr std::size_t fan_out = std::size_t{1} << bits_per_level;
-constexpr std::size_t leaf_capacity = 48;
-constexpr unsigned hash_bits = std::numeric_limits<std::size_t>::digits;
 
-std::size_t hash_of(std::string_view name) { return std::hash<std::string_view>()(name); }
-std::size_t branch(std::size_t hash, unsigned shift) { return (hash >> shift) % fan_out; }
-
-template <class Entries>
-auto find_entry(Entries& entries, std::size_t hash, std::string_view name) {
-  return std::find_if(entries.begin(), entries.end(), [&](const auto& entry) {
-    return entry.hash == hash && entry.revision->name == name;
-  });
+/// The node, copied first unless `version` made it.
+template <class Kind, class Node>
+Kind& own(std::shared_ptr<Node>& node, std::uint64_t version) {
+  if (!node || node->version != version) {
+    node = node ? std::make_shared<Kind>(static_cast<Kind&>(*node)) : std::make_shared<Kind>();
+    node->version = version;
+  }
+  return static_cast<Kind&>(*node);
 }
 
 }  // namespace
 
-struct Catalog::Entry {
-  std::size_t hash;
-  std::uint64_t version;
-  RevisionRef revision;
-};
-
-/// A leaf has no children, and any other node no entries.
 struct Catalog::Node {
   std::uint64_t version = 0;
-  std::vector<std::shared_ptr<Node>> children;
-  std::vector<Entry> entries;
 };
 
-const RevisionRef* Catalog::find(std::string_view name) const noexcept {
-  const std::size_t hash = hash_of(name);
-  const Node* node = root_.get();
-  for (unsigned shift = 0; node != nullptr && !node->children.empty(); shift += bits_per_level) {
-    node = node->children[branch(hash, shift)].get();
+struct Catalog::Branch : Node {
+  std::array<std::shared_ptr<Node>, fan_out> children;
+};
+
+/// Neighbours mostly share a pack, and counting them here saves an atomic operation for each.
+struct Catalog::Leaf : Node {
+  struct Entry {
+    const Revision* revision = nullptr;  // Null in a vacant slot.
+    std::uint64_t version : 56 = 0;
+    std::uint64_t share : 8 = 0;
+  };
+  struct Share {
+    Keeper keeper;
+    std::size_t entries = 0;
+  };
+
+  void fill(std::size_t position, const Revision& revision, std::uint64_t set_in, const Keeper& keeper) {
+    const std::size_t share = share_for(keeper);
+    ++shares[share].entries;
+    vacate(position);
+    entries[position] = {&revision, set_in, share};
   }
-  if (node == nullptr) return nullptr;
-  const auto entry = find_entry(node->entries, hash, name);
-  return entry == node->entries.end() ? nullptr : &entry->revision;
+  void vacate(std::size_t position) noexcept {
+    Entry& entry = entries[position];
+    if (std::exchange(entry.revision, nullptr) == nullptr) return;
+    if (--shares[entry.share].entries == 0) shares[entry.share].keeper.reset();
+  }
+  std::size_t share_for(const Keeper& keeper) {
+    std::size_t unused = shares.size();
+    for (std::size_t i = shares.size(); i-- > 0;) {
+      if (!shares[i].keeper.owner_before(keeper) && !keeper.owner_before(shares[i].keeper)) return i;
+      if (shares[i].entries == 0) unused = i;
+    }
+    if (unused == shares.size()) shares.emplace_back();
+    shares[unused].keeper = keeper;
+    return unused;
+  }
+
+  std::array<Entry, fan_out> entries;
+  std::vector<Share> shares;
+};
+
+template <class Visit>
+void Catalog::visit_after(std::uint64_t version, const Node* node, unsigned shift, Visit visit) {
+  if (node == nullptr || node->version <= version) return;
+  if (shift > 0) {
+    for (const auto& child : static_cast<const Branch*>(node)->children) {
+      visit_after(version, child.get(), shift - bits_per_level, visit);
+    }
+    return;
+  }
+  const auto& leaf = *static_cast<const Leaf*>(node);
+  for (const Leaf::Entry& entry : leaf.entries) {
+    if (entry.revision != nullptr && entry.version > version) visit(leaf, entry);
+  }
+}
+
+const Revision* Catalog::find(std::string_view name) const noexcept {
+  thread_local Slot next_read = 0;
+  Slot slot = next_read;
+  const Revision* revision = locate(name, slot);
+  if (revision != nullptr) next_read = slot + 1;
+  return revision;
 }
 
 std::vector<const Revision*> Catalog::set_after(std::uint64_t version) const {
   std::vector<const Revision*> revisions;
-  for (std::vector<const Node*> stack{root_.get()}; !stack.empty();) {
-    const Node* node = stack.back();
-    stack.pop_back();
-    if (node == nullptr || node->version <= version) continue;
-    for (const auto& child : node->children) stack.push_back(child.get());
-    for (const Entry& entry : node->entries) {
-      if (entry.version > version) revisions.push_back(entry.revision.get());
-    }
-  }
+  visit_after(version, root_.get(), root_shift_,
+              [&](const Leaf&, const Leaf::Entry& entry) { revisions.push_back(entry.revision); });
   return revisions;
 }
 
@@ -69,48 +105,74 @@ std::vector<const Revision*> Catalog::sorted() const {
   return revisions;
 }
 
-void Catalog::set(RevisionRef revision) {
-  const std::size_t hash = hash_of(revision->name);
-  std::vector<Entry>& entries = own_leaf(hash).entries;
-  const auto entry = find_entry(entries, hash, revision->name);
-  if (entry != entries.end()) {
-    *entry = {hash, version_, std::move(revision)};
-  } else {
-    entries.push_back({hash, version_, std::move(revision)});
-    ++size_;
-  }
+void Catalog::set(const Revision& revision, const Keeper& keeper) {
+  Slot slot = next_slot_;
+  const bool is_new = locate(revision.name, slot) == nullptr;
+  if (is_new) slot = new_slot(revision.name);
+  editable_leaf(slot).fill(slot % fan_out, revision, version_, keeper);
+  next_slot_ = slot + 1;
+  if (is_new) ++size_;
 }
 
 bool Catalog::erase(std::string_view name) {
-  if (find(name) == nullptr) return false;
-  const std::size_t hash = hash_of(name);
-  std::vector<Entry>& entries = own_leaf(hash).entries;
-  entries.erase(find_entry(entries, hash, name));
+  Slot slot = 0;
+  if (locate(name, slot) == nullptr) return false;
+  editable_leaf(slot).vacate(slot % fan_out);
   --size_;
   return true;
 }
 
-Catalog::Node& Catalog::own(std::shared_ptr<Node>& node) const {
-  if (!node || node->version != version_) {
-    node = node ? std::make_shared<Node>(*node) : std::make_shared<Node>();
-    node->version = version_;
+const Revision* Catalog::revision_in(Slot slot) const noexcept {
+  if (slot >> root_shift_ >= fan_out) return nullptr;
+  const Node* node = root_.get();
+  for (unsigned shift = root_shift_; shift > 0 && node != nullptr; shift -= bits_per_level) {
+    node = static_cast<const Branch*>(node)->children[(slot >> shift) % fan_out].get();
   }
-  return *node;
+  return node == nullptr ? nullptr : static_cast<const Leaf*>(node)->entries[slot % fan_out].revision;
 }
 
-/// The leaf for `hash`, editable and with room for one more entry.
-Catalog::Node& Catalog::own_leaf(std::size_t hash) {
-  Node* node = &own(root_);
-  for (unsigned shift = 0;; shift += bits_per_level) {
-    if (node->children.empty()) {
-      if (node->entries.size() < leaf_capacity || shift >= hash_bits) return *node;
-      node->children.resize(fan_out);
-      for (Entry& entry : std::exchange(node->entries, {})) {
-        own(node->children[branch(entry.hash, shift)]).entries.push_back(std::move(entry));
-      }
-    }
-    node = &own(node->children[branch(hash, shift)]);
+/// Sets `slot` to the name's, if it has one. Names mostly come in the order of their slots, so the
+/// one that it holds at first is tried before the index, which costs a hash and a cache miss.
+const Revision* Catalog::locate(std::string_view name, Slot& slot) const noexcept {
+  const Revision* revision = nullptr;
+  const auto has_name = [&](Slot candidate) {
+    revision = revision_in(slot = candidate);
+    return revision != nullptr && revision->name == name;
+  };
+  return has_name(slot) || (index_ && index_->find(name, has_name)) ? revision : nullptr;
+}
+
+Catalog::Slot Catalog::new_slot(std::string_view name) {
+  if (index_) {
+    const auto vacant = index_->find(name, [&](Slot slot) { return revision_in(slot) == nullptr; });
+    if (vacant) return *vacant;
   }
+  if (!index_ || index_->full()) move_to_new_index();
+  return index_->add(name);
+}
+
+/// Leaves vacant slots behind, so that names which come and go do not add up.
+void Catalog::move_to_new_index() {
+  Catalog fresh;
+  fresh.version_ = version_;
+  fresh.size_ = size_;
+  fresh.index_ = std::make_shared<SlotIndex>(std::max(2 * size_, fan_out));
+  while (fresh.index_->capacity() >> fresh.root_shift_ > fan_out) {
+    fresh.root_shift_ += bits_per_level;
+  }
+  visit_after(0, root_.get(), root_shift_, [&](const Leaf& leaf, const Leaf::Entry& entry) {
+    const Slot slot = fresh.index_->add(entry.revision->name);
+    fresh.editable_leaf(slot).fill(slot % fan_out, *entry.revision, entry.version, leaf.shares[entry.share].keeper);
+  });
+  *this = std::move(fresh);
+}
+
+Catalog::Leaf& Catalog::editable_leaf(Slot slot) {
+  std::shared_ptr<Node>* node = &root_;
+  for (unsigned shift = root_shift_; shift > 0; shift -= bits_per_level) {
+    node = &own<Branch>(*node, version_).children[(slot >> shift) % fan_out];
+  }
+  return own<Leaf>(*node, version_);
 }
 
 }  // namespace repliq::detail

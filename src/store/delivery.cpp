@@ -24,9 +24,14 @@ void Delivery::run() {
   const int holder = runtime_.topology.holder(call_.rank(), root_);
   if (holder == call_.rank()) call_.attempt([&] { allocate(); });
   share_addresses(holder);
+  // Reading starts while the other ranks are still getting ready.
+  if (call_.rank() == root_) {
+    call_.attempt(
+        [&] { feeder_.emplace(*runtime_.pools, shipment_.packs, runtime_.settings.threads); });
+  }
   call_.agree();
 
-  if (holder == call_.rank()) move_payload();
+  if (holder == call_.rank()) transfer_->run(call_, *this);
   call_.attempt([&] { finish_locally(); });
   call_.agree();
 }
@@ -78,13 +83,6 @@ void Delivery::share_addresses(int holder) {
     }
     runtime_.traffic.shared_bytes += shipment_.bytes;
   });
-}
-
-void Delivery::move_payload() {
-  if (call_.rank() == root_) {
-    feeder_.emplace(*runtime_.pools, shipment_.packs, runtime_.settings.threads);
-  }
-  transfer_->run(call_, *this);
 }
 
 void Delivery::finish_locally() {

@@ -28,7 +28,6 @@ class Delivery final : private Supply {
 
   void allocate();
   void share_addresses(int holder);
-  void move_payload();
   void finish_locally();
   bool ready(const Slice& slice, Queue queue) override;
   void report_progress(std::size_t done);

@@ -11,15 +11,20 @@ Proposal Draft::apply_to(const Version& base) const {
   std::optional<Metadata> metadata;
 
   std::size_t applied = 0;
+  Keeper keeper;
   const auto apply_sets = [&](std::size_t until) {
-    for (; applied < until; ++applied) arrays.set(sets_[applied]);
+    for (; applied < until; ++applied) {
+      const Revision& revision = *sets_[applied];
+      if (keeper.get() != revision.pack) keeper = revision.pack->shared_from_this();
+      arrays.set(revision, keeper);
+    }
   };
   const auto existing = [&](std::string_view verb, const std::string& name) {
-    const RevisionRef* revision = arrays.find(name);
+    const Revision* revision = arrays.find(name);
     if (revision == nullptr) {
       fail(ErrorCode::not_found, "cannot {} {}: there is no such array", verb, quote(name));
     }
-    return *revision;
+    return revision;
   };
   const auto drop = [&](std::string_view name) {
     arrays.erase(proposal.erased.emplace_back(name));
@@ -32,15 +37,15 @@ Proposal Draft::apply_to(const Version& base) const {
         drop(existing("erase", edit.first)->name);
         break;
       case Edit::Kind::rename: {
-        const RevisionRef original = existing("rename", edit.first);
+        Revision renamed = *existing("rename", edit.first);
         if (edit.second == edit.first) break;
         if (arrays.find(edit.second) != nullptr) {
           reject("cannot rename {} to {}: that name is taken", quote(edit.first),
                  quote(edit.second));
         }
-        Revision renamed = *original;
         renamed.name = edit.second;
-        arrays.set(original->pack->alias(renamed));
+        const auto [alias, alias_keeper] = renamed.pack->alias(renamed);
+        arrays.set(alias, alias_keeper);
         drop(edit.first);
         break;
       }

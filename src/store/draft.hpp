@@ -24,7 +24,8 @@ class Draft {
   explicit Draft(Runtime& runtime) : packer_(runtime) {}
 
   Packer& packer() noexcept { return packer_; }
-  void set(RevisionRef revision) { sets_.push_back(std::move(revision)); }
+  /// Takes a revision from packer().
+  void set(const Revision& revision) { sets_.push_back(&revision); }
   void erase(std::string_view name) { edit(Edit::Kind::erase, name); }
   void rename(std::string_view from, std::string_view to) { edit(Edit::Kind::rename, from, to); }
   void set_metadata(std::string_view key, std::string_view value) {
@@ -51,7 +52,7 @@ class Draft {
   }
 
   Packer packer_;
-  std::vector<RevisionRef> sets_;
+  std::vector<const Revision*> sets_;
   std::vector<Edit> edits_;
 };
 

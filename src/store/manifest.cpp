@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <unordered_set>
+#include <utility>
 
 namespace repliq::detail {
 namespace {
@@ -82,11 +83,13 @@ std::pair<Shipment, Message> write_manifest(const Changes& changes, std::size_t 
   const std::vector<const Revision*> revisions = version.arrays.set_after(changes.base);
   Shipment shipment{changes.version, {}, {}, revisions.size()};
   std::unordered_set<Pack*> unsent;
+  const Pack* last_seen = nullptr;
   std::size_t record_bytes = 0;
   for (const Revision* revision : revisions) {
     record_bytes += sizeof(ArrayRecord) + revision->shape.size_bytes() + revision->name.size();
     if (revision->pack->replicated) continue;
     shipment.bytes += revision->bytes;
+    if (std::exchange(last_seen, revision->pack) == revision->pack) continue;
     if (unsent.insert(revision->pack).second) {
       directory.add(shipment.packs.emplace_back(revision->pack->shared_from_this()));
     }
@@ -136,21 +139,18 @@ Shipment read_manifest(std::string_view manifest, const Version& base,
   }
 
   std::vector<std::int64_t> shape;
+  std::shared_ptr<Pack> pack;
   for (; !reader.done(); ++shipment.arrays) {
     const auto record = reader.get<ArrayRecord>();
     reader.get_into(shape, record.dimensions);
-    const Revision revision{reader.get_bytes(record.name_bytes),
-                            shape,
-                            static_cast<DType>(record.dtype),
-                            record.offset,
-                            record.bytes,
-                            nullptr};
-    std::shared_ptr<Pack> pack = directory.at(record.pack);
+    const std::string_view name = reader.get_bytes(record.name_bytes);
+    const auto dtype = static_cast<DType>(record.dtype);
+    if (!pack || pack->id != record.pack) pack = directory.at(record.pack);
     if (pack->replicated) {
-      next->arrays.set(pack->alias(revision));
+      const auto [alias, keeper] = pack->alias({name, shape, dtype, record.offset, record.bytes, nullptr});
+      next->arrays.set(alias, keeper);
     } else {
-      const Revision* added = pack->add_revision(revision);
-      next->arrays.set({std::move(pack), added});
+      next->arrays.set(pack->add_revision(name, shape, dtype, record.offset, record.bytes), pack);
       shipment.bytes += record.bytes;
     }
   }

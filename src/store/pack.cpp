@@ -33,20 +33,18 @@ Pack::~Pack() {
   }
 }
 
-const Revision* Pack::add_revision(const Revision& revision) {
-  void* memory = records_.allocate(
-      sizeof revision + revision.shape.size_bytes() + revision.name.size(), alignof(Revision));
-  auto* record = new (memory) Revision(revision);
-  auto* shape = reinterpret_cast<std::int64_t*>(record + 1);
-  auto* name = reinterpret_cast<char*>(shape + revision.shape.size());
-  for (std::size_t dim = 0; dim < revision.shape.size(); ++dim) shape[dim] = revision.shape[dim];
-  record->shape = {shape, revision.shape.size()};
-  record->name = {name, revision.name.copy(name, revision.name.size())};
-  record->pack = this;
-  return record;
+const Revision& Pack::add_revision(std::string_view name, std::span<const std::int64_t> shape,
+                                   DType dtype, std::size_t offset, std::size_t bytes) {
+  auto* record = static_cast<Revision*>(
+      records_.allocate(sizeof(Revision) + shape.size_bytes() + name.size(), alignof(Revision)));
+  auto* extents = reinterpret_cast<std::int64_t*>(record + 1);
+  auto* text = reinterpret_cast<char*>(extents + shape.size());
+  for (std::size_t dim = 0; dim < shape.size(); ++dim) extents[dim] = shape[dim];
+  name.copy(text, name.size());
+  return *new (record) Revision{{text, name.size()}, {extents, shape.size()}, dtype, offset, bytes, this};
 }
 
-RevisionRef Pack::alias(const Revision& revision) {
+std::pair<const Revision&, Keeper> Pack::alias(const Revision& revision) {
   struct Record {
     Revision revision;
     std::string name;
@@ -58,7 +56,7 @@ RevisionRef Pack::alias(const Revision& revision) {
   record->revision.name = record->name;
   record->revision.shape = record->shape;
   record->revision.pack = this;
-  return {record, &record->revision};
+  return {record->revision, Keeper(record, this)};
 }
 
 void Pack::fill_remaining_replicas() {
@@ -102,23 +100,21 @@ void allocate_together(Pools& pools, std::span<const std::shared_ptr<Pack>> pack
   }
 }
 
-Array read_revision(Pools& pools, RevisionRef revision, Device device,
-                    std::optional<Stream> stream) {
+Array read_revision(Pools& pools, const Revision& revision, const Device& device, const Stream* stream) {
   Backend& backend = pools.backend();
   const std::size_t index = backend.index_of(device);
-  const Revision& record = *revision;
-  Pack::Replica& replica = record.pack->replicas[device.is_host() ? 0 : index];
-  std::shared_ptr<Storage> storage(std::move(revision), record.pack);
+  Pack::Replica& replica = revision.pack->replicas[device.is_host() ? 0 : index];
+  std::shared_ptr<Storage> storage = revision.pack->shared_from_this();
 
-  if (!device.is_host() && stream) {
+  if (!device.is_host() && stream != nullptr) {
     backend.order_after({device, *stream}, replica.ready);
     storage = lease_to_queue(std::move(storage), pools.shared_backend(), {device, *stream});
   } else if (!device.is_host()) {
     wait(replica.ready);
     if (!replica.used_on_default_stream) replica.used_on_default_stream = true;
   }
-  return ArrayAccess::make(std::move(storage), {replica.data() + record.offset, record.bytes},
-                           record.dtype, record.shape, device, false);
+  return ArrayAccess::make(std::move(storage), {replica.data() + revision.offset, revision.bytes},
+                           revision.dtype, revision.shape, device, false);
 }
 
 }  // namespace repliq::detail

@@ -3,18 +3,19 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
-#include <functional>
 #include <memory>
 #include <memory_resource>
 #include <optional>
 #include <span>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include <repliq/array.hpp>
 
 #include "memory/pools.hpp"
 #include "memory/storage.hpp"
+#include "store/origin.hpp"
 
 namespace repliq::detail {
 
@@ -30,8 +31,8 @@ struct Revision {
   Pack* pack;
 };
 
-/// Keeps the revision's pack alive.
-using RevisionRef = std::shared_ptr<const Revision>;
+/// Keeps a revision's record alive, and its pack.
+using Keeper = std::shared_ptr<Pack>;
 
 /// The unit that is allocated, sent and freed: one large array, or several small ones. It has a
 /// replica on each of the rank's GPUs, or one that all its host devices read.
@@ -58,11 +59,12 @@ class Pack final : public Storage, public std::enable_shared_from_this<Pack> {
     }
   };
 
-  /// Bytes that will be read while the pack is being sent. `read` may run on any thread.
+  /// Where some of its bytes are still to come from.
   struct Source {
     std::size_t offset;
     std::size_t bytes;
-    std::function<void(std::size_t from, Bytes out)> read;
+    const Origin* origin;
+    std::uint64_t position;
   };
 
   Pack(std::shared_ptr<Pools> pools, std::uint64_t id, int home);
@@ -84,9 +86,10 @@ class Pack final : public Storage, public std::enable_shared_from_this<Pack> {
   Device device_of(std::size_t replica) const { return pools_->backend().devices()[replica]; }
 
   /// Describes some of this pack's bytes. The record lives, and dies, with the pack.
-  const Revision* add_revision(const Revision& revision);
+  const Revision& add_revision(std::string_view name, std::span<const std::int64_t> shape,
+                               DType dtype, std::size_t offset, std::size_t bytes);
   /// The same under a record of its own, for a pack that may be in use.
-  RevisionRef alias(const Revision& revision);
+  std::pair<const Revision&, Keeper> alias(const Revision& revision);
 
   /// Queues peer copies to the replicas that are not filled, each from the one before, so that no
   /// GPU sends the pack twice.
@@ -109,7 +112,6 @@ void allocate_together(Pools& pools, std::span<const std::shared_ptr<Pack>> pack
 
 /// A read-only array over a revision's replica on `device`. Without a stream it waits for the
 /// bytes.
-Array read_revision(Pools& pools, RevisionRef revision, Device device,
-                    std::optional<Stream> stream);
+Array read_revision(Pools& pools, const Revision& revision, const Device& device, const Stream* stream);
 
 }  // namespace repliq::detail

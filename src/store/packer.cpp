@@ -15,6 +15,18 @@ std::size_t alignment_for(std::size_t bytes) {
   return std::clamp<std::size_t>(std::bit_floor(bytes), 16, block_alignment);
 }
 
+/// Neighbours in both the origin and the pack become one read.
+void add_source(std::vector<Pack::Source>& sources, const Pack::Source& source) {
+  Pack::Source* last = sources.empty() ? nullptr : &sources.back();
+  if (last != nullptr && last->origin == source.origin &&
+      last->offset + last->bytes == source.offset &&
+      last->position + last->bytes == source.position) {
+    last->bytes += source.bytes;
+  } else {
+    sources.push_back(source);
+  }
+}
+
 }  // namespace
 
 Packer::~Packer() {
@@ -25,7 +37,7 @@ Packer::~Packer() {
   }
 }
 
-RevisionRef Packer::copy_in(std::string_view name, const Array& value, Stream stream) {
+const Revision& Packer::copy_in(std::string_view name, const Array& value, Stream stream) {
   Backend& backend = runtime_.backend();
   if (!value) reject("no value was given for array {}", quote(name));
   require_local(backend, value);
@@ -37,9 +49,9 @@ RevisionRef Packer::copy_in(std::string_view name, const Array& value, Stream st
     queue = {value.device(), stream};
   }
 
-  Line& line = line_for(queue, false);
-  RevisionRef revision = place(line, name, value.dtype(), value.shape(), value.bytes());
-  std::byte* target = revision->pack->replicas[revision->pack->home].data() + revision->offset;
+  Line& line = line_for(queue);
+  const Revision& revision = place(line, name, value.dtype(), value.shape(), value.bytes());
+  std::byte* target = revision.pack->replicas[revision.pack->home].data() + revision.offset;
   if (upload) {
     if (!line.uploader) line.uploader = std::make_unique<Uploader>(*runtime_.pools, queue.device);
     upload_values(*runtime_.pools, *line.uploader, target, value);
@@ -54,13 +66,15 @@ RevisionRef Packer::copy_in(std::string_view name, const Array& value, Stream st
   return revision;
 }
 
-RevisionRef Packer::reserve(std::string_view name, DType dtype, const Shape& shape,
-                            decltype(Pack::Source::read) read) {
-  const Device device = runtime_.backend().is_host() ? Device{} : runtime_.current_device();
-  RevisionRef revision =
-      place(line_for({device}, true), name, dtype, shape, byte_size(dtype, shape));
-  if (revision->bytes > 0) {
-    revision->pack->sources.push_back({revision->offset, revision->bytes, std::move(read)});
+const Revision& Packer::reserve(std::string_view name, DType dtype, const Shape& shape,
+                            const Origin& origin, std::uint64_t position) {
+  if (deferred_ == nullptr) {
+    const Device device = runtime_.backend().is_host() ? Device{} : runtime_.current_device();
+    deferred_ = &lines_.emplace_back(Line{{device}});
+  }
+  const Revision& revision = place(*deferred_, name, dtype, shape, byte_size(dtype, shape));
+  if (revision.bytes > 0) {
+    add_source(revision.pack->sources, {revision.offset, revision.bytes, &origin, position});
   }
   return revision;
 }
@@ -73,46 +87,43 @@ const Packs& Packer::seal() {
       const Block unused = block.split(line.open->footprint);
       close(line, std::move(line.open));
     }
-    line.deferred ? allocate_deferred(line) : mark_written(line);
+    &line == deferred_ ? allocate_deferred(line) : mark_written(line);
   }
   lines_.clear();
+  deferred_ = nullptr;
   return packs_;
 }
 
-Packer::Line& Packer::line_for(Queue queue, bool deferred) {
+Packer::Line& Packer::line_for(const Queue& queue) {
   for (Line& line : lines_) {
-    if (line.queue == queue && line.deferred == deferred) return line;
+    if (line.queue == queue && &line != deferred_) return line;
   }
-  return lines_.emplace_back(Line{queue, deferred});
+  return lines_.emplace_back(Line{queue});
 }
 
-RevisionRef Packer::place(Line& line, std::string_view name, DType dtype, const Shape& shape,
+const Revision& Packer::place(Line& line, std::string_view name, DType dtype, const Shape& shape,
                           std::size_t bytes) {
-  std::shared_ptr<Pack> pack;
-  std::size_t offset = 0;
   if (bytes >= small_array_bytes) {
-    pack = new_pack(line, bytes);
+    const std::shared_ptr<Pack> pack = new_pack(line, bytes);
     pack->bytes = bytes;
     close(line, pack);
-  } else {
-    if (line.open && bytes > 0) offset = round_up(line.open->bytes, alignment_for(bytes));
-    if (!line.open || offset + bytes > shared_pack_bytes) {
-      std::shared_ptr<Pack> full = std::exchange(line.open, new_pack(line, shared_pack_bytes));
-      if (full) close(line, std::move(full));
-      offset = 0;
-    }
-    pack = line.open;
-    pack->bytes = std::max(pack->bytes, offset + bytes);
+    return pack->add_revision(name, shape, dtype, 0, bytes);
   }
-  const Revision* record = pack->add_revision({name, shape, dtype, offset, bytes, nullptr});
-  return {std::move(pack), record};
+  std::size_t offset = line.open && bytes > 0 ? round_up(line.open->bytes, alignment_for(bytes)) : 0;
+  if (!line.open || offset + bytes > shared_pack_bytes) {
+    std::shared_ptr<Pack> full = std::exchange(line.open, new_pack(line, shared_pack_bytes));
+    if (full) close(line, std::move(full));
+    offset = 0;
+  }
+  line.open->bytes = std::max(line.open->bytes, offset + bytes);
+  return line.open->add_revision(name, shape, dtype, offset, bytes);
 }
 
 std::shared_ptr<Pack> Packer::new_pack(const Line& line, std::size_t bytes) {
   const Device device = line.queue.device;
   auto pack = std::make_shared<Pack>(runtime_.pools, runtime_.next_pack_id(), device.index());
   pack->footprint = round_up(bytes, block_alignment);
-  if (!line.deferred) {
+  if (&line != deferred_) {
     pack->replicas[pack->home].block = runtime_.pools->replicas(device).allocate(bytes);
     pack->replicas[pack->home].writer = line.queue;
   }

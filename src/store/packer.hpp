@@ -18,7 +18,8 @@ namespace repliq::detail {
 inline constexpr std::size_t small_array_bytes = 32 * kib;
 inline constexpr std::size_t shared_pack_bytes = 512 * kib;
 
-/// Lays new values out in packs, and gets their bytes onto one device.
+/// Lays new values out in packs, and gets their bytes onto one device. It keeps the packs, and
+/// so the revisions that it returns.
 class Packer {
  public:
   explicit Packer(Runtime& runtime) : runtime_(runtime) {}
@@ -27,10 +28,10 @@ class Packer {
   Packer& operator=(const Packer&) = delete;
 
   /// Copies `value` in now, or queues that on `stream`.
-  RevisionRef copy_in(std::string_view name, const Array& value, Stream stream);
-  /// Only finds a place. A Feeder will call `read`.
-  RevisionRef reserve(std::string_view name, DType dtype, const Shape& shape,
-                      decltype(Pack::Source::read) read);
+  const Revision& copy_in(std::string_view name, const Array& value, Stream stream);
+  /// Only finds a place. A Feeder will read the bytes at `position` of `origin`.
+  const Revision& reserve(std::string_view name, DType dtype, const Shape& shape,
+                      const Origin& origin, std::uint64_t position);
 
   /// Gives every pack so far its memory and its ready event, and returns them all.
   const Packs& seal();
@@ -39,7 +40,6 @@ class Packer {
   /// The packs that one queue writes, so that one event can say when they are ready.
   struct Line {
     Queue queue;
-    bool deferred = false;
     std::unique_ptr<Uploader> uploader{};
     std::shared_ptr<Pack> open{};
     Packs closed{};
@@ -48,8 +48,8 @@ class Packer {
     std::vector<std::shared_ptr<Storage>> sources{};
   };
 
-  Line& line_for(Queue queue, bool deferred);
-  RevisionRef place(Line& line, std::string_view name, DType dtype, const Shape& shape,
+  Line& line_for(const Queue& queue);
+  const Revision& place(Line& line, std::string_view name, DType dtype, const Shape& shape,
                     std::size_t bytes);
   std::shared_ptr<Pack> new_pack(const Line& line, std::size_t bytes);
   void close(Line& line, std::shared_ptr<Pack> pack);
@@ -58,6 +58,8 @@ class Packer {
 
   Runtime& runtime_;
   std::deque<Line> lines_;
+  /// The line of the packs that a Feeder will fill.
+  Line* deferred_ = nullptr;
   Packs packs_;
 };
 

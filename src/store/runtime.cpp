@@ -88,7 +88,7 @@ void Runtime::close() noexcept {
   transport.reset();
 }
 
-Device Runtime::current_device() const {
+const Device& Runtime::current_device() const {
   const std::vector<Device>& devices = backend().devices();
   const int index = current_device_index();
   if (index >= std::ssize(devices)) {

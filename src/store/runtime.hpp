@@ -25,7 +25,7 @@ struct Runtime {
 
   Backend& backend() const noexcept { return pools->backend(); }
   int rank() const noexcept { return job.channel().rank(); }
-  Device current_device() const;
+  const Device& current_device() const;
   /// How many bytes of neighbouring packs may travel as one extent.
   std::size_t longest_extent() const {
     return transport->prefers_long_extents() ? settings.bucket_bytes : 0;

@@ -30,14 +30,14 @@ std::vector<ArrayInfo> Snapshot::list() const {
 
 const Metadata& Snapshot::metadata() const noexcept { return *version_->metadata; }
 
-Array Snapshot::get(std::string_view name) const { return get(name, runtime_->current_device()); }
+Array Snapshot::get(std::string_view name) const { return read_revision(*runtime_->pools, version_->at(name), runtime_->current_device(), nullptr); }
 
 Array Snapshot::get(std::string_view name, Device device) const {
-  return read_revision(*runtime_->pools, version_->at(name), device, std::nullopt);
+  return read_revision(*runtime_->pools, version_->at(name), device, nullptr);
 }
 
 Array Snapshot::get(std::string_view name, Device device, Stream stream) const {
-  return read_revision(*runtime_->pools, version_->at(name), device, stream);
+  return read_revision(*runtime_->pools, version_->at(name), device, &stream);
 }
 
 }  // namespace repliq

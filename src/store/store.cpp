@@ -21,15 +21,16 @@ int Store::writer() const noexcept { return state_->writer(); }
 Snapshot Store::snapshot() const { return {state_->runtime(), state_->head()}; }
 
 Array Store::get(std::string_view name) const {
-  return get(name, state_->runtime()->current_device());
+  const detail::Runtime& runtime = *state_->runtime();
+  return read_revision(*runtime.pools, state_->head()->at(name), runtime.current_device(), nullptr);
 }
 
 Array Store::get(std::string_view name, Device device) const {
-  return read_revision(*state_->runtime()->pools, state_->find(name), device, std::nullopt);
+  return read_revision(*state_->runtime()->pools, state_->head()->at(name), device, nullptr);
 }
 
 Array Store::get(std::string_view name, Device device, Stream stream) const {
-  return read_revision(*state_->runtime()->pools, state_->find(name), device, stream);
+  return read_revision(*state_->runtime()->pools, state_->head()->at(name), device, &stream);
 }
 
 DeviceLocalArray Store::array(std::string_view name) const { return {*this, name}; }

@@ -44,10 +44,6 @@ class StoreState {
     const std::shared_lock lock(head_mutex_);
     return head_;
   }
-  RevisionRef find(std::string_view name) const {
-    const std::shared_lock lock(head_mutex_);
-    return head_->at(name);
-  }
 
   std::uint64_t commit(Draft& draft);
 

@@ -23,8 +23,8 @@ struct Version {
     return std::make_shared<Version>(Version{{arrays, number}, metadata, metadata_version});
   }
   /// Throws if there is no such array.
-  const RevisionRef& at(std::string_view name) const {
-    const RevisionRef* revision = arrays.find(name);
+  const Revision& at(std::string_view name) const {
+    const Revision* revision = arrays.find(name);
     if (revision == nullptr) {
       fail(ErrorCode::not_found, "there is no array {} in version {}", quote(name), number());
     }

@@ -10,12 +10,13 @@ namespace {
 using detail::Catalog;
 using detail::Revision;
 
-/// A revision without bytes, whose offset stands for its value.
-detail::RevisionRef revision_of(const std::string& name, std::size_t value) {
+/// Sets a revision without bytes, whose offset stands for its value.
+std::weak_ptr<void> set(Catalog& catalog, const std::string& name, std::size_t value) {
   auto record = std::make_shared<std::pair<std::string, Revision>>(name, Revision{});
   record->second.name = record->first;
   record->second.offset = value;
-  return {record, &record->second};
+  catalog.set(record->second, detail::Keeper(record, nullptr));
+  return record;
 }
 
 using Contents = std::map<std::string, std::size_t>;
@@ -37,7 +38,7 @@ TEST(Catalog, EveryVersionStaysEqualToAPlainMap) {
       if (random() % 4 == 0) {
         ASSERT_EQ(catalog.erase(name), model.erase(name) == 1);
       } else {
-        catalog.set(revision_of(name, model[name] = version));
+        set(catalog, name, model[name] = version);
       }
     }
     history.emplace_back(catalog, model);
@@ -46,7 +47,7 @@ TEST(Catalog, EveryVersionStaysEqualToAPlainMap) {
   for (auto& [catalog, model] : history) {
     ASSERT_EQ(catalog.size(), model.size());
     ASSERT_EQ(contents_of(catalog.sorted()), model);
-    for (const auto& [name, value] : model) ASSERT_EQ((*catalog.find(name))->offset, value);
+    for (const auto& [name, value] : model) ASSERT_EQ(catalog.find(name)->offset, value);
     ASSERT_EQ(catalog.find("absent"), nullptr);
     const std::size_t base = catalog.version() / 2;
     std::erase_if(model, [&](const auto& entry) { return entry.second <= base; });
@@ -54,15 +55,31 @@ TEST(Catalog, EveryVersionStaysEqualToAPlainMap) {
   }
 }
 
-TEST(Catalog, AChangeCopiesOnlyItsOwnLeaf) {
+TEST(Catalog, AChangeCopiesOnlyItsOwnLeafAndTheOldValueGoesWithItsVersion) {
   Catalog first(Catalog(), 1);
-  for (int i = 0; i < 100'000; ++i) first.set(revision_of(std::to_string(i), 1));
+  std::vector<std::weak_ptr<void>> records(100'000);
+  for (std::size_t i = 0; i < records.size(); ++i) records[i] = set(first, std::to_string(i), 1);
   Catalog second(first, 2);
-  second.set(revision_of("7", 2));
-  int copied = 0;
-  for (int i = 0; i < 100'000; ++i)
-    copied += first.find(std::to_string(i))->use_count() > 1 ? 1 : 0;
-  EXPECT_LE(copied, 48);
+  set(second, "7", 2);
+  const auto kept_by = [&](long catalogs) {
+    return std::count_if(records.begin(), records.end(), [&](const auto& record) { return record.use_count() == catalogs; });
+  };
+  EXPECT_EQ(kept_by(2), 63);
+  first = {};
+  EXPECT_EQ(kept_by(0), 1);
+  EXPECT_TRUE(records[7].expired());
+}
+
+TEST(Catalog, ADiscardedVersionLeavesNoTrace) {
+  Catalog base(Catalog(), 1);
+  set(base, "kept", 1);
+  for (std::size_t attempt = 0; attempt < 500; ++attempt) {
+    Catalog next(base, 2);
+    ASSERT_EQ(next.find(std::to_string(attempt - 1)), nullptr);
+    set(next, std::to_string(attempt), 2);
+    ASSERT_EQ(contents_of(next.sorted()), (Contents{{"kept", 1}, {std::to_string(attempt), 2}}));
+  }
+  EXPECT_EQ(contents_of(base.sorted()), (Contents{{"kept", 1}}));
 }
 
 }  // namespace

@@ -76,7 +76,7 @@ constexpr std::size_t widest_vector = 256;
 
 void copy_bytes(std::byte* target, std::span<const std::byte> source) {
   if (source.empty()) return;
-  if (source.size() < 256 * kib) {
+  if (source.size() < mib) {
     std::memcpy(target, source.data(), source.size());
     return;
   }
