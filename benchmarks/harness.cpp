@@ -11,8 +11,8 @@ namespace bench {
 namespace {
 
 const char* variable(const char* name) {
-  return std::getenv(name);
-}  // NOLINT(concurrency-mt-unsafe)
+  return std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
+}
 
 double milliseconds_of(const std::function<void()>& run) {
   MPI_Barrier(MPI_COMM_WORLD);

@@ -8,10 +8,10 @@ launch/setup.sh
 launch/packages.sh iproute2 util-linux hostname python3-venv
 
 tools=build/venv
-if ! cmp -s tests/cli/requirements.txt $tools/requirements.txt; then
+if ! cmp -s tests/requirements.txt $tools/requirements.txt; then
   python3 -m venv $tools
-  $tools/bin/pip install --quiet --requirement tests/cli/requirements.txt
-  cp tests/cli/requirements.txt $tools/
+  $tools/bin/pip install --quiet --requirement tests/requirements.txt
+  cp tests/requirements.txt $tools/
 fi
 
 status=0

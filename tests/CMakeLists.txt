@@ -99,8 +99,34 @@ else()
   add_skipped_test(sim "the simulator needs the headers of the CUDA Toolkit and NCCL")
 endif()
 
+# Examples and benchmarks check their own results.
+function(add_program_test name ranks program)
+  set(environment BENCH_CHECK_ONLY=1 REPLIQ_TIMEOUT=60)
+  if(name MATCHES "^sim")
+    list(APPEND environment LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/sim)
+  endif()
+  add_test(NAME ${name} COMMAND ${launch}/local-mpirun.sh -np ${ranks} env ${environment}
+                                $<TARGET_FILE:${program}> ${ARGN})
+  set_tests_properties(${name} PROPERTIES TIMEOUT 120)
+endfunction()
+
+add_program_test(example.broadcast 2 example_01_broadcast)
+set_tests_properties(example.broadcast PROPERTIES PASS_REGULAR_EXPRESSION "rank 1, device 0 .*: 3")
+foreach(case gpt2 small memory)
+  add_program_test(bench.${case} 2 bench_broadcast ${case})
+endforeach()
+if(REPLIQ_HAS_NCCL)
+  add_program_test(sim.bench.load 1 bench_gpu_broadcast load)
+  add_program_test(sim.bench.broadcast 2 bench_gpu_broadcast broadcast)
+endif()
+
 add_test(NAME package COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/package/check.sh ${PROJECT_BINARY_DIR})
 set_tests_properties(package PROPERTIES TIMEOUT 180)
 
-add_test(NAME command COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/cli/run.sh ${PROJECT_BINARY_DIR})
-set_tests_properties(command PROPERTIES TIMEOUT 600 SKIP_RETURN_CODE 77)
+# launch/test.sh makes this environment.
+set(python ${PROJECT_SOURCE_DIR}/build/venv/bin/python)
+add_test(NAME command COMMAND sh -c [[
+  test -x "$0" || { echo "skipped: needs the Python packages that launch/test.sh installs"; exit 77; }
+  exec "$0" -B -m pytest "$1"]] ${python} ${CMAKE_CURRENT_SOURCE_DIR}/cli)
+set_tests_properties(command PROPERTIES TIMEOUT 600 SKIP_RETURN_CODE 77
+                     ENVIRONMENT BUILD_FOLDER=${PROJECT_BINARY_DIR})

@@ -86,8 +86,14 @@ class REPLIQ_API Array {
 
   Array(std::shared_ptr<detail::Storage> storage, std::span<std::byte> bytes, DType dtype,
         std::span<const std::int64_t> shape, const Device& device, bool writable)
-      : storage_(std::move(storage)), data_(bytes.data()), bytes_(bytes.size()), shape_(shape),
-        device_(device), dtype_(dtype), writable_(writable), present_(true) {}
+      : storage_(std::move(storage)),
+        data_(bytes.data()),
+        bytes_(bytes.size()),
+        shape_(shape),
+        device_(device),
+        dtype_(dtype),
+        writable_(writable),
+        present_(true) {}
 
   Array view(std::int64_t first_element, Shape shape, Strides strides) const;
   void set_layout(Shape shape, Strides strides);

@@ -55,6 +55,7 @@ class REPLIQ_API FatalError : public Error {
 /// An allocator could not serve a request, even after giving up its cache.
 class REPLIQ_API OutOfMemory : public std::bad_alloc {
  public:
+  // NOLINTNEXTLINE(bugprone-throw-keyword-missing)
   explicit OutOfMemory(const std::string& message) : message_(message) {}
   const char* what() const noexcept override { return message_.what(); }
 

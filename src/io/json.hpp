@@ -31,9 +31,10 @@ inline rapidjson::Document parse_json_object(std::string_view text, const Path& 
   if (const std::size_t nul = text.find('\0'); nul != std::string_view::npos) {
     fail_file(path, "{} is not JSON in UTF-8: byte {} is NUL", what, nul);
   }
+  // Python writes NaN into the metadata of an index.
   rapidjson::Document document;
-  document.Parse<rapidjson::kParseIterativeFlag | rapidjson::kParseValidateEncodingFlag>(
-      text.data(), text.size());
+  document.Parse<rapidjson::kParseIterativeFlag | rapidjson::kParseValidateEncodingFlag |
+                 rapidjson::kParseNanAndInfFlag>(text.data(), text.size());
   if (document.HasParseError()) {
     fail_file(path, "{} is not valid JSON at byte {}: {}", what, document.GetErrorOffset(),
               rapidjson::GetParseError_En(document.GetParseError()));

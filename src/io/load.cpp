@@ -18,9 +18,7 @@ SyncReport load(Store& store, const std::filesystem::path& checkpoint, const Loa
     for (const auto& [key, value] : opened.metadata) draft.set_metadata(key, value);
     for (const OpenCheckpoint::Shard& shard : opened.shards) {
       for (const auto& [info, offset] : shard.entries) {
-        draft.set(draft.packer().reserve(
-            info.name, info.dtype, info.shape,
-            shard.file, offset));
+        draft.set(draft.packer().reserve(info.name, info.dtype, info.shape, shard.file, offset));
       }
     }
   };

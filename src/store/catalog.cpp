@@ -42,7 +42,8 @@ struct Catalog::Leaf : Node {
     std::size_t entries = 0;
   };
 
-  void fill(std::size_t position, const Revision& revision, std::uint64_t set_in, const Keeper& keeper) {
+  void fill(std::size_t position, const Revision& revision, std::uint64_t set_in,
+            const Keeper& keeper) {
     const std::size_t share = share_for(keeper);
     ++shares[share].entries;
     vacate(position);
@@ -56,7 +57,8 @@ struct Catalog::Leaf : Node {
   std::size_t share_for(const Keeper& keeper) {
     std::size_t unused = shares.size();
     for (std::size_t i = shares.size(); i-- > 0;) {
-      if (!shares[i].keeper.owner_before(keeper) && !keeper.owner_before(shares[i].keeper)) return i;
+      if (!shares[i].keeper.owner_before(keeper) && !keeper.owner_before(shares[i].keeper))
+        return i;
       if (shares[i].entries == 0) unused = i;
     }
     if (unused == shares.size()) shares.emplace_back();
@@ -128,7 +130,8 @@ const Revision* Catalog::revision_in(Slot slot) const noexcept {
   for (unsigned shift = root_shift_; shift > 0 && node != nullptr; shift -= bits_per_level) {
     node = static_cast<const Branch*>(node)->children[(slot >> shift) % fan_out].get();
   }
-  return node == nullptr ? nullptr : static_cast<const Leaf*>(node)->entries[slot % fan_out].revision;
+  return node == nullptr ? nullptr
+                         : static_cast<const Leaf*>(node)->entries[slot % fan_out].revision;
 }
 
 /// Sets `slot` to the name's, if it has one. Names mostly come in the order of their slots, so the
@@ -162,7 +165,8 @@ void Catalog::move_to_new_index() {
   }
   visit_after(0, root_.get(), root_shift_, [&](const Leaf& leaf, const Leaf::Entry& entry) {
     const Slot slot = fresh.index_->add(entry.revision->name);
-    fresh.editable_leaf(slot).fill(slot % fan_out, *entry.revision, entry.version, leaf.shares[entry.share].keeper);
+    fresh.editable_leaf(slot).fill(slot % fan_out, *entry.revision, entry.version,
+                                   leaf.shares[entry.share].keeper);
   });
   *this = std::move(fresh);
 }

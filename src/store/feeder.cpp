@@ -13,7 +13,8 @@ void read_pack(const Pack& pack, std::size_t offset, Bytes out) {
     const std::size_t begin = std::max(offset, source.offset);
     const std::size_t end = std::min(offset + out.size(), source.offset + source.bytes);
     if (begin >= end) continue;
-    source.origin->read(source.position + (begin - source.offset), out.subspan(begin - offset, end - begin));
+    source.origin->read(source.position + (begin - source.offset),
+                        out.subspan(begin - offset, end - begin));
   }
 }
 

@@ -147,7 +147,8 @@ Shipment read_manifest(std::string_view manifest, const Version& base,
     const auto dtype = static_cast<DType>(record.dtype);
     if (!pack || pack->id != record.pack) pack = directory.at(record.pack);
     if (pack->replicated) {
-      const auto [alias, keeper] = pack->alias({name, shape, dtype, record.offset, record.bytes, nullptr});
+      const auto [alias, keeper] =
+          pack->alias({name, shape, dtype, record.offset, record.bytes, nullptr});
       next->arrays.set(alias, keeper);
     } else {
       next->arrays.set(pack->add_revision(name, shape, dtype, record.offset, record.bytes), pack);

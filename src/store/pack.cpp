@@ -41,7 +41,8 @@ const Revision& Pack::add_revision(std::string_view name, std::span<const std::i
   auto* text = reinterpret_cast<char*>(extents + shape.size());
   for (std::size_t dim = 0; dim < shape.size(); ++dim) extents[dim] = shape[dim];
   name.copy(text, name.size());
-  return *new (record) Revision{{text, name.size()}, {extents, shape.size()}, dtype, offset, bytes, this};
+  return *new (record)
+      Revision{{text, name.size()}, {extents, shape.size()}, dtype, offset, bytes, this};
 }
 
 std::pair<const Revision&, Keeper> Pack::alias(const Revision& revision) {
@@ -100,7 +101,8 @@ void allocate_together(Pools& pools, std::span<const std::shared_ptr<Pack>> pack
   }
 }
 
-Array read_revision(Pools& pools, const Revision& revision, const Device& device, const Stream* stream) {
+Array read_revision(Pools& pools, const Revision& revision, const Device& device,
+                    const Stream* stream) {
   Backend& backend = pools.backend();
   const std::size_t index = backend.index_of(device);
   Pack::Replica& replica = revision.pack->replicas[device.is_host() ? 0 : index];

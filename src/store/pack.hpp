@@ -112,6 +112,7 @@ void allocate_together(Pools& pools, std::span<const std::shared_ptr<Pack>> pack
 
 /// A read-only array over a revision's replica on `device`. Without a stream it waits for the
 /// bytes.
-Array read_revision(Pools& pools, const Revision& revision, const Device& device, const Stream* stream);
+Array read_revision(Pools& pools, const Revision& revision, const Device& device,
+                    const Stream* stream);
 
 }  // namespace repliq::detail

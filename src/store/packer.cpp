@@ -67,7 +67,7 @@ const Revision& Packer::copy_in(std::string_view name, const Array& value, Strea
 }
 
 const Revision& Packer::reserve(std::string_view name, DType dtype, const Shape& shape,
-                            const Origin& origin, std::uint64_t position) {
+                                const Origin& origin, std::uint64_t position) {
   if (deferred_ == nullptr) {
     const Device device = runtime_.backend().is_host() ? Device{} : runtime_.current_device();
     deferred_ = &lines_.emplace_back(Line{{device}});
@@ -102,14 +102,15 @@ Packer::Line& Packer::line_for(const Queue& queue) {
 }
 
 const Revision& Packer::place(Line& line, std::string_view name, DType dtype, const Shape& shape,
-                          std::size_t bytes) {
+                              std::size_t bytes) {
   if (bytes >= small_array_bytes) {
     const std::shared_ptr<Pack> pack = new_pack(line, bytes);
     pack->bytes = bytes;
     close(line, pack);
     return pack->add_revision(name, shape, dtype, 0, bytes);
   }
-  std::size_t offset = line.open && bytes > 0 ? round_up(line.open->bytes, alignment_for(bytes)) : 0;
+  std::size_t offset =
+      line.open && bytes > 0 ? round_up(line.open->bytes, alignment_for(bytes)) : 0;
   if (!line.open || offset + bytes > shared_pack_bytes) {
     std::shared_ptr<Pack> full = std::exchange(line.open, new_pack(line, shared_pack_bytes));
     if (full) close(line, std::move(full));

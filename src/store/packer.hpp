@@ -31,7 +31,7 @@ class Packer {
   const Revision& copy_in(std::string_view name, const Array& value, Stream stream);
   /// Only finds a place. A Feeder will read the bytes at `position` of `origin`.
   const Revision& reserve(std::string_view name, DType dtype, const Shape& shape,
-                      const Origin& origin, std::uint64_t position);
+                          const Origin& origin, std::uint64_t position);
 
   /// Gives every pack so far its memory and its ready event, and returns them all.
   const Packs& seal();
@@ -50,7 +50,7 @@ class Packer {
 
   Line& line_for(const Queue& queue);
   const Revision& place(Line& line, std::string_view name, DType dtype, const Shape& shape,
-                    std::size_t bytes);
+                        std::size_t bytes);
   std::shared_ptr<Pack> new_pack(const Line& line, std::size_t bytes);
   void close(Line& line, std::shared_ptr<Pack> pack);
   void mark_written(Line& line);

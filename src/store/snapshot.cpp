@@ -30,7 +30,9 @@ std::vector<ArrayInfo> Snapshot::list() const {
 
 const Metadata& Snapshot::metadata() const noexcept { return *version_->metadata; }
 
-Array Snapshot::get(std::string_view name) const { return read_revision(*runtime_->pools, version_->at(name), runtime_->current_device(), nullptr); }
+Array Snapshot::get(std::string_view name) const {
+  return read_revision(*runtime_->pools, version_->at(name), runtime_->current_device(), nullptr);
+}
 
 Array Snapshot::get(std::string_view name, Device device) const {
   return read_revision(*runtime_->pools, version_->at(name), device, nullptr);

@@ -62,7 +62,8 @@ TEST(Catalog, AChangeCopiesOnlyItsOwnLeafAndTheOldValueGoesWithItsVersion) {
   Catalog second(first, 2);
   set(second, "7", 2);
   const auto kept_by = [&](long catalogs) {
-    return std::count_if(records.begin(), records.end(), [&](const auto& record) { return record.use_count() == catalogs; });
+    return std::count_if(records.begin(), records.end(),
+                         [&](const auto& record) { return record.use_count() == catalogs; });
   };
   EXPECT_EQ(kept_by(2), 63);
   first = {};

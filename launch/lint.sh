@@ -1,0 +1,19 @@
+#!/usr/bin/env bash
+# Usage: lint.sh
+#
+# Checks the format and the code of all C++, shell and Python. Run launch/test.sh first: it makes
+# the build that clang-tidy reads, and installs ruff.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+launch/packages.sh git clang-format clang-tidy shellcheck
+
+sources() { git ls-files -z --cached --others --exclude-standard -- "$@"; }
+
+sources '*.cpp' '*.hpp' '*.cu' | xargs -0 clang-format --dry-run --Werror
+sources '*.sh' .ci/run | xargs -0 shellcheck
+build/venv/bin/ruff check --quiet
+build/venv/bin/ruff format --quiet --check
+# clang-tidy cannot parse this toolkit's device code, so .cu files hold little: what their threads
+# do is in headers that the host compiles too.
+run-clang-tidy -quiet -p build -j "$(nproc)" -extra-arg=-Wno-unknown-warning-option '\.(cpp|cxx)$' 2>&1 |
+  sed -E '/warnings? generated|^clang-tidy.* -quiet /d'

@@ -1,0 +1,64 @@
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+BUILD = Path(os.environ.get("BUILD_FOLDER", ROOT / "build"))
+MPIRUN = ROOT / "launch/local-mpirun.sh"
+REPLIQ = BUILD / "bin/repliq"
+# mpirun would otherwise wait two seconds after each job that fails.
+DEFAULTS = {
+    "REPLIQ_TIMEOUT": "60",
+    "REPLIQ_DEVICES": "host",
+    "OMPI_MCA_odls_base_sigkill_timeout": "0",
+}
+
+
+def run(*command, env=None, **options):
+    environment = {**os.environ, **DEFAULTS, **(env or {})}
+    return subprocess.run(
+        [os.fsencode(str(word)) for word in command],
+        env=environment,
+        capture_output=True,
+        errors="replace",
+        timeout=200,
+        check=False,
+        **options,
+    )
+
+
+def on_ranks(ranks, *command, **options):
+    return run(MPIRUN, "--quiet", "-np", ranks, *command, **options)
+
+
+def replicate(*arguments, ranks=2, **options):
+    return on_ranks(ranks, REPLIQ, "replicate", *arguments, **options)
+
+
+def succeeded(result):
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def only_message(result, status=1):
+    """The one line of a job that failed and printed no result."""
+    assert (result.returncode, result.stdout) == (status, ""), result.stderr
+    (line,) = [line for line in result.stderr.splitlines() if line.startswith("repliq:")]
+    return line
+
+
+@pytest.fixture
+def simulator():
+    if not (BUILD / "sim").is_dir():
+        pytest.skip("the simulator needs the headers of the CUDA Toolkit and NCCL")
+    return {"LD_LIBRARY_PATH": str(BUILD / "sim"), "REPLIQ_DEVICES": "cuda"}
+
+
+@pytest.fixture
+def in_namespace():
+    """Runs a shell script as the root of a mount namespace of its own."""
+    if run("unshare", "-Urm", "true").returncode != 0:
+        pytest.skip("this kernel does not allow user namespaces")
+    return lambda script, *arguments: run("unshare", "-Urm", "sh", "-ec", script, "sh", *arguments)

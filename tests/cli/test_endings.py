@@ -1,0 +1,35 @@
+"""However a job ends, it does end, and leaves nothing behind."""
+
+import pytest
+from conftest import BUILD, MPIRUN, on_ranks, succeeded
+
+EXITS = BUILD / "bin/exits"
+
+
+@pytest.mark.parametrize("way", ["return", "static", "finalize"])
+def test_a_clean_end(way):
+    assert succeeded(on_ranks(2, EXITS, way)) == ""
+
+
+def test_an_array_may_outlive_the_cuda_runtime(simulator):
+    assert succeeded(on_ranks(2, EXITS, "static", env=simulator)) == ""
+
+
+@pytest.mark.parametrize(
+    "way, message",
+    [
+        ("freeze", "no answer from rank 1"),
+        ("throw", "rank 1 in the context's destructor"),
+        ("exit", ""),
+        ("kill", ""),
+    ],
+)
+def test_one_ranks_end_is_the_jobs(way, message):
+    result = on_ranks(3, EXITS, way, env={"REPLIQ_TIMEOUT": "2"})
+    assert result.returncode != 0
+    assert message in result.stderr
+
+
+def test_a_killed_job_leaves_no_shared_memory(in_namespace):
+    script = 'mount -t tmpfs tmpfs /dev/shm; if "$@"; then exit 1; fi; ls -A /dev/shm'
+    assert succeeded(in_namespace(script, MPIRUN, "--quiet", "-np", 3, EXITS, "kill")) == ""

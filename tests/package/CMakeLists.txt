@@ -1,0 +1,7 @@
+# A project outside repliq's tree, as a user would write it.
+cmake_minimum_required(VERSION 3.25)
+project(outside LANGUAGES CXX)
+
+find_package(repliq 0.1 REQUIRED)
+add_executable(outside ${EXAMPLE})
+target_link_libraries(outside PRIVATE repliq::repliq)
