@@ -9,21 +9,38 @@ add_library(repliq_objects OBJECT
   core/log.cpp
   core/settings.cpp
   core/shape.cpp
+  core/sub_tensor.cpp
   core/units.cpp
   device/backend.cpp
   device/event.cpp
-  device/host/gather.cpp
   device/host/host_backend.cpp
   device/host/pages.cpp
+  device/host/strided.cpp
   device/host/vector_kernels.cpp
   memory/allocator.cpp
   memory/array_copy.cpp
+  memory/block.cpp
+  memory/caching_allocator.cpp
+  memory/elementwise.cpp
   memory/heap.cpp
   memory/memory_manager.cpp
+  memory/new_array.cpp
   memory/pools.cpp
+  memory/reclaim_schedule.cpp
   memory/shared_arena.cpp
   memory/staging.cpp
   memory/storage.cpp
+  memory/stream_order.cpp
+  memory/sub_tensor_cache.cpp
+  memory/workspace/backing_file.cpp
+  memory/workspace/config.cpp
+  memory/workspace/moves.cpp
+  memory/workspace/region.cpp
+  memory/workspace/registry.cpp
+  memory/workspace/thread_workspaces.cpp
+  memory/workspace/workspace.cpp
+  memory/workspace/workspace_state.cpp
+  memory/workspace/workspaces.cpp
   comm/arena_exchange.cpp
   comm/call.cpp
   comm/channel.cpp

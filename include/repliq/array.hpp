@@ -17,12 +17,14 @@
 namespace repliq {
 
 namespace detail {
+class Expiry;
 class Storage;
 struct ArrayAccess;
 }  // namespace detail
 
 /// A typed, shaped view of memory on one device. Copies and views share the bytes, and keep them
-/// alive even after the store or context has gone. Arrays from a store are read-only.
+/// alive even after the store or context has gone, unless they lie in a workspace. Arrays from a
+/// store are read-only.
 class REPLIQ_API Array {
  public:
   /// No array at all, as opposed to an empty one.
@@ -51,8 +53,16 @@ class REPLIQ_API Array {
   bool contiguous() const noexcept { return strides_.empty(); }
   bool writable() const noexcept { return writable_; }
 
+  /// False once its workspace's cycle has ended, or it has been collected.
+  bool valid() const noexcept;
+  /// Throws if it is not, and says why. So does every use of its elements.
+  void require_valid() const;
+
   /// The first element, on device().
-  const void* data() const { return data_; }
+  const void* data() const {
+    if (expiry_ != nullptr) require_valid();
+    return data_;
+  }
   /// The same for writing. Throws if the array is read-only.
   void* mutable_data() const;
 
@@ -80,6 +90,10 @@ class REPLIQ_API Array {
   Array permute(const Dims& order) const;
   /// The same elements in another shape. The array must be contiguous.
   Array reshape(Shape shape) const;
+  /// The tensor along the `kept` dimensions, in ascending order, at one position of the others.
+  /// `index` counts those positions, the last dimension fastest. An empty list keeps them all.
+  Array sub_tensor(const Dims& kept, std::int64_t index) const;
+  std::int64_t sub_tensor_count(const Dims& kept) const;
 
  private:
   friend struct detail::ArrayAccess;
@@ -101,6 +115,7 @@ class REPLIQ_API Array {
   void require_host_values(DType dtype) const;
 
   std::shared_ptr<detail::Storage> storage_;
+  const detail::Expiry* expiry_ = nullptr;  // A part of the storage.
   std::byte* data_ = nullptr;
   std::size_t bytes_ = 0;
   Shape shape_;
@@ -109,6 +124,7 @@ class REPLIQ_API Array {
   DType dtype_ = DType::u8;
   bool writable_ = false;
   bool present_ = false;
+  bool owner_ = false;  // As opposed to a view.
 };
 
 /// What an array is, without its bytes.

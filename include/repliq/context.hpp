@@ -11,6 +11,7 @@
 #include <repliq/export.hpp>
 #include <repliq/memory.hpp>
 #include <repliq/options.hpp>
+#include <repliq/workspaces.hpp>
 
 namespace repliq {
 
@@ -42,7 +43,8 @@ class REPLIQ_API Context {
   explicit Context(const Options& options = {});
   /// Runs on a duplicate of `communicator`, which the caller may free afterwards.
   explicit Context(MPI_Comm communicator, const Options& options = {});
-  /// Waits for the other ranks until the deadline. Stores and arrays stay readable afterwards.
+  /// Waits for the other ranks until the deadline, after which the job has failed.
+  /// Stores and arrays stay readable afterwards.
   ~Context();
   Context(const Context&) = delete;
   Context& operator=(const Context&) = delete;
@@ -64,6 +66,7 @@ class REPLIQ_API Context {
   Device current_device() const;
 
   MemoryManager& memory() const noexcept;
+  Workspaces& workspaces() const noexcept;
   Counters counters() const;
   /// Whether a FatalError has ended this context's collective calls.
   bool failed() const noexcept;
@@ -73,7 +76,8 @@ class REPLIQ_API Context {
   std::shared_ptr<detail::Runtime> runtime_;
 };
 
-/// Makes a device the calling thread's current one, for repliq and for CUDA, until the scope ends.
+/// Makes a device the calling thread's current one, for that context and for CUDA, until the scope
+/// ends.
 class REPLIQ_API DeviceScope {
  public:
   DeviceScope(const Context& context, Device device);
@@ -83,7 +87,6 @@ class REPLIQ_API DeviceScope {
 
  private:
   std::shared_ptr<detail::Runtime> runtime_;
-  int previous_index_;
   int previous_ordinal_ = 0;
 };
 

@@ -12,8 +12,9 @@ namespace repliq {
 
 enum class ErrorCode {
   invalid_argument,
-  not_found,      ///< No array has that name.
+  not_found,      ///< No array or workspace has that name.
   not_writer,     ///< Another rank is the store's writer.
+  expired,        ///< An array was used after its workspace's cycle, or after collect.
   file,           ///< A checkpoint could not be read or written.
   out_of_memory,  ///< Seen on an AgreedError; a local call throws OutOfMemory.
   device,         ///< There is no GPU, or a CUDA call failed.

@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <cstddef>
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -10,6 +11,18 @@
 
 namespace repliq {
 
+enum class AllocatorMode : std::uint8_t {
+  direct,      ///< Each request goes to cudaMalloc or the C library, where sanitizers can see it.
+  cache_host,  ///< The same on GPUs, with host and pinned memory cached.
+  cache_all,
+};
+
+enum class WorkspaceDebug : std::uint8_t {
+  off,
+  spill,   ///< Each allocation is a block of its own, which still ends with its cycle.
+  bypass,  ///< Arrays are detached, and live as long as their handles.
+};
+
 /// The settings of a Context. One that is left unset comes from the variable named beside it, or
 /// else has the default shown there.
 struct Options {
@@ -17,8 +30,6 @@ struct Options {
   std::optional<std::string> devices{};
   /// How long a wait on other ranks may last without progress. REPLIQ_TIMEOUT, 600s.
   std::optional<std::chrono::milliseconds> timeout{};
-  /// The most memory that each allocator may hold. REPLIQ_MEMORY_LIMIT, none.
-  std::optional<std::size_t> memory_limit{};
   /// Whether GPUs talk through NCCL where it can serve. REPLIQ_NCCL, on.
   std::optional<bool> nccl{};
   /// Whether the host ranks of a node share one copy of each array. REPLIQ_SHARED_MEMORY, on.
@@ -31,6 +42,27 @@ struct Options {
   std::optional<int> threads{};
   /// `debug`, `info`, `warn`, `error` or `off`. Logs go to stderr. REPLIQ_LOG, warn.
   std::optional<std::string> log_level{};
+
+  /// REPLIQ_ALLOCATOR, cache_all.
+  std::optional<AllocatorMode> allocator{};
+  /// The most memory that each allocator may hold. REPLIQ_MEMORY_LIMIT, none.
+  std::optional<std::size_t> memory_limit{};
+  /// The most that each GPU's allocator keeps cached. REPLIQ_CACHE_LIMIT, none.
+  std::optional<std::size_t> cache_limit{};
+  /// The same for each allocator of host memory. REPLIQ_HOST_CACHE_LIMIT, none.
+  std::optional<std::size_t> host_cache_limit{};
+  /// A larger block is not cached. REPLIQ_LARGEST_CACHED_BLOCK, none.
+  std::optional<std::size_t> largest_cached_block{};
+  /// What each device's allocator takes at start-up. REPLIQ_PREALLOCATE, 0.
+  std::optional<std::size_t> preallocate{};
+  /// The size of each device's cache of sub-tensor offsets. REPLIQ_SUB_TENSOR_CACHE, 64MiB.
+  std::optional<std::size_t> sub_tensor_cache{};
+  /// The fields of ReclaimPolicy. REPLIQ_RECLAIM_EVERY, 0; _WINDOW, 100ms; _PERIOD, 0.
+  std::optional<std::uint64_t> reclaim_every{};
+  std::optional<std::chrono::milliseconds> reclaim_window{};
+  std::optional<std::chrono::milliseconds> reclaim_period{};
+  /// REPLIQ_WORKSPACE_DEBUG, off.
+  std::optional<WorkspaceDebug> workspace_debug{};
 };
 
 /// Reads a size such as "4096", "512MiB" or "1.5GB". Throws if it is not one.

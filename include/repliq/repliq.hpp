@@ -1,5 +1,6 @@
 #pragma once
 
+#include <repliq/allocator.hpp>
 #include <repliq/array.hpp>
 #include <repliq/checkpoint.hpp>
 #include <repliq/context.hpp>
@@ -15,3 +16,7 @@
 #include <repliq/snapshot.hpp>
 #include <repliq/store.hpp>
 #include <repliq/transaction.hpp>
+#include <repliq/workspace.hpp>
+#include <repliq/workspace_config.hpp>
+#include <repliq/workspace_manager.hpp>
+#include <repliq/workspaces.hpp>

@@ -33,6 +33,7 @@ class REPLIQ_API Transaction {
 
   /// Applies every change or none, and returns the new version. This rank's devices see it at
   /// once, and other ranks after Store::sync. If it throws, the transaction is still open.
+  /// It waits for another thread's collective call on the store, and throws inside its own's.
   std::uint64_t commit();
 
  private:

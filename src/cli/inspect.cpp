@@ -57,10 +57,7 @@ void print_table(const CheckpointInfo& info, std::size_t bytes) {
              count_of(info.files.size(), "file"));
 }
 
-}  // namespace
-
-ExitStatus inspect(const InspectArguments& arguments) {
-  if (!speaks_for_job()) return exit_done;
+ExitStatus report(const InspectArguments& arguments) {
   CheckpointInfo info;
   try {
     info = repliq::inspect(arguments.checkpoint);
@@ -75,6 +72,12 @@ ExitStatus inspect(const InspectArguments& arguments) {
   for (const ArrayInfo& array : info.arrays) bytes += array.bytes;
   arguments.json ? print_json(info, bytes) : print_table(info, bytes);
   return exit_done;
+}
+
+}  // namespace
+
+ExitStatus inspect(const InspectArguments& arguments) {
+  return end_as_speaker(speaks_for_job() ? report(arguments) : exit_done);
 }
 
 }  // namespace repliq::cli

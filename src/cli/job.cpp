@@ -39,12 +39,17 @@ bool speaks_for_job() {
 
 ExitStatus fail_together(std::string_view message, ExitStatus status) {
   if (speaks_for_job()) print_error(message);
-  // MPI_Finalize is the barrier. If a context started MPI, it runs at exit.
-  if (!mpi_is_running() && launched_rank() != nullptr) {
-    MPI_Init(nullptr, nullptr);
-    MPI_Finalize();
-  }
-  return status;
+  // If a context started MPI, the barrier is MPI_Finalize, at exit.
+  return mpi_is_running() ? status : end_as_speaker(status);
+}
+
+ExitStatus end_as_speaker(ExitStatus status) {
+  if (launched_rank() == nullptr) return status;
+  int code = status;
+  MPI_Init(nullptr, nullptr);
+  MPI_Bcast(&code, 1, MPI_INT, 0, MPI_COMM_WORLD);
+  MPI_Finalize();
+  return static_cast<ExitStatus>(code);
 }
 
 void abort_job(std::string_view message) {

@@ -17,4 +17,7 @@ ExitStatus fail_together(std::string_view message, ExitStatus status);
 /// For an error after which the other ranks cannot be waited for. Ends the job.
 [[noreturn]] void abort_job(std::string_view message);
 
+/// Where MPI has not been started: gives every rank the status of the one that speaks.
+ExitStatus end_as_speaker(ExitStatus status);
+
 }  // namespace repliq::cli

@@ -18,11 +18,6 @@ void Deadline::note_work() {
   last_work_ = last_sign_of_life_;
 }
 
-void Deadline::restart() {
-  last_sign_of_life_ = Clock::now();
-  roll_call_start_.reset();
-}
-
 void Deadline::serve() {
   if (job_.channel_.ranks() == 1) return;
   while (const std::optional<Notice> notice = job_.notices_.poll()) {
@@ -35,11 +30,10 @@ void Deadline::serve() {
         break;
       }
       case Notice::Kind::present:
-        if (notice->call != call_ || !roll_call_start_) break;
-        present_[notice->sender] = true;
+        if (notice->call != call_ || last_answers_.empty()) break;
+        last_answers_[notice->sender] = Clock::now();
         if (notice->idle >= 0ms) {
-          last_work_elsewhere_ =
-              std::max(last_work_elsewhere_, std::optional(Clock::now() - notice->idle));
+          last_sign_of_life_ = std::max(last_sign_of_life_, Clock::now() - notice->idle);
         }
         break;
       case Notice::Kind::alarm:
@@ -53,35 +47,34 @@ void Deadline::serve() {
 
 void Deadline::enforce(std::string_view description, std::string_view wait) {
   const milliseconds timeout = job_.timeout_;
-  const milliseconds time_to_answer = std::min<milliseconds>(timeout / 2, 10s);
-  if (idle() < timeout - time_to_answer) return;
-  if (!roll_call_start_) {
-    roll_call_start_ = Clock::now();
-    present_.assign(job_.channel_.ranks(), false);
-    present_[job_.channel_.rank()] = true;
+  const Clock::duration between_roll_calls = Clock::duration(timeout) / 8;
+  if (idle() < between_roll_calls) return;
+  const Clock::time_point now = Clock::now();
+  // After a pause of this process's own, the others need a chance to answer.
+  if (last_answers_.empty() || now - last_roll_call_ > timeout / 2) {
+    last_sign_of_life_ = std::max(last_sign_of_life_, now - timeout / 2);
+  }
+  if (now - last_roll_call_ >= between_roll_calls) {
+    last_roll_call_ = now;
+    last_answers_.resize(job_.channel_.ranks());
     job_.notices_.send_to_others({.kind = Notice::Kind::roll_call, .call = call_});
   }
-  if (Clock::now() - *roll_call_start_ < time_to_answer) return;
+  if (idle() < timeout) return;
 
   const std::string silent = name_silent_ranks();
-  if (silent.empty() && last_work_elsewhere_ > last_sign_of_life_) {
-    last_sign_of_life_ = *last_work_elsewhere_;
-    roll_call_start_.reset();
-    last_work_elsewhere_.reset();
-    return;
-  }
   throw job_.fail(
       ErrorCode::timeout,
-      fmt::format("{} timed out after {} s while rank {} was waiting for {}: {}", description,
-                  std::chrono::duration<double>(timeout).count(), job_.channel_.rank(), wait,
-                  silent.empty() ? "every rank answers, but nothing moves" : silent));
+      fmt::format("{} timed out after {} s (REPLIQ_TIMEOUT) while rank {} was waiting for {}: {}",
+                  description, std::chrono::duration<double>(timeout).count(), job_.channel_.rank(),
+                  wait, silent.empty() ? "every rank answers, but nothing moves" : silent));
 }
 
 std::string Deadline::name_silent_ranks() const {
   std::vector<int> ranks;
   std::set<std::string> hosts;
   for (int rank = 0; rank < job_.channel_.ranks(); ++rank) {
-    if (present_[rank]) continue;
+    if (rank == job_.channel_.rank() || Clock::now() - last_answers_[rank] < job_.timeout_ / 2)
+      continue;
     ranks.push_back(rank);
     hosts.insert(job_.channel_.host_name(rank));
   }

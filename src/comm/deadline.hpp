@@ -13,8 +13,9 @@ namespace repliq::detail {
 
 /// The clock of one collective call. It runs out when no rank has moved data for the job's timeout.
 ///
-/// Shortly before then it holds a roll call, which ranks answer from their own waits. The silent
-/// ones are the missing ones. If all answer and one is still moving data, the call is merely long.
+/// A long wait holds a roll call now and then, which ranks answer whenever they next wait or work.
+/// An answer says when that rank last moved data, and the ranks that give none are the missing
+/// ones.
 class Deadline {
  public:
   Deadline(Job& job, std::uint64_t call) : job_(job), call_(call) {}
@@ -22,7 +23,7 @@ class Deadline {
   /// This rank moved data.
   void note_work();
   /// A wait ended, so the others were there a moment ago.
-  void restart();
+  void restart() { last_sign_of_life_ = Clock::now(); }
   Clock::duration idle() const { return Clock::now() - last_sign_of_life_; }
 
   /// Answers other ranks' notices. Throws if one says that the job has failed.
@@ -39,9 +40,9 @@ class Deadline {
   std::uint64_t call_;
   Clock::time_point last_sign_of_life_ = Clock::now();
   std::optional<Clock::time_point> last_work_;
-  std::optional<Clock::time_point> last_work_elsewhere_;
-  std::optional<Clock::time_point> roll_call_start_;
-  std::vector<bool> present_;
+  Clock::time_point last_roll_call_{};
+  /// For each rank, from the first roll call on.
+  std::vector<Clock::time_point> last_answers_;
   bool alarm_raised_ = false;
 };
 

@@ -31,14 +31,18 @@ void Notices::send_to_others(const Notice& notice) {
 
 std::optional<Notice> Notices::poll() {
   flushed();
-  while (true) {
+  // A probe may only then fetch what arrived while this rank was busy, so one miss proves nothing.
+  for (int misses = 0; misses < 2;) {
     int found = 0;
     MPI_Message handle = MPI_MESSAGE_NULL;
     MPI_Status status;
     check_mpi(MPI_Improbe(MPI_ANY_SOURCE, static_cast<int>(Tag::notice), channel_.handle(), &found,
                           &handle, &status),
               "MPI_Improbe");
-    if (found == 0) return std::nullopt;
+    if (found == 0) {
+      ++misses;
+      continue;
+    }
     int bytes = 0;
     MPI_Get_count(&status, MPI_BYTE, &bytes);
     Message message(bytes, '\0');
@@ -54,6 +58,7 @@ std::optional<Notice> Notices::poll() {
                   .text = std::string(reader.get_text()),
                   .sender = status.MPI_SOURCE};
   }
+  return std::nullopt;
 }
 
 bool Notices::flushed() {

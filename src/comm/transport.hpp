@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "comm/call.hpp"
-#include "device/event.hpp"
+#include "device/queue.hpp"
 
 namespace repliq::detail {
 

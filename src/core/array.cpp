@@ -5,7 +5,9 @@
 
 #include "core/array_access.hpp"
 #include "core/byte_layout.hpp"
+#include "core/expiry.hpp"
 #include "core/fail.hpp"
+#include "core/sub_tensor.hpp"
 
 namespace repliq {
 namespace {
@@ -37,6 +39,12 @@ Array Array::borrow(const void* data, DType dtype, Shape shape, Device device, S
       borrow(const_cast<void*>(data), dtype, std::move(shape), device, std::move(strides));
   array.writable_ = false;
   return array;
+}
+
+bool Array::valid() const noexcept { return expiry_ == nullptr || !expiry_->expired(); }
+
+void Array::require_valid() const {
+  if (!valid()) detail::fail(ErrorCode::expired, "{} {}", describe(*this), expiry_->cause());
 }
 
 Strides Array::strides() const {
@@ -114,9 +122,23 @@ Array Array::reshape(Shape shape) const {
   return view(0, std::move(shape), {});
 }
 
+Array Array::sub_tensor(const Dims& kept, std::int64_t index) const {
+  const detail::SubTensorLayout layout(*this, kept, false);
+  if (index < 0 || index >= layout.count) {
+    reject("there is no sub-tensor {} of {} along {}: it has {}", index, describe(*this),
+           to_string(kept), layout.count);
+  }
+  return view(layout.offset_of(index), layout.shape, layout.strides);
+}
+
+std::int64_t Array::sub_tensor_count(const Dims& kept) const {
+  return detail::SubTensorLayout(*this, kept, false).count;
+}
+
 Array Array::view(std::int64_t first_element, Shape shape, Strides strides) const {
   if (!present_) reject("cannot take a view of no array");
   Array result = *this;
+  result.owner_ = false;
   result.set_layout(std::move(shape), std::move(strides));
   if (result.bytes_ == 0) return result;
   const std::int64_t first_bit = first_element * static_cast<std::int64_t>(bits(dtype_));

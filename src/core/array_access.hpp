@@ -17,6 +17,14 @@ struct ArrayAccess {
     return {std::move(storage), bytes, dtype, shape, device, writable};
   }
 
+  /// Makes `array` the one that its memory was allocated for. `expiry` is a part of its storage.
+  static void make_owner(Array& array, const Expiry& expiry) {
+    array.expiry_ = &expiry;
+    array.owner_ = true;
+  }
+  static bool is_owner(const Array& array) { return array.owner_; }
+
+  static std::size_t axis(const Array& array, std::int64_t dim) { return array.axis(dim); }
   /// Null for borrowed memory.
   static const std::shared_ptr<Storage>& storage(const Array& array) { return array.storage_; }
 };

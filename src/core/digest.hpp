@@ -3,11 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#ifdef __CUDACC__
-#define REPLIQ_HOST_DEVICE __host__ __device__
-#else
-#define REPLIQ_HOST_DEVICE
-#endif
+#include "core/host_device.hpp"
 
 // The digest of a run of bytes is the sum of one term per little-endian 64-bit word, the last word
 // padded with zeros. A sum can be split over lanes, threads and GPU blocks in any way.

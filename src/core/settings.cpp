@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <optional>
 
+#include <fmt/format.h>
 #include <sched.h>
 #include <strings.h>
 
@@ -24,7 +25,7 @@ std::optional<int> to_int(std::string_view text) {
 
 int parse_count(std::string_view text) {
   const auto value = to_int(text);
-  if (!value) reject("{} is not a whole number", quote(text));
+  if (value.value_or(-1) < 0) reject("{} is not a whole number", quote(text));
   return *value;
 }
 
@@ -33,6 +34,17 @@ bool parse_switch(const char* text) {
   if (is("1") || is("on") || is("true") || is("yes")) return true;
   if (is("0") || is("off") || is("false") || is("no")) return false;
   reject("{} is neither on nor off", quote(text));
+}
+
+/// `words` name the enumerators, in order.
+template <class Enum>
+auto one_of(std::vector<const char*> words) {
+  return [words = std::move(words)](const char* text) {
+    for (std::size_t i = 0; i < words.size(); ++i) {
+      if (strcasecmp(text, words[i]) == 0) return static_cast<Enum>(i);
+    }
+    reject("{} is not one of {}", quote(text), fmt::join(words, ", "));
+  };
 }
 
 std::string as_text(const char* text) { return text; }
@@ -56,8 +68,7 @@ auto size_within(std::size_t least, std::size_t most) {
 
 std::chrono::milliseconds checked_timeout(std::chrono::milliseconds timeout) {
   if (timeout.count() <= 0) reject("the timeout must be positive");
-  // Longer ones mean "never", and would overflow a clock.
-  return std::min<std::chrono::milliseconds>(timeout, std::chrono::years(10));
+  return std::min(timeout, longest_duration);
 }
 
 int checked_threads(int threads) {
@@ -112,7 +123,6 @@ Settings resolve(const Options& options) {
   settings.threads = default_threads();
   choose(settings.devices, options.devices, "REPLIQ_DEVICES", as_text, parse_devices);
   choose(settings.timeout, options.timeout, "REPLIQ_TIMEOUT", parse_duration, checked_timeout);
-  choose(settings.memory_limit, options.memory_limit, "REPLIQ_MEMORY_LIMIT", parse_size);
   choose(settings.nccl, options.nccl, "REPLIQ_NCCL", parse_switch);
   choose(settings.shared_memory, options.shared_memory, "REPLIQ_SHARED_MEMORY", parse_switch);
   // MPI counts are ints.
@@ -122,6 +132,23 @@ Settings resolve(const Options& options) {
          size_within(256, 64 * gib));
   choose(settings.threads, options.threads, "REPLIQ_THREADS", parse_count, checked_threads);
   choose(settings.log_level, options.log_level, "REPLIQ_LOG", as_text, parse_log_level);
+
+  choose(settings.allocator, options.allocator, "REPLIQ_ALLOCATOR",
+         one_of<AllocatorMode>({"direct", "cache_host", "cache_all"}));
+  choose(settings.memory_limit, options.memory_limit, "REPLIQ_MEMORY_LIMIT", parse_size);
+  choose(settings.cache_limit, options.cache_limit, "REPLIQ_CACHE_LIMIT", parse_size);
+  choose(settings.host_cache_limit, options.host_cache_limit, "REPLIQ_HOST_CACHE_LIMIT",
+         parse_size);
+  choose(settings.largest_cached_block, options.largest_cached_block, "REPLIQ_LARGEST_CACHED_BLOCK",
+         parse_size);
+  choose(settings.preallocate, options.preallocate, "REPLIQ_PREALLOCATE", parse_size);
+  choose(settings.sub_tensor_cache, options.sub_tensor_cache, "REPLIQ_SUB_TENSOR_CACHE",
+         parse_size);
+  choose(settings.reclaim.every, options.reclaim_every, "REPLIQ_RECLAIM_EVERY", parse_count);
+  choose(settings.reclaim.window, options.reclaim_window, "REPLIQ_RECLAIM_WINDOW", parse_duration);
+  choose(settings.reclaim.period, options.reclaim_period, "REPLIQ_RECLAIM_PERIOD", parse_duration);
+  choose(settings.workspace_debug, options.workspace_debug, "REPLIQ_WORKSPACE_DEBUG",
+         one_of<WorkspaceDebug>({"off", "spill", "bypass"}));
   return settings;
 }
 

@@ -2,11 +2,11 @@
 
 #include <chrono>
 #include <cstddef>
-#include <limits>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include <repliq/memory.hpp>
 #include <repliq/options.hpp>
 
 #include "core/log.hpp"
@@ -29,13 +29,22 @@ DeviceRequest parse_devices(std::string_view text);
 struct Settings {
   DeviceRequest devices;
   std::chrono::milliseconds timeout = std::chrono::minutes(10);
-  std::size_t memory_limit = std::numeric_limits<std::size_t>::max();
   bool nccl = true;
   bool shared_memory = true;
   std::size_t chunk_bytes = mib;
   std::size_t bucket_bytes = 128 * mib;
   int threads = 1;
   LogLevel log_level = LogLevel::warn;
+
+  AllocatorMode allocator = AllocatorMode::cache_all;
+  std::size_t memory_limit = unlimited;
+  std::size_t cache_limit = unlimited;
+  std::size_t host_cache_limit = unlimited;
+  std::size_t largest_cached_block = unlimited;
+  std::size_t preallocate = 0;
+  std::size_t sub_tensor_cache = 64 * mib;
+  ReclaimPolicy reclaim;
+  WorkspaceDebug workspace_debug = WorkspaceDebug::off;
 };
 
 /// Throws, naming the option or variable, if a value does not parse or is out of range.

@@ -17,6 +17,9 @@ constexpr std::size_t round_up(std::size_t value, std::size_t step) {
   return (value + step - 1) / step * step;
 }
 
+/// Longer ones mean "never", and would overflow a clock.
+inline constexpr std::chrono::milliseconds longest_duration = std::chrono::years(10);
+
 /// Reads "500ms", "30s", "10min" or "1h". A bare number is in seconds.
 std::chrono::milliseconds parse_duration(std::string_view text);
 

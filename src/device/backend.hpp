@@ -2,7 +2,6 @@
 
 #include <cstdint>
 #include <memory>
-#include <shared_mutex>
 #include <span>
 #include <utility>
 #include <vector>
@@ -10,7 +9,10 @@
 #include <repliq/device.hpp>
 
 #include "core/byte_layout.hpp"
+#include "core/elements.hpp"
+#include "device/driver_gate.hpp"
 #include "device/event.hpp"
+#include "device/queue.hpp"
 #include "device/upstream.hpp"
 
 namespace repliq::detail {
@@ -37,11 +39,23 @@ class Backend {
     return index;
   }
 
-  virtual std::unique_ptr<Upstream> device_memory(Device device) = 0;
+  /// The one that the calling thread pushed last, or else the first.
+  const Device& current_device() const noexcept;
+  void push_current_device(std::size_t index) const;
+  void pop_current_device() const noexcept;
+
+  /// A `direct` upstream makes one allocation of the exact size for each request, for sanitizers.
+  virtual std::unique_ptr<Upstream> device_memory(Device device, bool direct) = 0;
   /// Host memory that devices can copy to and from while the host carries on.
-  virtual std::unique_ptr<Upstream> pinned_memory() = 0;
+  virtual std::unique_ptr<Upstream> pinned_memory(bool direct) = 0;
 
   virtual Queue queue(Device device, Lane lane) const = 0;
+  /// Whether all work on `queue` is known to be done.
+  virtual bool idle(Queue queue) = 0;
+  /// Whether work on `queue` would go into a CUDA graph, to run at times that we cannot know.
+  virtual bool capturing(Queue queue) noexcept = 0;
+  /// Throws if it would. So do record and order_after.
+  void refuse_capture(Queue queue);
   /// Happens once the work now on `queue` is done.
   virtual Event record(Queue queue) = 0;
   /// Makes later work on `queue` wait for `event`, which came from record.
@@ -53,6 +67,13 @@ class Backend {
   /// Packs a strided array into `target`. Both are on the queue's device.
   virtual void gather(Bytes target, const std::byte* source, const ByteLayout& layout,
                       Queue queue) = 0;
+  /// The reverse.
+  virtual void scatter(std::byte* target, const ByteLayout& layout, ConstBytes source,
+                       Queue queue) = 0;
+  /// Repeats `pattern` over the `bytes` of a strided array.
+  virtual void fill(std::byte* target, const ByteLayout& layout, std::size_t bytes,
+                    std::uint64_t pattern, Queue queue) = 0;
+  virtual void convert(const Conversion& conversion, Queue queue) = 0;
   /// The scratch memory, on the device and pinned, that digest needs for `runs`.
   virtual std::size_t digest_scratch_bytes(std::span<const ConstBytes> runs) const = 0;
   /// The digest of each of `runs`, which lie on the queue's device, aligned to 16 bytes. Blocks.
@@ -62,18 +83,16 @@ class Backend {
   /// Makes a GPU the thread's current CUDA device, and returns the one that was.
   virtual int activate(int ordinal) = 0;
 
-  /// A driver allocation or free can wait for every GPU, so it would deadlock with a collective
-  /// that is launched on some GPUs only. Upstreams hold this shared, and a launch exclusively.
-  std::shared_mutex& driver_gate() const noexcept { return *gate_; }
+  DriverGate& driver_gate() const noexcept { return *gate_; }
 
  protected:
-  const std::shared_ptr<std::shared_mutex>& shared_gate() const noexcept { return gate_; }
+  const std::shared_ptr<DriverGate>& shared_gate() const noexcept { return gate_; }
 
  private:
   [[noreturn]] void reject_foreign(Device device) const;
 
   std::vector<Device> devices_;
-  std::shared_ptr<std::shared_mutex> gate_ = std::make_shared<std::shared_mutex>();
+  std::shared_ptr<DriverGate> gate_ = std::make_shared<DriverGate>();
 };
 
 /// As Backend::record, for destructors.

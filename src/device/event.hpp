@@ -1,19 +1,8 @@
 #pragma once
 
 #include <memory>
-#include <vector>
-
-#include <repliq/device.hpp>
 
 namespace repliq::detail {
-
-/// Where work goes: a stream, and the device that it belongs to.
-struct Queue {
-  Device device;
-  Stream stream{};
-
-  friend bool operator==(const Queue&, const Queue&) = default;
-};
 
 /// Something that will have happened at some point, and then stays so. Any thread may ask.
 class Completion {

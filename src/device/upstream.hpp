@@ -6,6 +6,9 @@
 
 namespace repliq::detail {
 
+/// Every block starts and ends on a multiple of this, as memory from cudaMalloc does.
+inline constexpr std::size_t block_alignment = 256;
+
 /// Where an allocator gets its memory. The allocator makes one call at a time.
 class Upstream {
  public:

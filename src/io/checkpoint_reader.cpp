@@ -73,6 +73,8 @@ void add_shard(OpenCheckpoint& checkpoint, const Path& path) {
                       quote(path.native()), quote(key)));
     }
   }
+  constexpr std::size_t most_open_files = 128;
+  if (checkpoint.shards.size() >= most_open_files) file.close_between_reads();
   checkpoint.shards.push_back({std::move(file), std::move(header.entries)});
 }
 

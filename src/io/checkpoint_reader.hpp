@@ -9,7 +9,7 @@ namespace repliq::detail {
 
 inline constexpr std::string_view default_file_name = "model.safetensors";
 
-/// A checkpoint whose files are all open, and whose headers have all been checked.
+/// A checkpoint whose headers have all been checked.
 struct OpenCheckpoint {
   struct Shard {
     InputFile file;

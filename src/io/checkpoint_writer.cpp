@@ -65,8 +65,7 @@ StagedCheckpoint::StagedCheckpoint(const Snapshot& snapshot, const Path& path, S
   for (const ArrayInfo& array : arrays) total_bytes_ += array.bytes;
   const auto shards = split(arrays, options_.shard_bytes);
   const Path index_path = Path(path_) += index_suffix;
-  const std::set<std::string> old_shards =
-      options_.shard_bytes > 0 ? shards_beside(path_) : std::set<std::string>();
+  const std::set<std::string> old_shards = shards_beside(path_);
 
   // A reader prefers a whole file to an index of the same name, and finds shards by their index.
   if (shards.size() == 1) {

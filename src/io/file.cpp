@@ -15,23 +15,35 @@ namespace {
 
 constexpr std::size_t buffer_bytes = mib;
 
+Path folder_of(const Path& path) { return path.has_parent_path() ? path.parent_path() : "."; }
+
+std::string link_to(const Descriptor& file) { return fmt::format("/proc/self/fd/{}", file.get()); }
+
 }  // namespace
 
-// Without O_NONBLOCK, opening a FIFO would wait for a writer.
-InputFile::InputFile(Path path)
-    : path_(std::move(path)), descriptor_(open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
-  struct stat status {};
-  if (!descriptor_ || fstat(descriptor_.get(), &status) != 0) {
+InputFile::InputFile(Path path) : path_(std::move(path)), descriptor_(open_file(status_)) {}
+
+Descriptor InputFile::open_file(struct stat& status) const {
+  // Without O_NONBLOCK, opening a FIFO would wait for a writer.
+  Descriptor file(open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  if (!file || fstat(file.get(), &status) != 0) {
     fail_file(path_, "cannot open it: {}", system_error_text());
   }
   if (!S_ISREG(status.st_mode)) fail_file(path_, "it is not a regular file");
-  size_ = static_cast<std::uint64_t>(status.st_size);
+  return file;
 }
 
 void InputFile::read(std::uint64_t offset, Bytes out) const {
+  struct stat now = status_;
+  const Descriptor reopened = descriptor_ ? Descriptor() : open_file(now);
+  if (now.st_ino != status_.st_ino || now.st_mtim.tv_sec != status_.st_mtim.tv_sec ||
+      now.st_mtim.tv_nsec != status_.st_mtim.tv_nsec) {
+    fail_file(path_, "it was changed while being read");
+  }
+  const int file = descriptor_ ? descriptor_.get() : reopened.get();
   while (!out.empty()) {
-    const ssize_t got = TEMP_FAILURE_RETRY(
-        pread(descriptor_.get(), out.data(), out.size(), static_cast<off_t>(offset)));
+    const ssize_t got =
+        TEMP_FAILURE_RETRY(pread(file, out.data(), out.size(), static_cast<off_t>(offset)));
     if (got < 0) fail_file(path_, "cannot read it: {}", system_error_text());
     if (got == 0) fail_file(path_, "it was truncated while being read, before byte {}", offset);
     out = out.subspan(got);
@@ -54,7 +66,12 @@ StagedFile::StagedFile(Path path) : path_(std::move(path)) {
   }
   std::random_device entropy;
   temporary_ = path_.parent_path() / fmt::format(".repliq-{:08x}{:08x}.tmp", entropy(), entropy());
-  descriptor_ = Descriptor(open(temporary_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
+  descriptor_ = Descriptor(open(folder_of(path_).c_str(), O_WRONLY | O_TMPFILE | O_CLOEXEC, 0666));
+  nameless_ = descriptor_ && access(link_to(descriptor_).c_str(), F_OK) == 0;
+  if (!nameless_) {
+    descriptor_ =
+        Descriptor(open(temporary_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
+  }
   if (!descriptor_) fail_file(path_, "cannot write it: {}", system_error_text());
   if (exists) fchmod(descriptor_.get(), existing.st_mode & ACCESSPERMS);
 }
@@ -88,7 +105,11 @@ void StagedFile::write_through(std::span<const std::byte> bytes) {
 
 void StagedFile::finish() {
   flush();
-  if (fsync(descriptor_.get()) != 0) fail_file(path_, "cannot write it: {}", system_error_text());
+  if (fsync(descriptor_.get()) != 0 ||
+      (nameless_ && linkat(AT_FDCWD, link_to(descriptor_).c_str(), AT_FDCWD, temporary_.c_str(),
+                           AT_SYMLINK_FOLLOW) != 0)) {
+    fail_file(path_, "cannot write it: {}", system_error_text());
+  }
   descriptor_ = Descriptor();
   buffer_.shrink_to_fit();
 }
@@ -101,7 +122,7 @@ void StagedFile::publish() {
 }
 
 void sync_folder_of(const Path& path) {
-  const Path folder = path.has_parent_path() ? path.parent_path() : ".";
+  const Path folder = folder_of(path);
   const Descriptor descriptor(open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   // Some file systems cannot sync a folder, and say so with EINVAL.
   if (descriptor && fsync(descriptor.get()) != 0 && errno != EINVAL) {

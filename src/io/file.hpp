@@ -7,6 +7,8 @@
 #include <string>
 #include <string_view>
 
+#include <sys/stat.h>
+
 #include "core/fail.hpp"
 #include "core/unique_handle.hpp"
 #include "store/origin.hpp"
@@ -35,19 +37,24 @@ class InputFile final : public Origin {
   explicit InputFile(Path path);
 
   const Path& path() const noexcept { return path_; }
-  std::uint64_t size() const noexcept { return size_; }
+  std::uint64_t size() const noexcept { return static_cast<std::uint64_t>(status_.st_size); }
   /// Fills `out`, or throws. Unlike a mapping, this survives a file that shrinks meanwhile.
   void read(std::uint64_t offset, Bytes out) const override;
   std::string read_text(std::uint64_t offset, std::size_t bytes) const;
+  /// Spares a descriptor. Each read then opens the file, and throws if it has been replaced.
+  void close_between_reads() noexcept { descriptor_ = Descriptor(); }
 
  private:
+  Descriptor open_file(struct stat& status) const;
+
   Path path_;
+  struct stat status_ {};
   Descriptor descriptor_;
-  std::uint64_t size_ = 0;
 };
 
-/// A file that is written under a hidden name, and takes its real one in a single step. Unless that
-/// step is reached, it is removed.
+/// A file that is written without a name where the file system allows, so that a kill leaves
+/// nothing. It then waits under a hidden name, and takes its real one in a single step or is
+/// removed.
 class StagedFile {
  public:
   explicit StagedFile(Path path);
@@ -67,6 +74,7 @@ class StagedFile {
 
   Path path_;
   Path temporary_;
+  bool nameless_ = false;
   Descriptor descriptor_;
   std::string buffer_;
   std::uint64_t written_ = 0;

@@ -4,6 +4,7 @@
 #include <unordered_set>
 
 #include "core/array_access.hpp"
+#include "core/text.hpp"
 #include "io/header.hpp"
 #include "io/json.hpp"
 
@@ -13,6 +14,14 @@ namespace {
 static_assert(std::endian::native == std::endian::little, "safetensors is little-endian");
 
 constexpr std::size_t length_bytes = sizeof(std::uint64_t);
+
+/// A shape may have any number of dimensions. What is wrong with it is said at either end.
+std::string shortened(std::string_view message) {
+  constexpr std::size_t half = 1200;
+  if (message.size() <= 2 * half) return std::string(message);
+  return as_utf8(
+      fmt::format("{} ... {}", message.substr(0, half), message.substr(message.size() - half)));
+}
 
 /// Says what a file is, if it is one of the things that people take for a checkpoint.
 void reject_lookalike(const InputFile& file) {
@@ -49,6 +58,11 @@ std::uint64_t read_header_length(const InputFile& file) {
   return length;
 }
 
+/// The parser lets an escape through that stands for half a character.
+void require_unicode(std::string_view text) {
+  if (!is_utf8(text)) reject("{} is not valid Unicode", quote(text));
+}
+
 Metadata read_metadata(const JsonValue& value) {
   Metadata metadata;
   if (value.IsNull()) return metadata;
@@ -56,6 +70,8 @@ Metadata read_metadata(const JsonValue& value) {
   for (const auto& item : value.GetObject()) {
     if (!item.value.IsString())
       reject("the value of {} is not a string", quote(text_of(item.name)));
+    require_unicode(text_of(item.name));
+    require_unicode(text_of(item.value));
     metadata[std::string(text_of(item.name))] = text_of(item.value);
   }
   return metadata;
@@ -139,13 +155,14 @@ Header read_header(const InputFile& file) {
     if (!names.insert(name).second)
       fail_file(file.path(), "the name {} is a duplicate", quote(name));
     try {
+      require_unicode(name);
       if (name == "__metadata__") {
         header.metadata = read_metadata(item.value);
       } else {
         header.entries.push_back(read_entry(name, item.value));
       }
     } catch (const Error& error) {
-      fail_file(file.path(), "entry {} is malformed: {}", quote(name), error.what());
+      fail_file(file.path(), "entry {} is malformed: {}", quote(name), shortened(error.what()));
     }
   }
   check_coverage(file, header.entries, length_bytes + length);

@@ -25,9 +25,12 @@ void save_all(Store& store, const std::filesystem::path& path, const SaveOptions
     saves = true;
   }
 
-  state.run("save_all", [&](Call& call) {
+  std::optional<Snapshot> snapshot;
+  const auto pin = [&](Call& call) {
     state.sync(call);
-    const Snapshot snapshot = store.snapshot();
+    snapshot = store.snapshot();
+  };
+  state.run("save_all", pin, [&](Call& call) {
     SaveOptions own_options = options;
     own_options.progress = [&](std::size_t done, std::size_t total) {
       call.keep_alive();
@@ -35,7 +38,7 @@ void save_all(Store& store, const std::filesystem::path& path, const SaveOptions
     };
 
     std::optional<StagedCheckpoint> staged;
-    if (saves) call.attempt([&] { staged.emplace(snapshot, own_path, own_options); });
+    if (saves) call.attempt([&] { staged.emplace(*snapshot, own_path, own_options); });
     call.agree();
     if (saves) call.attempt([&] { staged->publish(); });
     call.agree();

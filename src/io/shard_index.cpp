@@ -28,6 +28,8 @@ ShardIndex read_index(const Path& path) {
     fail_file(path, "it is not the index of a sharded checkpoint: it has no \"weight_map\" object");
   }
 
+  if (map->ObjectEmpty()) fail_file(path, "its \"weight_map\" names no shard");
+
   ShardIndex index;
   for (const auto& item : map->GetObject()) {
     const std::string_view name = text_of(item.name);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <cstddef>
@@ -14,8 +15,16 @@ namespace repliq::detail {
 /// that are in use. The fit is exact below 32 KiB, and within 1/64 of the best above.
 class FreeIndex {
  public:
+  FreeIndex() = default;
+  FreeIndex(const FreeIndex&) = delete;
+  FreeIndex& operator=(const FreeIndex&) = delete;
+
+  std::size_t bytes() const noexcept { return bytes_; }
+
   void insert(Span* span) noexcept {
     const std::size_t bin = bin_of(span->bytes);
+    span->listed_in = this;
+    bytes_ += span->bytes;
     span->previous = nullptr;
     span->next = heads_[bin];
     if (span->next != nullptr) span->next->previous = span;
@@ -25,6 +34,8 @@ class FreeIndex {
   }
 
   void remove(Span* span) noexcept {
+    span->listed_in = nullptr;
+    bytes_ -= span->bytes;
     if (span->next != nullptr) span->next->previous = span->previous;
     if (span->previous != nullptr) {
       span->previous->next = span->next;
@@ -37,13 +48,33 @@ class FreeIndex {
     }
   }
 
-  /// The smallest span of at least `bytes`, or null. The request's own bin also holds spans that
-  /// are a little too small, and only its first `patience` are tried.
-  Span* best_fit(std::size_t bytes, std::size_t patience) const noexcept {
+  /// The smallest span of at least `bytes`, or null.
+  Span* best_fit(std::size_t bytes) const noexcept {
+    // The request's own bin also holds spans that are a little too small. Trying them all is left
+    // for when there is no larger one.
     const std::size_t bin = bin_of(bytes);
-    for (Span* span = heads_[bin]; span != nullptr && patience-- > 0; span = span->next) {
+    Span* larger = nullptr;
+    std::size_t tried = 0;
+    for (Span* span = heads_[bin]; span != nullptr; span = span->next) {
       if (span->bytes >= bytes) return span;
+      if (++tried == 4 && (larger = first_above(bin)) != nullptr) return larger;
     }
+    return first_above(bin);
+  }
+
+  /// Those that may have `least` bytes or more, roughly the largest first.
+  std::vector<Span*> spans(std::size_t least = 0) const {
+    std::vector<Span*> all;
+    const std::size_t bin = std::max<std::size_t>(bin_of(least), 1) - 1;
+    for (Span* head = first_above(bin); head != nullptr; head = first_above(bin_of(head->bytes))) {
+      for (Span* span = head; span != nullptr; span = span->next) all.push_back(span);
+    }
+    std::reverse(all.begin(), all.end());
+    return all;
+  }
+
+ private:
+  Span* first_above(std::size_t bin) const noexcept {
     std::size_t row = bin / row_bins;
     std::uint64_t larger = used_bins_[row] & above(bin % row_bins);
     if (larger == 0) {
@@ -55,16 +86,6 @@ class FreeIndex {
     return heads_[row * row_bins + std::countr_zero(larger)];
   }
 
-  /// Largest first.
-  std::vector<Span*> spans() const {
-    std::vector<Span*> all;
-    for (std::size_t bin = heads_.size(); bin-- > 0;) {
-      for (Span* span = heads_[bin]; span != nullptr; span = span->next) all.push_back(span);
-    }
-    return all;
-  }
-
- private:
   static constexpr std::size_t row_bins = 64;
   static constexpr std::size_t rows = 52;
 
@@ -76,6 +97,7 @@ class FreeIndex {
     return shift * row_bins + (units >> shift);
   }
 
+  std::size_t bytes_ = 0;
   std::uint64_t used_rows_ = 0;
   std::array<std::uint64_t, rows> used_bins_{};
   std::array<Span*, rows * row_bins> heads_{};

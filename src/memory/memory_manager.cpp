@@ -1,60 +1,70 @@
+#include <utility>
+
 #include <repliq/memory.hpp>
 
 #include "core/array_access.hpp"
-#include "core/fail.hpp"
-#include "device/host/kernels.hpp"
+#include "core/settings.hpp"
 #include "memory/array_copy.hpp"
-#include "memory/storage.hpp"
+#include "memory/elementwise.hpp"
+#include "memory/new_array.hpp"
+#include "memory/reclaim_schedule.hpp"
+#include "memory/sub_tensor_cache.hpp"
 
 namespace repliq {
 
 using namespace detail;
 
-Array MemoryManager::allocate(DType dtype, const Shape& shape, Device device, Stream stream) {
-  const std::size_t bytes = byte_size(dtype, shape);
-  auto storage = std::make_shared<BlockStorage>(pools_->on(device).allocate(bytes));
-  const Bytes memory(storage->data(), bytes);
-  return ArrayAccess::make(lease_to_queue(storage, pools_->shared_backend(), {device, stream}),
-                           memory, dtype, shape, device, true);
+struct MemoryManager::State {
+  State(std::shared_ptr<Pools> shared, const Settings& settings)
+      : pools(std::move(shared)),
+        schedule(settings.reclaim, pools->log(), [this] { pools->reclaim(); }) {
+    while (sub_tensors.size() < pools->places()) {
+      sub_tensors.push_back(std::make_shared<SubTensorCache>(settings.sub_tensor_cache));
+      pools->reclaimers().add(sub_tensors.back());
+    }
+  }
+
+  std::shared_ptr<Pools> pools;
+  std::vector<std::shared_ptr<SubTensorCache>> sub_tensors;
+  ReclaimSchedule schedule;
+};
+
+MemoryManager::MemoryManager(std::shared_ptr<Pools> pools, const Settings& settings)
+    : state_(std::make_unique<State>(std::move(pools), settings)) {}
+
+MemoryManager::~MemoryManager() = default;
+
+Array MemoryManager::allocate(DType dtype, const Shape& shape, Device device, Stream stream,
+                              const ArrayOptions& options) {
+  return allocate_array(*state_->pools, dtype, shape, {device, stream}, options);
+}
+
+void MemoryManager::record_use(const Array& array, Stream stream) {
+  record_use(array, array.device(), stream);
+}
+
+void MemoryManager::record_use(const Array& array, Device device, Stream stream) {
+  require_local(state_->pools->backend(), array);
+  note_use(state_->pools->backend_of(device), array, {device, stream});
+}
+
+std::size_t MemoryManager::collect(std::initializer_list<Array> arrays) {
+  std::size_t bytes = 0;
+  for (const Array& array : arrays) {
+    auto* storage = dynamic_cast<BlockStorage*>(ArrayAccess::storage(array).get());
+    if (storage != nullptr && ArrayAccess::is_owner(array) && storage->release()) {
+      bytes += array.bytes();
+    }
+  }
+  return bytes;
 }
 
 void MemoryManager::copy(const Array& target, const Array& source, Stream stream) {
-  Backend& backend = pools_->backend();
-  require_local(backend, target);
-  require_local(backend, source);
-  if (target.dtype() != source.dtype() || target.shape() != source.shape()) {
-    reject("cannot copy {} into {}", describe(source), describe(target));
-  }
-  if (!target.contiguous()) reject("cannot copy into a strided {}", describe(target));
-  auto* to = static_cast<std::byte*>(target.mutable_data());
-  const Device from = source.device();
-
-  if (from.is_host() && !target.device().is_host()) {
-    wait(backend.record({target.device(), stream}));
-    Uploader uploader(*pools_, target.device());
-    upload_values(*pools_, uploader, to, source);
-    return wait(backend.record(uploader.queue()));
-  }
-  const Queue queue{from, stream};
-  if (from.is_host() || from == target.device()) {
-    pack_values(backend, to, source, queue);
-    return wait(from.is_host() ? nullptr : backend.record(queue));
-  }
-
-  const Array packed = source.contiguous() ? source : clone(source, from, stream);
-  const ConstBytes values(bytes_of(packed), packed.bytes());
-  if (!target.device().is_host()) backend.copy(to, target.device(), values, from, queue);
-  wait(backend.record(queue));
-  if (target.device().is_host()) {
-    download(*pools_, values, from, [&](ConstBytes part) {
-      copy_bytes(to, part);
-      to += part.size();
-    });
-  }
+  copy_array(*state_->pools, target, source, stream);
 }
 
 Array MemoryManager::clone(const Array& source, Device device, Stream stream) {
-  require_local(pools_->backend(), source);
+  require_local(state_->pools->backend(), source);
   const bool stream_is_on_device = source.device().is_host() || source.device() == device;
   Array result =
       allocate(source.dtype(), source.shape(), device, stream_is_on_device ? stream : Stream{});
@@ -62,10 +72,56 @@ Array MemoryManager::clone(const Array& source, Device device, Stream stream) {
   return result;
 }
 
-MemoryStats MemoryManager::stats(Device device) const { return pools_->on(device).stats(); }
+void MemoryManager::convert(const Array& target, const Array& source, Stream stream) {
+  convert_array(*state_->pools, target, source, stream);
+}
 
-MemoryStats MemoryManager::shared_stats() const { return pools_->host_replicas().stats(); }
+void MemoryManager::fill(const Array& target, double value, Stream stream) {
+  fill_array(*state_->pools, target, value, stream);
+}
 
-void MemoryManager::purge() { pools_->purge(); }
+SubTensors MemoryManager::sub_tensors(const Array& array, const Dims& kept,
+                                      const SubTensorOptions& options) {
+  Pools& pools = *state_->pools;
+  const SubTensorLayout layout(array, kept, options.keep_unit_dims);
+  return state_->sub_tensors[pools.place_of(array.device())]->get(pools, layout,
+                                                                  {array.device(), options.stream});
+}
+
+SubTensorCacheStats MemoryManager::sub_tensor_stats(Device device) const {
+  return state_->sub_tensors[state_->pools->place_of(device)]->stats();
+}
+
+void MemoryManager::purge_sub_tensors() {
+  for (const auto& cache : state_->sub_tensors) cache->purge();
+}
+
+Allocator MemoryManager::allocator(Device device, MemoryKind kind) const {
+  return {state_->pools, state_->pools->on(device, kind), device};
+}
+
+MemoryStats MemoryManager::shared_stats() const { return state_->pools->host_replicas().stats(); }
+
+Bandwidth MemoryManager::bandwidth(Device device, Direction direction) const {
+  return state_->pools->meter().read(state_->pools->place_of(device), direction);
+}
+
+void MemoryManager::reset_bandwidth() { state_->pools->meter().reset(); }
+
+void MemoryManager::reclaim() { state_->schedule.reclaim_now(); }
+
+bool MemoryManager::reclaim_occasionally() { return state_->schedule.end_loop(); }
+
+std::chrono::nanoseconds MemoryManager::average_loop_time() const {
+  return state_->schedule.average_loop_time();
+}
+
+ReclaimPolicy MemoryManager::reclaim_policy() const { return state_->schedule.policy(); }
+
+void MemoryManager::set_reclaim_policy(const ReclaimPolicy& policy) {
+  state_->schedule.set_policy(policy);
+}
+
+void MemoryManager::purge() { state_->pools->reclaimers().purge(); }
 
 }  // namespace repliq

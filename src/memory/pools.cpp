@@ -2,31 +2,47 @@
 
 #include <utility>
 
-#include "device/host/pages.hpp"
+#include "device/host/host_backend.hpp"
 
 namespace repliq::detail {
 
 Pools::Pools(std::shared_ptr<Backend> backend, std::shared_ptr<SharedArena> arena,
-             std::size_t limit)
-    : backend_(std::move(backend)), arena_(std::move(arena)) {
-  const auto make = [&](std::string name, std::unique_ptr<Upstream> upstream) {
-    return std::make_shared<Allocator>(std::move(name), std::move(upstream), limit);
+             const Settings& settings, Log log)
+    : backend_(std::move(backend)),
+      host_backend_(make_host_backend(1)),
+      arena_(std::move(arena)),
+      log_(std::move(log)),
+      meter_(places()) {
+  const auto add = [&](std::string name, std::unique_ptr<Upstream> upstream, bool direct,
+                       Device device = {}) {
+    const MemoryLimits limits{settings.memory_limit,
+                              device.is_host() ? settings.host_cache_limit : settings.cache_limit,
+                              settings.largest_cached_block};
+    reclaimers_->add(allocators_.emplace_back(std::make_shared<CachingAllocator>(AllocatorSetup{
+        std::move(name), std::move(upstream), limits, direct, reclaimers_, backend_, device})));
   };
+  const bool direct = settings.allocator == AllocatorMode::direct;
   for (const Device device : backend_->devices()) {
-    devices_.push_back(make(to_string(device), backend_->device_memory(device)));
+    const bool uncached =
+        device.is_host() ? direct : settings.allocator != AllocatorMode::cache_all;
+    add(to_string(device), backend_->device_memory(device, uncached), uncached, device);
+    allocators_.back()->preallocate(settings.preallocate);
   }
-  host_ = backend_->is_host() ? devices_.front() : make("the host", make_host_pages());
-  pinned_ = make("the host (pinned)", backend_->pinned_memory());
-  host_replicas_ = make("the host (replicas)", arena_ ? arena_->upstream() : make_host_pages());
+  if (!backend_->is_host()) add("the host", host_backend_->device_memory({}, direct), direct);
+  add("the host (pinned)", backend_->pinned_memory(direct), direct);
+  // Other ranks can read nothing but the arena, so there is no direct mode for it.
+  add("the host (replicas)", arena_ ? arena_->upstream() : host_backend_->device_memory({}, direct),
+      direct && !arena_);
 }
 
-Allocator& Pools::on(Device device) const {
-  return device == Device{} ? *host_ : *devices_[backend_->index_of(device)];
+CachingAllocator& Pools::on(Device device, MemoryKind kind) const {
+  const std::size_t place = place_of(device);
+  if (kind == MemoryKind::pinned) return pinned();
+  return *allocators_[kind == MemoryKind::host && !device.is_host() ? places() - 1 : place];
 }
 
-void Pools::purge() const {
-  for (const auto& allocator : devices_) allocator->purge();
-  for (const auto& allocator : {host_, pinned_, host_replicas_}) allocator->purge();
+void Pools::reclaim() const {
+  for (const auto& allocator : allocators_) allocator->reclaim();
 }
 
 }  // namespace repliq::detail

@@ -4,39 +4,61 @@
 #include <memory>
 #include <vector>
 
+#include <repliq/memory.hpp>
+
+#include "core/settings.hpp"
 #include "device/backend.hpp"
-#include "memory/allocator.hpp"
+#include "memory/bandwidth_meter.hpp"
+#include "memory/caching_allocator.hpp"
 #include "memory/shared_arena.hpp"
 
 namespace repliq::detail {
 
-/// All of a rank's allocators.
+/// All of a rank's allocators, and what it takes to work on their memory.
 class Pools {
  public:
   /// Without an arena, host replicas lie in private memory.
-  Pools(std::shared_ptr<Backend> backend, std::shared_ptr<SharedArena> arena, std::size_t limit);
+  Pools(std::shared_ptr<Backend> backend, std::shared_ptr<SharedArena> arena,
+        const Settings& settings, Log log);
 
   Backend& backend() const noexcept { return *backend_; }
   const std::shared_ptr<Backend>& shared_backend() const noexcept { return backend_; }
+  /// The one that works on a device's memory. A rank with GPUs has host memory too.
+  Backend& backend_of(Device device) const {
+    return place_of(device) < backend_->devices().size() ? *backend_ : *host_backend_;
+  }
   SharedArena* arena() const noexcept { return arena_.get(); }
 
+  /// Places are the rank's devices and then, if those are GPUs, the host.
+  std::size_t places() const noexcept {
+    return backend_->devices().size() + (backend_->is_host() ? 0 : 1);
+  }
   /// Throws unless `device` is `Device{}` or one of the backend's.
-  Allocator& on(Device device) const;
-  Allocator& pinned() const noexcept { return *pinned_; }
-  Allocator& host_replicas() const noexcept { return *host_replicas_; }
-  Allocator& replicas(Device device) const {
+  std::size_t place_of(Device device) const {
+    return device == Device{} && !backend_->is_host() ? places() - 1 : backend_->index_of(device);
+  }
+
+  CachingAllocator& on(Device device, MemoryKind kind = MemoryKind::device) const;
+  CachingAllocator& pinned() const noexcept { return *allocators_[places()]; }
+  CachingAllocator& host_replicas() const noexcept { return *allocators_[places() + 1]; }
+  CachingAllocator& replicas(Device device) const {
     return device.is_host() ? host_replicas() : on(device);
   }
 
-  void purge() const;
+  void reclaim() const;
+  Reclaimers& reclaimers() const noexcept { return *reclaimers_; }
+  BandwidthMeter& meter() noexcept { return meter_; }
+  const Log& log() const noexcept { return log_; }
 
  private:
   std::shared_ptr<Backend> backend_;
+  std::shared_ptr<Backend> host_backend_;
   std::shared_ptr<SharedArena> arena_;
-  std::vector<std::shared_ptr<Allocator>> devices_;
-  std::shared_ptr<Allocator> host_;
-  std::shared_ptr<Allocator> pinned_;
-  std::shared_ptr<Allocator> host_replicas_;
+  Log log_;
+  BandwidthMeter meter_;
+  std::shared_ptr<Reclaimers> reclaimers_ = std::make_shared<Reclaimers>();
+  /// One for each place, then those of pinned memory and of host replicas.
+  std::vector<std::shared_ptr<CachingAllocator>> allocators_;
 };
 
 }  // namespace repliq::detail

@@ -4,26 +4,29 @@
 #include <cstdint>
 #include <deque>
 
+#include "device/upstream.hpp"
+
 namespace repliq::detail {
 
-/// Every block starts and ends on a multiple of this, as memory from cudaMalloc does.
-inline constexpr std::size_t block_alignment = 256;
+class FreeIndex;
+struct StreamCache;
 
 /// A stretch of an allocator's addresses. It is kept apart from them, as the host cannot touch a
 /// GPU's memory.
 struct Span {
-  enum class State : std::uint8_t { used, free, unmapped };
-
   std::byte* start = nullptr;
   std::size_t bytes = 0;
   /// Its neighbours in the same segment.
   Span* below = nullptr;
   Span* above = nullptr;
-  /// Its place in a FreeIndex, or among the spare records.
+  /// Its place in a FreeIndex, in an AddressTable, or among the spare records.
   Span* previous = nullptr;
   Span* next = nullptr;
   std::byte* segment = nullptr;
-  State state = State::used;
+  /// Null while it is live or pending.
+  FreeIndex* listed_in = nullptr;
+  /// While it is live: where it goes when freed, if it was allocated for a stream.
+  StreamCache* home = nullptr;
 
   std::byte* end() const noexcept { return start + bytes; }
 };
@@ -32,22 +35,21 @@ struct Span {
 class SpanList {
  public:
   /// A span with no neighbours.
-  Span* add_segment(std::byte* start, std::size_t bytes, Span::State state) {
+  Span* add_segment(std::byte* start, std::size_t bytes) {
     Span* span = new_record();
-    *span = {.start = start, .bytes = bytes, .segment = start, .state = state};
+    *span = {.start = start, .bytes = bytes, .segment = start};
     return span;
   }
   void remove_segment(Span* span) noexcept { recycle(span); }
 
-  /// Leaves `span` its first `bytes`, and returns the rest, in the same state.
+  /// Leaves `span` its first `bytes`, and returns the rest.
   Span* split(Span* span, std::size_t bytes) {
     Span* rest = new_record();
     *rest = {.start = span->start + bytes,
              .bytes = span->bytes - bytes,
              .below = span,
              .above = span->above,
-             .segment = span->segment,
-             .state = span->state};
+             .segment = span->segment};
     if (span->above != nullptr) span->above->below = rest;
     span->above = rest;
     span->bytes = bytes;

@@ -3,19 +3,41 @@
 #include <cstddef>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <vector>
 
+#include <repliq/array.hpp>
+
+#include "core/expiry.hpp"
+#include "core/thread_serial.hpp"
 #include "device/backend.hpp"
-#include "memory/allocator.hpp"
+#include "memory/block.hpp"
 
 namespace repliq::detail {
 
-/// What keeps an Array's bytes alive, and knows of the queued work that uses them.
+/// What keeps an Array's bytes alive, and knows of the queued work that uses them. Thread-safe.
 class Storage {
  public:
   virtual ~Storage() = default;
-  /// The bytes are not reused before `event`, even if every Array has gone. Thread-safe.
+  /// The bytes are not reused before `event`, even if every Array has gone.
   virtual void hold_until(Event event) noexcept = 0;
+  /// The queue whose work the bytes outlast without a hold, and on which their last owner's work
+  /// may still be waiting.
+  virtual std::optional<Queue> home() const noexcept { return std::nullopt; }
+  virtual bool pinned() const noexcept { return false; }
+};
+
+/// A queue as the thread that made this meant it.
+class ThreadQueue {
+ public:
+  explicit ThreadQueue(Queue queue) : queue_(queue) {}
+  Queue get() const noexcept {
+    return thread_ == thread_serial() ? queue_ : for_any_thread(queue_);
+  }
+
+ private:
+  Queue queue_;
+  std::uint64_t thread_ = thread_serial();
 };
 
 /// The events that some memory is held for. Finished ones are dropped now and then, so that a
@@ -23,31 +45,47 @@ class Storage {
 class Holds {
  public:
   void add(Event event) noexcept;
-  /// For a destructor, when no other thread can add.
   void apply_to(Block& block) const noexcept;
+  std::vector<Event> take() noexcept;
 
  private:
-  std::mutex mutex_;
+  mutable std::mutex mutex_;
   std::vector<Event> events_;
   std::size_t next_sweep_ = 8;
 };
 
 /// One block, as the storage of one array.
-class BlockStorage final : public Storage {
+class BlockStorage final : public Storage, public Expiry {
  public:
   explicit BlockStorage(Block block) : block_(std::move(block)) {}
-  ~BlockStorage() override { holds_.apply_to(block_); }
+  /// For a block of the queue's GPU, allocated for its stream, or for pinned memory that it uses.
+  BlockStorage(Block block, std::shared_ptr<Backend> backend, Queue queue, bool pinned);
+  ~BlockStorage() override { release(); }
 
   std::byte* data() const noexcept { return block_.data(); }
+  /// Frees the block now, unless that was done before.
+  bool release() noexcept;
+
   void hold_until(Event event) noexcept override { holds_.add(std::move(event)); }
+  std::optional<Queue> home() const noexcept override;
+  bool pinned() const noexcept override { return pinned_; }
+  std::string cause() const override { return "has been collected"; }
 
  private:
   Block block_;
   Holds holds_;
+  std::shared_ptr<Backend> backend_;
+  ThreadQueue queue_{{}};
+  bool pinned_ = false;
 };
 
 /// Wraps `storage` so that dropping the result holds the bytes for the work then on `queue`.
 std::shared_ptr<Storage> lease_to_queue(std::shared_ptr<Storage> storage,
                                         std::shared_ptr<Backend> backend, Queue queue);
+
+/// Before work that writes the array: makes `queue` wait for whoever had the memory before.
+void follow_home(Backend& backend, const Array& array, Queue queue);
+/// After work that uses the array: holds the memory until that is done.
+void note_use(Backend& backend, const Array& array, Queue queue) noexcept;
 
 }  // namespace repliq::detail

@@ -19,7 +19,7 @@ void write_arrays(Draft& draft, std::span<const NamedArray> arrays, Stream strea
   static const HostMemory host_memory;
   for (const auto& [name, value] : arrays) {
     // The caller waits for the whole call, so plain host memory can be read while it is being sent.
-    if (value && value.device().is_host() && value.contiguous()) {
+    if (value && value.valid() && value.device().is_host() && value.contiguous()) {
       draft.set(draft.packer().reserve(name, value.dtype(), value.shape(), host_memory,
                                        reinterpret_cast<std::uintptr_t>(value.data())));
     } else {

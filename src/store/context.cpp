@@ -35,6 +35,8 @@ Device Context::current_device() const { return runtime_->current_device(); }
 
 MemoryManager& Context::memory() const noexcept { return *runtime_->memory; }
 
+Workspaces& Context::workspaces() const noexcept { return *runtime_->workspaces; }
+
 Counters Context::counters() const {
   const detail::Traffic& traffic = runtime_->traffic;
   return {.mpi_messages_sent = traffic.mpi_messages_sent,
@@ -48,14 +50,14 @@ Counters Context::counters() const {
 bool Context::failed() const noexcept { return runtime_->job.failed(); }
 
 DeviceScope::DeviceScope(const Context& context, Device device)
-    : runtime_(detail::Access::runtime(context)), previous_index_(detail::current_device_index()) {
-  const auto index = static_cast<int>(context.index_of(device));
+    : runtime_(detail::Access::runtime(context)) {
+  const std::size_t index = context.index_of(device);
   previous_ordinal_ = runtime_->backend().activate(device.ordinal());
-  detail::current_device_index() = index;
+  runtime_->backend().push_current_device(index);
 }
 
 DeviceScope::~DeviceScope() {
-  detail::current_device_index() = previous_index_;
+  runtime_->backend().pop_current_device();
   try {
     runtime_->backend().activate(previous_ordinal_);
   } catch (const std::exception& error) {

@@ -29,18 +29,14 @@ void add_source(std::vector<Pack::Source>& sources, const Pack::Source& source) 
 
 }  // namespace
 
-Packer::~Packer() {
-  for (Line& line : lines_) {
-    if (line.sources.empty()) continue;
-    const Event copied = record_or_never(runtime_.backend(), line.queue);
-    for (const auto& source : line.sources) source->hold_until(copied);
-  }
-}
-
 const Revision& Packer::copy_in(std::string_view name, const Array& value, Stream stream) {
   Backend& backend = runtime_.backend();
   if (!value) reject("no value was given for array {}", quote(name));
-  require_local(backend, value);
+  try {
+    require_local(backend, value);
+  } catch (const Error& error) {
+    fail(error.code(), "cannot set array {}: {}", quote(name), error.what());
+  }
   const bool upload = value.device().is_host() && !backend.is_host();
   Queue queue;
   if (upload) {
@@ -56,10 +52,8 @@ const Revision& Packer::copy_in(std::string_view name, const Array& value, Strea
     if (!line.uploader) line.uploader = std::make_unique<Uploader>(*runtime_.pools, queue.device);
     upload_values(*runtime_.pools, *line.uploader, target, value);
   } else {
-    if (!backend.is_host() && ArrayAccess::storage(value)) {
-      line.sources.push_back(ArrayAccess::storage(value));
-    }
     pack_values(backend, target, value, queue);
+    note_use(backend, value, queue);
   }
   // With an event for each stretch, sending can start before all the copies are done.
   if (line.closed_bytes >= runtime_.settings.bucket_bytes / 2) mark_written(line);
@@ -120,15 +114,35 @@ const Revision& Packer::place(Line& line, std::string_view name, DType dtype, co
   return line.open->add_revision(name, shape, dtype, offset, bytes);
 }
 
-std::shared_ptr<Pack> Packer::new_pack(const Line& line, std::size_t bytes) {
+std::shared_ptr<Pack> Packer::new_pack(Line& line, std::size_t bytes) {
   const Device device = line.queue.device;
   auto pack = std::make_shared<Pack>(runtime_.pools, runtime_.next_pack_id(), device.index());
   pack->footprint = round_up(bytes, block_alignment);
   if (&line != deferred_) {
-    pack->replicas[pack->home].block = runtime_.pools->replicas(device).allocate(bytes);
+    pack->replicas[pack->home].block = carve(line, pack->footprint);
     pack->replicas[pack->home].writer = line.queue;
   }
   return packs_.emplace_back(std::move(pack));
+}
+
+/// Packs travel together only if they adjoin, which best fit would not have them do in a heap with
+/// holes. Slabs double, so a small transaction takes no more than it needs.
+Block Packer::carve(Line& line, std::size_t bytes) {
+  constexpr std::size_t largest_slab = 32 * mib;
+  if (line.slab.size() < bytes) {
+    CachingAllocator& allocator = runtime_.pools->replicas(line.queue.device);
+    const std::size_t slab = std::min({line.carved_bytes, runtime_.longest_extent(), largest_slab});
+    line.slab = {};
+    try {
+      if (slab >= 2 * bytes) line.slab = allocator.allocate(slab - slab % bytes);
+    } catch (const OutOfMemory&) {
+      // The pack alone may still fit.
+    }
+    if (!line.slab) line.slab = allocator.allocate(bytes);
+  }
+  line.carved_bytes += bytes;
+  Block rest = line.slab.split(bytes);
+  return std::exchange(line.slab, std::move(rest));
 }
 
 void Packer::close(Line& line, std::shared_ptr<Pack> pack) {
@@ -139,10 +153,8 @@ void Packer::close(Line& line, std::shared_ptr<Pack> pack) {
 void Packer::mark_written(Line& line) {
   const Event written = runtime_.backend().record(line.queue);
   for (const auto& pack : line.closed) pack->replicas[pack->home].finish_writing(written);
-  for (const auto& source : line.sources) source->hold_until(written);
   line.closed.clear();
   line.closed_bytes = 0;
-  line.sources.clear();
 }
 
 void Packer::allocate_deferred(Line& line) {

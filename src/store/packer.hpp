@@ -23,7 +23,6 @@ inline constexpr std::size_t shared_pack_bytes = 512 * kib;
 class Packer {
  public:
   explicit Packer(Runtime& runtime) : runtime_(runtime) {}
-  ~Packer();
   Packer(const Packer&) = delete;
   Packer& operator=(const Packer&) = delete;
 
@@ -44,14 +43,16 @@ class Packer {
     std::shared_ptr<Pack> open{};
     Packs closed{};
     std::size_t closed_bytes = 0;
-    /// The memory that queued copies read.
-    std::vector<std::shared_ptr<Storage>> sources{};
+    /// Memory for the next packs, and how much those before them took.
+    Block slab{};
+    std::size_t carved_bytes = 0;
   };
 
   Line& line_for(const Queue& queue);
   const Revision& place(Line& line, std::string_view name, DType dtype, const Shape& shape,
                         std::size_t bytes);
-  std::shared_ptr<Pack> new_pack(const Line& line, std::size_t bytes);
+  std::shared_ptr<Pack> new_pack(Line& line, std::size_t bytes);
+  Block carve(Line& line, std::size_t bytes);
   void close(Line& line, std::shared_ptr<Pack> pack);
   void mark_written(Line& line);
   void allocate_deferred(Line& line);

@@ -29,8 +29,9 @@ void Runtime::start(Call& call, const Options& options) {
   shared = exchange_arenas(call, job.log(), settings.shared_memory && choice.backend->is_host());
   topology = Topology(job.channel().node_of(), shared.group_of);
   call.attempt([&] {
-    pools = std::make_shared<Pools>(choice.backend, shared.own, settings.memory_limit);
-    memory = std::make_unique<MemoryManager>(*pools);
+    pools = std::make_shared<Pools>(choice.backend, shared.own, settings, job.log());
+    memory = std::make_unique<MemoryManager>(pools, settings);
+    workspaces = std::make_unique<Workspaces>(pools, settings.workspace_debug);
   });
   call.agree();
   choose_transport(call, choice.gpus);
@@ -86,20 +87,8 @@ void Runtime::close() noexcept {
     if (transport) transport->close(call);
   });
   transport.reset();
-}
-
-const Device& Runtime::current_device() const {
-  const std::vector<Device>& devices = backend().devices();
-  const int index = current_device_index();
-  if (index >= std::ssize(devices)) {
-    reject("this thread is on device {}, but the context has only {}", index, devices.size());
-  }
-  return devices[index];
-}
-
-int& current_device_index() noexcept {
-  thread_local int index = 0;
-  return index;
+  workspaces.reset();
+  memory.reset();
 }
 
 }  // namespace repliq::detail

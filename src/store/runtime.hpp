@@ -6,6 +6,7 @@
 #include <memory>
 
 #include <repliq/memory.hpp>
+#include <repliq/workspaces.hpp>
 
 #include "comm/arena_exchange.hpp"
 #include "comm/job.hpp"
@@ -20,12 +21,12 @@ namespace repliq::detail {
 struct Runtime {
   /// Collective.
   Runtime(MPI_Comm communicator, const Options& options);
-  /// Collective. Ends all communication, and leaves the memory.
+  /// Collective. Ends all communication, and leaves the replicas.
   void close() noexcept;
 
   Backend& backend() const noexcept { return pools->backend(); }
   int rank() const noexcept { return job.channel().rank(); }
-  const Device& current_device() const;
+  const Device& current_device() const { return backend().current_device(); }
   /// How many bytes of neighbouring packs may travel as one extent.
   std::size_t longest_extent() const {
     return transport->prefers_long_extents() ? settings.bucket_bytes : 0;
@@ -40,6 +41,7 @@ struct Runtime {
   Topology topology;
   std::shared_ptr<Pools> pools;
   std::unique_ptr<MemoryManager> memory;
+  std::unique_ptr<Workspaces> workspaces;
   Traffic traffic;
   std::unique_ptr<Transport> transport;
   /// Every way in which a broadcast's bytes travel in this job.
@@ -53,8 +55,5 @@ struct Runtime {
   std::atomic<std::uint64_t> packs_made_ = 0;
   int exceptions_at_start_ = std::uncaught_exceptions();
 };
-
-/// The position of the calling thread's device.
-int& current_device_index() noexcept;
 
 }  // namespace repliq::detail

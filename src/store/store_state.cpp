@@ -36,6 +36,8 @@ std::uint64_t StoreState::commit(Draft& draft) {
   for (const auto& pack : draft.packer().seal()) pack->fill_remaining_replicas();
 
   const std::lock_guard lock(write_mutex_);
+  if (in_call_)
+    reject("cannot commit to store {} from inside a collective call on it", quote(name_));
   require_writer();
   Proposal proposal = draft.apply_to(*head_);
   const std::uint64_t number = proposal.version->number();
@@ -48,10 +50,17 @@ std::uint64_t StoreState::commit(Draft& draft) {
   return number;
 }
 
-void StoreState::run(std::string_view action, const std::function<void(Call&)>& body) {
+void StoreState::run(std::string_view action, const std::function<void(Call&)>& body,
+                     const std::function<void(Call&)>& rest) {
   runtime_->job.run(fmt::format("{} on {}", action, label_), [&](Call& call) {
-    const std::lock_guard lock(write_mutex_);
-    body(call);
+    {
+      const std::lock_guard lock(write_mutex_);
+      const std::unique_ptr<bool, void (*)(bool*)> until_done(&in_call_,
+                                                              [](bool* flag) { *flag = false; });
+      in_call_ = true;
+      body(call);
+    }
+    if (rest) rest(call);
   });
 }
 

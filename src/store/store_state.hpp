@@ -47,8 +47,10 @@ class StoreState {
 
   std::uint64_t commit(Draft& draft);
 
-  /// Runs a collective call on this store, named by its `action`, such as "sync". Commits wait.
-  void run(std::string_view action, const std::function<void(Call&)>& body);
+  /// Runs a collective call on this store, named by its `action`, such as "sync". Commits wait
+  /// for its `body`, but not for the `rest`.
+  void run(std::string_view action, const std::function<void(Call&)>& body,
+           const std::function<void(Call&)>& rest = {});
   // The steps of such a call.
   SyncReport sync(Call& call);
   SyncReport publish(Call& call, const Publication& publication);
@@ -71,7 +73,8 @@ class StoreState {
   VersionRef head_ = std::make_shared<Version>();
 
   /// Guards the rest, and makes versions one at a time.
-  std::mutex write_mutex_;
+  std::recursive_mutex write_mutex_;
+  bool in_call_ = false;
   /// The version that every rank has, and the names that were erased after it.
   std::uint64_t synced_ = 0;
   std::unordered_set<std::string> erased_;

@@ -23,6 +23,7 @@ BAD_FILES = {
     "header past the limit": (struct.pack("<Q", 100_000_001) + b"{}", "limit of 100000000"),
     "not JSON": (raw_file('{"a": '), "not valid JSON"),
     "not UTF-8": (raw_file(b'{"\xff": 1}'), "not valid JSON"),
+    "half a character": (raw_file('{"\\udc00": 1}'), "not valid Unicode"),
     "not an object": (raw_file("[]"), "not a JSON object"),
     "deep nesting": (raw_file('{"a": ' + "[" * 10**6 + "]" * 10**6 + "}"), 'no "dtype"'),
     "duplicate name": (
@@ -145,3 +146,23 @@ def test_a_gpu_that_is_not_there(model, simulator):
 )
 def test_bad_usage(model, arguments, cause):
     assert cause in only_message(replicate(model, *arguments), status=2)
+
+
+def test_an_index_without_shards_is_refused(tmp_path):
+    index = tmp_path / "model.safetensors.index.json"
+    index.write_text('{"weight_map": {}}')
+    assert "names no shard" in refusal_of(index, tmp_path)
+
+
+def test_a_message_stays_short_whatever_the_shape(tmp_path):
+    path = tmp_path / "bad.safetensors"
+    path.write_bytes(raw_file({"a": entry("F32", [1] * 200_000, 0, 1)}, b"x"))
+    message = refusal_of(path, tmp_path)
+    assert "takes 4 bytes" in message
+    assert len(message) < 3000
+
+
+def test_inspect_fails_on_every_rank(tmp_path):
+    script = '"$0" inspect "$1"; echo "status $?"'
+    result = run(MPIRUN, "-np", 2, "sh", "-c", script, REPLIQ, tmp_path / "absent")
+    assert result.stdout.splitlines() == ["status 1", "status 1"]

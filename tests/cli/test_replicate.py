@@ -122,6 +122,15 @@ def test_shards_are_read_and_written(tmp_path, encoding, newline):
     assert all(metadata(shard) == {"format": "pt"} for shard in shards)
 
 
+def test_more_shards_than_descriptors_load_and_a_whole_file_replaces_them(tmp_path):
+    index = write_shards(tmp_path, [{f"a{i}": ("F32", [3])} for i in range(400)])
+    expected = contents(*tmp_path.glob("*.safetensors"))
+    script = 'ulimit -n 256; exec "$0" replicate "$1" --save "$2"'
+    succeeded(run("sh", "-c", script, REPLIQ, index, tmp_path))
+    assert list(tmp_path.iterdir()) == [tmp_path / "model.safetensors"]
+    assert contents(tmp_path / "model.safetensors") == expected
+
+
 def test_a_checkpoint_can_be_saved_over_itself(model):
     expected = contents(model)
     succeeded(replicate(model, "--save", model))

@@ -82,6 +82,28 @@ TEST_F(SimulatedFaults, ACollectiveThatNeverEndsMeetsItsDeadline) {
   EXPECT_CUDA(cudaDeviceSynchronize());
 }
 
+TEST_F(SimulatedFaults, AThreadThatIsStuckInTheDriverDoesNotStopTheDeadline) {
+  const SharedFolder folder;
+  Context context({.timeout = 1s, .bucket_bytes = mebibyte});
+  Store store(context, "test");
+  publish(store);
+  save_all(store, folder / "w");
+  std::jthread stuck;
+  // Freeing waits for the GPU, and so for the kernel that never ends.
+  Allocator pinned = context.memory().allocator(context.device(0), MemoryKind::pinned);
+  pinned.deallocate(pinned.allocate(64 * mebibyte));
+  if (world_rank() == 0) sim::fail("NCCL kernel", ncclSuccess);
+  int reports = 0;
+  const auto trim_once = [&](std::size_t, std::size_t) {
+    if (++reports != 2) return;
+    stuck = std::jthread([&] { pinned.trim(); });
+    std::this_thread::sleep_for(200ms);
+  };
+  EXPECT_EQ(
+      thrown_by<FatalError>([&] { load(store, folder / "w", {.progress = trim_once}); }).code(),
+      ErrorCode::timeout);
+}
+
 TEST_F(SimulatedFaults, AFailedAllocationOrUploadIsAgreedAndCanBeRetried) {
   Context context;
   Store store(context, "test");

@@ -62,7 +62,13 @@ class GpuTest : public JobTest {
  protected:
   static constexpr std::int64_t size = 300'000;
 
-  Array buffer(Device device) { return context.memory().allocate(DType::u8, {size}, device); }
+  /// Memory that is ready for any stream.
+  Array buffer(Device device) {
+    Array array = context.memory().allocate(DType::u8, {size}, device);
+    const DeviceScope scope(context, device);
+    EXPECT_CUDA(cudaStreamSynchronize(nullptr));
+    return array;
+  }
 
   /// Leaves memory in every cache. A driver allocation may wait for a stalled stream.
   void warm_caches() {

@@ -141,6 +141,26 @@ TEST(Packing, MakesCallsGrowWithBytesAndNotWithArrays) {
   EXPECT_LE(many.mpi_messages_sent, 2 * one.mpi_messages_sent);
 }
 
+TEST(Packing, KeepsGpuSourcesTogetherInAHeapWithHoles) {
+  Context context;
+  Store store(context, "test");
+  const Bytes bytes = pattern(40'000, 1);
+  const Array source = context.memory().clone(Array::borrow(bytes), context.device(0));
+  std::vector<NamedArray> all;
+  std::vector<NamedArray> every_other;
+  for (int i = 0; i < 128; ++i) {
+    all.push_back({std::to_string(i), source});
+    if (i % 2 == 0) every_other.push_back(all.back());
+  }
+  store.broadcast(all, 0);
+  store.broadcast(every_other, 0);
+  const std::uint64_t before = context.counters().nccl_calls;
+  if (before == 0) GTEST_SKIP() << "this job does not use NCCL";
+  store.broadcast(all, 0);
+  EXPECT_LE(context.counters().nccl_calls - before, 10);
+  EXPECT_TRUE(holds(context, store, "127", bytes));
+}
+
 TEST_F(Broadcasts, TakeTheExpectedTransportAndMakeOneCopyPerHolder) {
   const char* expected = std::getenv("EXPECTED_TRANSPORTS");  // NOLINT(concurrency-mt-unsafe)
   if (expected == nullptr) GTEST_SKIP() << "EXPECTED_TRANSPORTS is not set";

@@ -75,6 +75,14 @@ TEST_F(DeviceLocalArrays, AReplicaOutlivesTheScopeOfItsFirstRead) {
   EXPECT_THAT(read(second), ElementsAre(1));
 }
 
+TEST_F(DeviceLocalArrays, EachContextHasItsOwnCurrentDevice) {
+  const Context other({.devices = "host:9"});
+  const DeviceScope here(context, second);
+  EXPECT_EQ(other.current_device(), other.device(0));
+  const DeviceScope there(other, other.device(8));
+  EXPECT_EQ(context.current_device(), second);
+}
+
 TEST_F(DeviceLocalArrays, TakeViewsOfAnyStride) {
   const Array whole = on(first, Floats{0, 1, 2, 3, 4, 5});
   array.broadcast(whole.slice(0, 1, 4));

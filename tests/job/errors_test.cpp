@@ -138,6 +138,35 @@ TEST(Deadlines, ARootThatKeepsWorkingMayTakeLongerThanTheTimeout) {
   EXPECT_FALSE(context.failed());
 }
 
+TEST(Deadlines, ARootMayBeSilentForMostOfTheTimeoutAtATime) {
+  NEEDS_RANKS(2);
+  if (world_size() > 2) GTEST_SKIP() << "it is slow, and two ranks show it";
+  const SharedFolder folder;
+  Context context({.timeout = 2s});
+  Store store(context, "test");
+  const Floats values{1};
+  store.broadcast({{"a", Array::borrow(values)}, {"b", Array::borrow(values)}}, 0);
+  auto pause = 900ms;
+  save_all(store, folder / "slow", {.progress = [&](std::size_t, std::size_t) {
+             if (context.rank() == 0) std::this_thread::sleep_for(std::exchange(pause, 1500ms));
+           }});
+  EXPECT_FALSE(context.failed());
+}
+
+TEST_F(AgreedErrors, RefuseACommitFromInsideALoadButNotASave) {
+  const SharedFolder folder;
+  const Floats values{1};
+  store.broadcast({{"w", Array::borrow(values)}}, 0);
+  const auto commit = [&](std::size_t, std::size_t) {
+    if (is_writer()) store.set("step", Array::borrow(values));
+  };
+  save_all(store, folder / "{rank}", {.progress = commit});
+  store.sync();
+  EXPECT_TRUE(holds("step", values));
+  EXPECT_THAT(agreed([&] { load(store, folder / "0", {.progress = commit}); }).what(),
+              HasSubstr("cannot commit to store \"test\" from inside a collective call"));
+}
+
 TEST(Teardown, ARankThatLeavesEarlyIsNamed) {
   NEEDS_RANKS(2);
   Context context;

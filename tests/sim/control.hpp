@@ -24,6 +24,8 @@ void start_collecting_violations();
 std::vector<std::string> stop_collecting_violations();
 
 std::uint64_t calls(const std::string& function);
+/// Of all functions together.
+std::uint64_t calls();
 bool has_context(int gpu);
 std::size_t device_bytes_in_use();
 std::size_t live_streams_and_events();

@@ -36,20 +36,39 @@ void require_aligned(Machine& machine, const void* address, std::size_t alignmen
   }
 }
 
-Twin gather_twin(Machine& machine, Stream& stream, GatherArgs args, std::int64_t threads) {
+Twin strided_twin(Machine& machine, Stream& stream, StridedArgs args, std::int64_t threads) {
   std::int64_t lowest = 0;
   std::int64_t highest = 0;
   for (int axis = 0; axis < args.axes; ++axis) {
     (args.strides[axis] < 0 ? lowest : highest) += (args.counts[axis] - 1) * args.strides[axis];
-    require_aligned(machine, args.source + args.strides[axis], args.unit_bytes);
+    require_aligned(machine, args.strided + args.strides[axis], args.unit_bytes);
   }
-  require_aligned(machine, args.target, args.unit_bytes);
-  args.source =
-      claim(machine, stream, args.source + lowest, highest - lowest + args.unit_bytes, Use::read) -
-      lowest;
-  args.target = claim(machine, stream, args.target, args.units * args.unit_bytes, Use::write);
+  const bool gathers = args.action == StridedArgs::Action::gather;
+  args.strided = claim(machine, stream, args.strided + lowest, highest - lowest + args.unit_bytes,
+                       gathers ? Use::read : Use::write) -
+                 lowest;
+  if (args.action != StridedArgs::Action::fill) {
+    require_aligned(machine, args.packed, args.unit_bytes);
+    args.packed = claim(machine, stream, args.packed, args.units * args.unit_bytes,
+                        gathers ? Use::write : Use::read);
+  }
   return [args, threads] {
-    for (std::int64_t thread = threads; thread-- > 0;) gather_thread(args, thread, threads);
+    for (std::int64_t thread = threads; thread-- > 0;) strided_thread(args, thread, threads);
+    return true;
+  };
+}
+
+Twin convert_twin(Machine& machine, Stream& stream, Conversion args, std::int64_t threads) {
+  const auto elements = [&](const std::byte* start, repliq::DType dtype, Use use) {
+    std::size_t size = 0;
+    with_type(dtype, [&](auto element) { size = sizeof element; });
+    require_aligned(machine, start, size);
+    return claim(machine, stream, start, args.count * size, use);
+  };
+  args.source = elements(args.source, args.source_dtype, Use::read);
+  args.target = elements(args.target, args.target_dtype, Use::write);
+  return [args, threads] {
+    for (std::int64_t thread = threads; thread-- > 0;) convert_elements(args, thread, threads);
     return true;
   };
 }
@@ -102,9 +121,11 @@ cudaError_t cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void** a
     }
     const std::string& name = kernel_names().at(kernel);
     Twin twin;
-    if (name.find("gather_kernel") != std::string::npos) {
-      twin = gather_twin(machine, stream, *static_cast<GatherArgs*>(arguments[0]),
-                         std::int64_t{grid.x} * block.x);
+    const std::int64_t threads = std::int64_t{grid.x} * block.x;
+    if (name.find("strided_kernel") != std::string::npos) {
+      twin = strided_twin(machine, stream, *static_cast<StridedArgs*>(arguments[0]), threads);
+    } else if (name.find("convert_kernel") != std::string::npos) {
+      twin = convert_twin(machine, stream, *static_cast<Conversion*>(arguments[0]), threads);
     } else if (name.find("digest_kernel") != std::string::npos) {
       twin = digest_twin(machine, stream, *static_cast<DigestArgs*>(arguments[0]), grid.x);
     } else {

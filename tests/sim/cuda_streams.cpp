@@ -61,6 +61,30 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
   });
 }
 
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode /*mode*/) {
+  return runtime_call(__func__,
+                      [&](Machine& machine) { machine.scheduler.stream(stream).capturing = true; });
+}
+
+cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
+  return runtime_call(__func__, [&](Machine& machine) {
+    machine.scheduler.stream_even_if_capturing(stream).capturing = false;
+    *graph = nullptr;
+  });
+}
+
+cudaError_t cudaGraphDestroy(cudaGraph_t /*graph*/) {
+  return runtime_call(__func__, [](Machine&) {});
+}
+
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
+  return runtime_call(__func__, [&](Machine& machine) {
+    *status = machine.scheduler.stream_even_if_capturing(stream).capturing
+                  ? cudaStreamCaptureStatusActive
+                  : cudaStreamCaptureStatusNone;
+  });
+}
+
 cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t function, void* argument) {
   return runtime_call(__func__, [&](Machine& machine) {
     auto finished = std::make_shared<std::atomic<bool>>(false);

@@ -120,6 +120,14 @@ std::uint64_t calls(const std::string& function) {
   return locked([&](Machine& machine) { return machine.calls[function]; });
 }
 
+std::uint64_t calls() {
+  return locked([](Machine& machine) {
+    std::uint64_t total = 0;
+    for (const auto& [function, count] : machine.calls) total += count;
+    return total;
+  });
+}
+
 bool has_context(int gpu) {
   return locked([&](Machine& machine) { return machine.contexts.contains(gpu); });
 }

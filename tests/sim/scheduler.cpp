@@ -24,6 +24,21 @@ void Scheduler::destroy_stream(cudaStream_t handle) {
 }
 
 Stream& Scheduler::stream(cudaStream_t handle) {
+  Stream& found = stream_even_if_capturing(handle);
+  if (found.capturing) {
+    Machine::get().refuse(cudaErrorStreamCaptureUnsupported,
+                          "a stream was used during its capture");
+  }
+  return found;
+}
+
+Stream& Scheduler::stream_even_if_capturing(cudaStream_t handle) {
+  if (handle == cudaStreamPerThread) {
+    thread_local std::map<int, Stream*> own_streams;
+    const int gpu = Machine::get().bind_current_gpu();
+    if (!own_streams.contains(gpu)) own_streams[gpu] = &add_stream(gpu, true);
+    return *own_streams[gpu];
+  }
   if (handle == nullptr || handle == cudaStreamLegacy) {
     return default_stream(Machine::get().bind_current_gpu());
   }

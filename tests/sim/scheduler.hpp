@@ -42,6 +42,7 @@ struct Stream {
   std::uint64_t completed = 0;
   /// How many of its operations the host has been told are complete. Only these order anything.
   std::uint64_t observed = 0;
+  bool capturing = false;
 };
 
 struct Event {
@@ -58,6 +59,8 @@ class Scheduler {
   cudaStream_t create_stream(int gpu, bool blocking);
   void destroy_stream(cudaStream_t handle);
   /// The null handle is the default stream of the current GPU.
+  Stream& stream_even_if_capturing(cudaStream_t handle);
+  /// The same, for any use but a capture's own calls. Graphs are not simulated.
   Stream& stream(cudaStream_t handle);
 
   cudaEvent_t create_event(int gpu);

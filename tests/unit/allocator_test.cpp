@@ -1,20 +1,21 @@
-#include "memory/allocator.hpp"
-
 #include <atomic>
 #include <random>
 
 #include "device/host/pages.hpp"
+#include "memory/caching_allocator.hpp"
 #include "memory/shared_arena.hpp"
 #include "support/values.hpp"
 
 namespace repliq::test {
 namespace {
 
-using detail::Allocator;
+using detail::AllocatorSetup;
 using detail::Block;
+using detail::CachingAllocator;
 
-std::shared_ptr<Allocator> host_allocator(std::size_t limit = SIZE_MAX) {
-  return std::make_shared<Allocator>("the host", detail::make_host_pages(), limit);
+std::shared_ptr<CachingAllocator> host_allocator(std::size_t limit = SIZE_MAX) {
+  return std::make_shared<CachingAllocator>(
+      AllocatorSetup{"the host", detail::make_host_pages(), {limit}});
 }
 
 struct ManualEvent final : detail::Completion {
@@ -103,7 +104,8 @@ TEST(Allocator, NeverOverlapsBlocksAndItsCountersAddUp) {
 TEST(SharedArena, ReusesABlockOnlyWhenEveryBorrowerHasLetGo) {
   const auto owner = detail::SharedArena::create(2);
   const auto reader = detail::SharedArena::open(detail::Descriptor(dup(owner->descriptor())));
-  const auto allocator = std::make_shared<Allocator>("an arena", owner->upstream(), SIZE_MAX);
+  const auto allocator =
+      std::make_shared<CachingAllocator>(AllocatorSetup{"an arena", owner->upstream()});
   Block block = allocator->allocate(4096);
   std::byte* address = block.data();
   *address = std::byte{42};

@@ -1,7 +1,6 @@
 #include "comm/nccl/clique.hpp"
 
 #include <future>
-#include <mutex>
 #include <thread>
 #include <utility>
 
@@ -30,7 +29,9 @@ void Clique::connect(Call& call, const ncclUniqueId& id, int nccl_ranks) {
 
 std::vector<Event> Clique::launch(Call& call, const std::function<void(const Member&)>& enqueue) {
   {
-    const std::lock_guard no_driver_allocations(backend_.driver_gate());
+    const DriverGate::Closure no_driver_calls(backend_.driver_gate());
+    wait(call, "another thread's call to the GPU driver",
+         [&] { return no_driver_calls.drained(); });
     as_group(call, "NCCL to launch", enqueue);
   }
   std::vector<Event> events;
@@ -65,7 +66,7 @@ void Clique::abort() noexcept {
       ncclComm_t communicator = std::exchange(member.communicator, nullptr);
       if (communicator == nullptr || cuda_is_unloading()) continue;
       std::packaged_task<void()> task([communicator, ordinal = member.queue.device.ordinal()] {
-        succeeded(cudaSetDevice(ordinal));
+        adopt_gpu(ordinal);
         ncclCommAbort(communicator);
       });
       aborts.push_back(task.get_future());

@@ -2,6 +2,7 @@
 #include <atomic>
 #include <set>
 
+#include "core/fail.hpp"
 #include "device/cuda/kernels.hpp"
 #include "device/cuda/runtime.hpp"
 #include "device/cuda/upstreams.hpp"
@@ -9,6 +10,12 @@
 
 namespace repliq::detail {
 namespace {
+
+bool finished(cudaError_t status, std::string_view query) {
+  if (!succeeded(status) && status == cudaErrorNotReady) return false;
+  check(status, query);
+  return true;
+}
 
 /// Recorded once and never again, so every holder waits for the same work.
 class CudaEvent final : public Completion {
@@ -23,9 +30,7 @@ class CudaEvent final : public Completion {
     if (known_done()) return true;
     if (cuda_is_unloading()) return false;
     const CurrentGpu gpu(ordinal_);
-    const cudaError_t status = cudaEventQuery(handle_.get());
-    if (!succeeded(status) && status == cudaErrorNotReady) return false;
-    check(status, "cudaEventQuery");
+    if (!finished(cudaEventQuery(handle_.get()), "cudaEventQuery")) return false;
     done_.store(true, std::memory_order_release);
     return true;
   }
@@ -61,22 +66,42 @@ class CudaBackend final : public Backend {
     watch_for_unloading();
   }
 
-  std::unique_ptr<Upstream> device_memory(Device device) override {
-    return make_gpu_memory(device.ordinal(), peers_of(device), shared_gate());
+  std::unique_ptr<Upstream> device_memory(Device device, bool direct) override {
+    return make_gpu_memory(device.ordinal(), peers_of(device), shared_gate(), direct);
   }
-  std::unique_ptr<Upstream> pinned_memory() override {
-    return make_pinned_memory(devices().front().ordinal(), shared_gate());
+  std::unique_ptr<Upstream> pinned_memory(bool direct) override {
+    return make_pinned_memory(devices().front().ordinal(), shared_gate(), direct);
   }
 
   Queue queue(Device device, Lane lane) const override {
     return {device, streams_[index_of(device)][static_cast<std::size_t>(lane)].get()};
   }
+  bool idle(Queue queue) override {
+    if (cuda_is_unloading() || capturing(queue)) return false;  // A query would end the capture.
+    const CurrentGpu gpu(queue.device.ordinal());
+    return finished(cudaStreamQuery(queue.stream.handle()), "cudaStreamQuery");
+  }
+  bool capturing(Queue queue) noexcept override try {
+    if (cuda_is_unloading()) return false;
+    const CurrentGpu gpu(queue.device.ordinal());
+    cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+    const cudaError_t status = cudaStreamIsCapturing(queue.stream.handle(), &capture);
+    // The default stream cannot be used while a stream that it is ordered against is captured.
+    return succeeded(status) ? capture != cudaStreamCaptureStatusNone
+                             : status == cudaErrorStreamCaptureImplicit;
+  } catch (const std::exception&) {
+    return false;  // The GPU has faulted, as the next call will say.
+  }
   Event record(Queue queue) override {
-    return cuda_is_unloading() ? never() : std::make_shared<CudaEvent>(queue);
+    if (cuda_is_unloading()) return never();
+    refuse_capture(queue);
+    return std::make_shared<CudaEvent>(queue);
   }
   void order_after(Queue queue, const Event& event) override {
+    if (event == never()) fail(ErrorCode::device, "cannot wait for work that was not recorded");
     const auto* recorded = static_cast<const CudaEvent*>(event.get());
     if (recorded == nullptr || recorded->known_done()) return;
+    refuse_capture(queue);
     const CurrentGpu gpu(queue.device.ordinal());
     check(cudaStreamWaitEvent(queue.stream.handle(), recorded->handle(), cudaEventWaitDefault),
           "cudaStreamWaitEvent");
@@ -102,6 +127,20 @@ class CudaBackend final : public Backend {
               Queue queue) override {
     const CurrentGpu gpu(queue.device.ordinal());
     gather_on_gpu(target, source, layout, queue.stream.handle());
+  }
+  void scatter(std::byte* target, const ByteLayout& layout, ConstBytes source,
+               Queue queue) override {
+    const CurrentGpu gpu(queue.device.ordinal());
+    scatter_on_gpu(target, layout, source, queue.stream.handle());
+  }
+  void fill(std::byte* target, const ByteLayout& layout, std::size_t bytes, std::uint64_t pattern,
+            Queue queue) override {
+    const CurrentGpu gpu(queue.device.ordinal());
+    fill_on_gpu(target, layout, bytes, pattern, queue.stream.handle());
+  }
+  void convert(const Conversion& conversion, Queue queue) override {
+    const CurrentGpu gpu(queue.device.ordinal());
+    convert_on_gpu(conversion, queue.stream.handle());
   }
   std::size_t digest_scratch_bytes(std::span<const ConstBytes> runs) const override {
     return gpu_digest_scratch_bytes(runs);

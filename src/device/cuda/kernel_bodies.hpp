@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "core/digest.hpp"
+#include "core/elements.hpp"
 
 // What one GPU thread does in each kernel. The host can run these too, which is how they are tested
 // without a GPU.
@@ -16,13 +17,18 @@ struct alignas(16) WordPair {
   std::uint64_t high;
 };
 
-/// A strided array, counted in units: the widest loads that its alignment allows.
-struct GatherArgs {
+/// A strided array and a packed one, counted in units: the widest loads that their alignment
+/// allows.
+struct StridedArgs {
+  enum class Action { gather, scatter, fill };
   /// Each axis at least doubles the size, so no array has more.
   static constexpr int most_axes = 64;
 
-  std::byte* target;
-  const std::byte* source;
+  /// What a fill repeats, in place of a packed array.
+  WordPair pattern;
+  Action action;
+  std::byte* packed;
+  std::byte* strided;
   std::int64_t units;
   std::int64_t unit_bytes;
   int axes;
@@ -32,8 +38,7 @@ struct GatherArgs {
 };
 
 template <class Unit>
-REPLIQ_HOST_DEVICE void gather_units(const GatherArgs& args, std::int64_t first,
-                                     std::int64_t step) {
+REPLIQ_HOST_DEVICE void move_units(const StridedArgs& args, std::int64_t first, std::int64_t step) {
   for (std::int64_t unit = first; unit < args.units; unit += step) {
     std::int64_t rest = unit;
     std::int64_t offset = 0;
@@ -42,24 +47,32 @@ REPLIQ_HOST_DEVICE void gather_units(const GatherArgs& args, std::int64_t first,
       rest /= args.counts[axis];
     }
     offset += rest * args.strides[args.axes - 1];
-    reinterpret_cast<Unit*>(args.target)[unit] =
-        *reinterpret_cast<const Unit*>(args.source + offset);
+    Unit& strided = *reinterpret_cast<Unit*>(args.strided + offset);
+    if (args.action == StridedArgs::Action::gather) {
+      reinterpret_cast<Unit*>(args.packed)[unit] = strided;
+    } else if (args.action == StridedArgs::Action::scatter) {
+      strided = reinterpret_cast<const Unit*>(args.packed)[unit];
+    } else if constexpr (sizeof(Unit) == sizeof(WordPair)) {
+      strided = args.pattern;
+    } else {
+      strided = static_cast<Unit>(args.pattern.low >> (unit * sizeof(Unit) % 8 * 8));
+    }
   }
 }
 
-REPLIQ_HOST_DEVICE inline void gather_thread(const GatherArgs& args, std::int64_t thread,
-                                             std::int64_t threads) {
+REPLIQ_HOST_DEVICE inline void strided_thread(const StridedArgs& args, std::int64_t thread,
+                                              std::int64_t threads) {
   switch (args.unit_bytes) {
     case 16:
-      return gather_units<WordPair>(args, thread, threads);
+      return move_units<WordPair>(args, thread, threads);
     case 8:
-      return gather_units<std::uint64_t>(args, thread, threads);
+      return move_units<std::uint64_t>(args, thread, threads);
     case 4:
-      return gather_units<std::uint32_t>(args, thread, threads);
+      return move_units<std::uint32_t>(args, thread, threads);
     case 2:
-      return gather_units<std::uint16_t>(args, thread, threads);
+      return move_units<std::uint16_t>(args, thread, threads);
     default:
-      return gather_units<std::uint8_t>(args, thread, threads);
+      return move_units<std::uint8_t>(args, thread, threads);
   }
 }
 

@@ -20,6 +20,36 @@ void launch(const void* kernel, std::size_t blocks, Args& args, cudaStream_t str
         "cudaLaunchKernel");
 }
 
+std::size_t blocks_for(std::size_t items) {
+  constexpr std::size_t most_blocks = 8192;
+  return std::min(ceil_div(items, threads_per_block), most_blocks);
+}
+
+void launch_strided(StridedArgs::Action action, const std::byte* packed, const std::byte* strided,
+                    const ByteLayout& layout, std::size_t bytes, std::uint64_t pattern,
+                    cudaStream_t stream) {
+  std::uint64_t offsets = sizeof(WordPair) | layout.run_bytes |
+                          reinterpret_cast<std::uintptr_t>(packed) |
+                          reinterpret_cast<std::uintptr_t>(strided);
+  for (const ByteLayout::Axis& axis : layout.axes) offsets |= axis.stride;
+  const std::int64_t unit_bytes = std::int64_t{1} << std::countr_zero(offsets);
+
+  StridedArgs args{};
+  args.pattern = {pattern, pattern};
+  args.action = action;
+  args.packed = const_cast<std::byte*>(packed);
+  args.strided = const_cast<std::byte*>(strided);
+  args.units = static_cast<std::int64_t>(bytes) / unit_bytes;
+  args.unit_bytes = unit_bytes;
+  const auto add_axis = [&](std::int64_t count, std::int64_t stride) {
+    args.counts[args.axes] = count;
+    args.strides[args.axes++] = stride;
+  };
+  add_axis(static_cast<std::int64_t>(layout.run_bytes) / unit_bytes, unit_bytes);
+  for (const ByteLayout::Axis& axis : layout.axes) add_axis(axis.count, axis.stride);
+  launch(strided_entry(), blocks_for(args.units), args, stream);
+}
+
 std::size_t count_pieces(std::span<const ConstBytes> runs) {
   std::size_t pieces = 0;
   for (const ConstBytes run : runs) pieces += ceil_div(run.size(), digest_piece_bytes);
@@ -29,7 +59,7 @@ std::size_t count_pieces(std::span<const ConstBytes> runs) {
 }  // namespace
 
 void load_kernels() {
-  for (const void* kernel : {gather_entry(), digest_entry()}) {
+  for (const void* kernel : {strided_entry(), convert_entry(), digest_entry()}) {
     cudaFuncAttributes attributes{};
     check(cudaFuncGetAttributes(&attributes, kernel), "loading repliq's kernels");
   }
@@ -37,27 +67,26 @@ void load_kernels() {
 
 void gather_on_gpu(Bytes target, const std::byte* source, const ByteLayout& layout,
                    cudaStream_t stream) {
-  std::uint64_t offsets = sizeof(WordPair) | layout.run_bytes |
-                          reinterpret_cast<std::uintptr_t>(target.data()) |
-                          reinterpret_cast<std::uintptr_t>(source);
-  for (const ByteLayout::Axis& axis : layout.axes) offsets |= axis.stride;
-  const std::int64_t unit_bytes = std::int64_t{1} << std::countr_zero(offsets);
+  launch_strided(StridedArgs::Action::gather, target.data(), source, layout, target.size(), 0,
+                 stream);
+}
 
-  GatherArgs args{};
-  args.target = target.data();
-  args.source = source;
-  args.units = std::ssize(target) / unit_bytes;
-  args.unit_bytes = unit_bytes;
-  const auto add_axis = [&](std::int64_t count, std::int64_t stride) {
-    args.counts[args.axes] = count;
-    args.strides[args.axes++] = stride;
-  };
-  add_axis(static_cast<std::int64_t>(layout.run_bytes) / unit_bytes, unit_bytes);
-  for (const ByteLayout::Axis& axis : layout.axes) add_axis(axis.count, axis.stride);
+void scatter_on_gpu(std::byte* target, const ByteLayout& layout, ConstBytes source,
+                    cudaStream_t stream) {
+  launch_strided(StridedArgs::Action::scatter, source.data(), target, layout, source.size(), 0,
+                 stream);
+}
 
-  constexpr std::size_t most_blocks = 8192;
-  launch(gather_entry(), std::min(ceil_div(args.units, threads_per_block), most_blocks), args,
-         stream);
+void fill_on_gpu(std::byte* target, const ByteLayout& layout, std::size_t bytes,
+                 std::uint64_t pattern, cudaStream_t stream) {
+  if (layout.axes.empty() && pattern == 0) {
+    return check(cudaMemsetAsync(target, 0, bytes, stream), "cudaMemsetAsync");
+  }
+  launch_strided(StridedArgs::Action::fill, nullptr, target, layout, bytes, pattern, stream);
+}
+
+void convert_on_gpu(Conversion conversion, cudaStream_t stream) {
+  launch(convert_entry(), blocks_for(conversion.count), conversion, stream);
 }
 
 std::size_t gpu_digest_scratch_bytes(std::span<const ConstBytes> runs) {

@@ -2,9 +2,14 @@
 
 namespace repliq::detail {
 
-__global__ void gather_kernel(const __grid_constant__ GatherArgs args) {
+__global__ void strided_kernel(const __grid_constant__ StridedArgs args) {
   const std::int64_t block_threads = blockDim.x;
-  gather_thread(args, blockIdx.x * block_threads + threadIdx.x, gridDim.x * block_threads);
+  strided_thread(args, blockIdx.x * block_threads + threadIdx.x, gridDim.x * block_threads);
+}
+
+__global__ void convert_kernel(const Conversion args) {
+  const std::int64_t block_threads = blockDim.x;
+  convert_elements(args, blockIdx.x * block_threads + threadIdx.x, gridDim.x * block_threads);
 }
 
 __global__ void digest_kernel(const DigestArgs args) {
@@ -26,7 +31,8 @@ __global__ void digest_kernel(const DigestArgs args) {
   }
 }
 
-const void* gather_entry() { return reinterpret_cast<const void*>(&gather_kernel); }
+const void* strided_entry() { return reinterpret_cast<const void*>(&strided_kernel); }
+const void* convert_entry() { return reinterpret_cast<const void*>(&convert_kernel); }
 const void* digest_entry() { return reinterpret_cast<const void*>(&digest_kernel); }
 
 }  // namespace repliq::detail

@@ -27,6 +27,9 @@ void watch_for_unloading();
 /// cudaSetDevice would then put a context of some hundred MiB on another rank's GPU.
 cudaError_t return_to_gpu(int ordinal) noexcept;
 
+/// Gives a thread of the library's own its GPU, if CUDA still can.
+inline void adopt_gpu(int ordinal) noexcept { succeeded(cudaSetDevice(ordinal)); }
+
 /// Makes a GPU the thread's current one until the scope ends.
 class CurrentGpu {
  public:

@@ -1,6 +1,5 @@
 #include "device/cuda/upstreams.hpp"
 
-#include <mutex>
 #include <utility>
 
 #include "core/fail.hpp"
@@ -20,17 +19,17 @@ void check(CUresult status, std::string_view call) {
 /// Makes every driver allocation and free on the right GPU, and outside a collective's launch.
 class GpuUpstream : public Upstream {
  public:
-  GpuUpstream(int ordinal, DriverGate gate) : ordinal_(ordinal), gate_(std::move(gate)) {}
+  GpuUpstream(int ordinal, SharedGate gate) : ordinal_(ordinal), gate_(std::move(gate)) {}
 
   std::byte* map(std::byte* at, std::size_t bytes) final {
-    const std::shared_lock outside_launches(*gate_);
+    const DriverGate::Pass outside_launches(*gate_);
     const CurrentGpu gpu(ordinal_);
     return acquire(at, bytes);
   }
   void unmap(std::byte* at, std::size_t bytes) noexcept final {
     if (cuda_is_unloading()) return;
     try {
-      const std::shared_lock outside_launches(*gate_);
+      const DriverGate::Pass outside_launches(*gate_);
       const CurrentGpu gpu(ordinal_);
       release(at, bytes);
     } catch (const std::exception&) {
@@ -46,17 +45,17 @@ class GpuUpstream : public Upstream {
   virtual void release(std::byte* at, std::size_t bytes) = 0;
 
   int ordinal_;
-  DriverGate gate_;
+  SharedGate gate_;
 };
 
 /// Separate allocations from the runtime, on the GPU or pinned.
 class RuntimeMemory final : public GpuUpstream {
  public:
-  RuntimeMemory(int ordinal, DriverGate gate, bool pinned)
-      : GpuUpstream(ordinal, std::move(gate)), pinned_(pinned) {}
+  RuntimeMemory(int ordinal, SharedGate gate, bool pinned, bool direct)
+      : GpuUpstream(ordinal, std::move(gate)), pinned_(pinned), direct_(direct) {}
 
   std::span<std::byte> reserve() override { return {}; }
-  std::size_t granularity() const override { return 2 * mib; }
+  std::size_t granularity() const override { return direct_ ? 1 : 2 * mib; }
 
  private:
   std::byte* acquire(std::byte* /*at*/, std::size_t bytes) override {
@@ -72,11 +71,12 @@ class RuntimeMemory final : public GpuUpstream {
   }
 
   bool pinned_;
+  bool direct_;
 };
 
 class VirtualMemory final : public GpuUpstream {
  public:
-  VirtualMemory(const Driver& api, int ordinal, const std::vector<int>& peers, DriverGate gate)
+  VirtualMemory(const Driver& api, int ordinal, const std::vector<int>& peers, SharedGate gate)
       : GpuUpstream(ordinal, std::move(gate)), api_(api) {
     kind_.type = CU_MEM_ALLOCATION_TYPE_PINNED;
     kind_.location = {CU_MEM_LOCATION_TYPE_DEVICE, ordinal};
@@ -100,10 +100,7 @@ class VirtualMemory final : public GpuUpstream {
 
   std::span<std::byte> reserve() override {
     const CurrentGpu gpu(ordinal());
-    std::size_t free_bytes = 0;
-    std::size_t total_bytes = 0;
-    detail::check(cudaMemGetInfo(&free_bytes, &total_bytes), "cudaMemGetInfo");
-    reserved_bytes_ = round_up(4 * total_bytes, granularity_);  // Leaves room for holes.
+    reserved_bytes_ = round_up(4 * capacity().second, granularity_);  // Leaves room for holes.
     check(api_.reserve_addresses(&base_, reserved_bytes_, granularity_, 0, 0),
           "cuMemAddressReserve");
     return {reinterpret_cast<std::byte*>(base_), reserved_bytes_};  // NOLINT(*-no-int-to-ptr)
@@ -111,8 +108,18 @@ class VirtualMemory final : public GpuUpstream {
   std::size_t granularity() const override { return granularity_; }
   // Each piece costs four driver calls, and one live block keeps a whole piece.
   std::size_t largest_piece() const override { return round_up(32 * mib, granularity_); }
+  // A request that cannot succeed would otherwise take the whole GPU from NCCL for a while.
+  std::size_t available() const override { return capacity().first; }
 
  private:
+  /// Free and total bytes.
+  std::pair<std::size_t, std::size_t> capacity() const {
+    const CurrentGpu gpu(ordinal());
+    std::pair<std::size_t, std::size_t> bytes;
+    detail::check(cudaMemGetInfo(&bytes.first, &bytes.second), "cudaMemGetInfo");
+    return bytes;
+  }
+
   std::byte* acquire(std::byte* at, std::size_t bytes) override {
     CUmemGenericAllocationHandle memory = 0;
     CUresult status = api_.create(&memory, bytes, &kind_, 0);
@@ -144,18 +151,18 @@ class VirtualMemory final : public GpuUpstream {
 }  // namespace
 
 std::unique_ptr<Upstream> make_gpu_memory(int ordinal, const std::vector<int>& peers,
-                                          DriverGate gate) {
+                                          SharedGate gate, bool direct) {
   int offered = 0;
   const Driver* api = driver();
-  if (api != nullptr) {
+  if (api != nullptr && !direct) {
     api->attribute(&offered, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, ordinal);
   }
-  if (offered == 0) return std::make_unique<RuntimeMemory>(ordinal, std::move(gate), false);
+  if (offered == 0) return std::make_unique<RuntimeMemory>(ordinal, std::move(gate), false, direct);
   return std::make_unique<VirtualMemory>(*api, ordinal, peers, std::move(gate));
 }
 
-std::unique_ptr<Upstream> make_pinned_memory(int ordinal, DriverGate gate) {
-  return std::make_unique<RuntimeMemory>(ordinal, std::move(gate), true);
+std::unique_ptr<Upstream> make_pinned_memory(int ordinal, SharedGate gate, bool direct) {
+  return std::make_unique<RuntimeMemory>(ordinal, std::move(gate), true, direct);
 }
 
 }  // namespace repliq::detail

@@ -1,21 +1,21 @@
 #pragma once
 
 #include <memory>
-#include <shared_mutex>
 #include <vector>
 
+#include "device/driver_gate.hpp"
 #include "device/upstream.hpp"
 
 namespace repliq::detail {
 
-using DriverGate = std::shared_ptr<std::shared_mutex>;
+using SharedGate = std::shared_ptr<DriverGate>;
 
 /// A growable range of virtual memory that `peers` can also address, or cudaMalloc on a GPU that
-/// has no virtual memory.
+/// has no virtual memory, and in direct mode.
 std::unique_ptr<Upstream> make_gpu_memory(int ordinal, const std::vector<int>& peers,
-                                          DriverGate gate);
+                                          SharedGate gate, bool direct);
 
 /// Page-locked host memory, for every GPU.
-std::unique_ptr<Upstream> make_pinned_memory(int ordinal, DriverGate gate);
+std::unique_ptr<Upstream> make_pinned_memory(int ordinal, SharedGate gate, bool direct);
 
 }  // namespace repliq::detail

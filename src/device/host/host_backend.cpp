@@ -10,10 +10,16 @@ class HostBackend final : public Backend {
  public:
   using Backend::Backend;
 
-  std::unique_ptr<Upstream> device_memory(Device /*device*/) override { return make_host_pages(); }
-  std::unique_ptr<Upstream> pinned_memory() override { return make_host_pages(); }
+  std::unique_ptr<Upstream> device_memory(Device /*device*/, bool direct) override {
+    return direct ? make_host_malloc() : make_host_pages();
+  }
+  std::unique_ptr<Upstream> pinned_memory(bool direct) override {
+    return device_memory({}, direct);
+  }
 
   Queue queue(Device device, Lane /*lane*/) const override { return {device}; }
+  bool idle(Queue /*queue*/) override { return true; }
+  bool capturing(Queue /*queue*/) noexcept override { return false; }
   Event record(Queue /*queue*/) override { return nullptr; }
   void order_after(Queue /*queue*/, const Event& /*event*/) override {}
 
@@ -24,6 +30,17 @@ class HostBackend final : public Backend {
   void gather(Bytes target, const std::byte* source, const ByteLayout& layout,
               Queue /*queue*/) override {
     gather_bytes(target.data(), source, layout);
+  }
+  void scatter(std::byte* target, const ByteLayout& layout, ConstBytes source,
+               Queue /*queue*/) override {
+    scatter_bytes(target, layout, source.data());
+  }
+  void fill(std::byte* target, const ByteLayout& layout, std::size_t /*bytes*/,
+            std::uint64_t pattern, Queue /*queue*/) override {
+    fill_bytes(target, layout, pattern);
+  }
+  void convert(const Conversion& conversion, Queue /*queue*/) override {
+    convert_elements(conversion, 0, 1);
   }
   std::size_t digest_scratch_bytes(std::span<const ConstBytes> /*runs*/) const override {
     return 0;

@@ -14,6 +14,10 @@ void copy_bytes(std::byte* target, std::span<const std::byte> source);
 
 /// Packs a strided array into `target`, in row-major order.
 void gather_bytes(std::byte* target, const std::byte* source, const ByteLayout& layout);
+/// The reverse.
+void scatter_bytes(std::byte* target, const ByteLayout& layout, const std::byte* source);
+/// Repeats the bytes of `pattern` over each run of a strided array.
+void fill_bytes(std::byte* target, const ByteLayout& layout, std::uint64_t pattern);
 
 std::uint64_t digest_bytes(std::span<const std::byte> bytes);
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <cstdlib>
 #include <fstream>
 #include <limits>
 #include <string>
@@ -39,6 +40,20 @@ class HostPages final : public Upstream {
 
  private:
   AddressRange range_;
+};
+
+class HostMalloc final : public Upstream {
+ public:
+  std::span<std::byte> reserve() override { return {}; }
+  std::size_t granularity() const override { return 1; }
+  std::size_t available() const override { return available_host_bytes(); }
+
+  std::byte* map(std::byte* /*at*/, std::size_t bytes) override {
+    void* memory = nullptr;
+    return posix_memalign(&memory, block_alignment, bytes) == 0 ? static_cast<std::byte*>(memory)
+                                                                : nullptr;
+  }
+  void unmap(std::byte* at, std::size_t /*bytes*/) noexcept override { std::free(at); }
 };
 
 }  // namespace
@@ -81,5 +96,7 @@ std::size_t available_host_bytes() {
 }
 
 std::unique_ptr<Upstream> make_host_pages() { return std::make_unique<HostPages>(); }
+
+std::unique_ptr<Upstream> make_host_malloc() { return std::make_unique<HostMalloc>(); }
 
 }  // namespace repliq::detail

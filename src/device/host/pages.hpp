@@ -38,5 +38,7 @@ std::size_t available_host_bytes();
 
 /// This process's own pages, in one growable range.
 std::unique_ptr<Upstream> make_host_pages();
+/// One allocation from the C library for each request, which sanitizers can watch.
+std::unique_ptr<Upstream> make_host_malloc();
 
 }  // namespace repliq::detail

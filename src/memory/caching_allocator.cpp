@@ -1,0 +1,274 @@
+#include "memory/caching_allocator.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include <repliq/options.hpp>
+
+#include "core/fail.hpp"
+#include "core/units.hpp"
+
+namespace repliq::detail {
+
+CachingAllocator::CachingAllocator(AllocatorSetup setup)
+    : name_(std::move(setup.name)),
+      direct_(setup.direct),
+      reclaimers_(std::move(setup.reclaimers)),
+      backend_(std::move(setup.backend)),
+      device_(setup.device),
+      limits_(setup.limits),
+      heap_(std::move(setup.upstream)),
+      free_(heap_, backend_, device_) {}
+
+CachingAllocator::~CachingAllocator() {
+  try {
+    Lock lock(mutex_);
+    free_.forget_user_streams();
+    wait_for_pending(lock);
+  } catch (const std::exception&) {
+    // The GPU has faulted, so its blocks stay mapped.
+  }
+}
+
+Block CachingAllocator::allocate(std::size_t bytes) {
+  if (bytes == 0) return {};
+  Lock lock(mutex_);
+  // The library uses all of such a block, so even direct mode must round it up.
+  const bool round = direct_ && bytes < unlimited / 2;
+  return to_block(acquire(lock, round ? round_up(bytes, block_alignment) : bytes, std::nullopt));
+}
+
+Block CachingAllocator::allocate(std::size_t bytes, Stream stream) {
+  if (bytes == 0) return {};
+  Lock lock(mutex_);
+  return to_block(acquire(lock, bytes, stream));
+}
+
+Block CachingAllocator::to_block(Span* span) {
+  Block block;
+  block.allocator_ = shared_from_this();
+  block.span_ = span;
+  return block;
+}
+
+void* CachingAllocator::allocate_raw(std::size_t bytes, Stream stream) {
+  if (bytes == 0) return nullptr;
+  Lock lock(mutex_);
+  raw_blocks_.prepare();
+  Span* span = acquire(lock, bytes, stream);
+  raw_blocks_.insert(span);
+  return span->start;
+}
+
+void CachingAllocator::deallocate_raw(void* memory, Event hold) {
+  if (memory == nullptr) return;
+  std::vector<Event> holds;
+  if (hold) holds.push_back(std::move(hold));
+  const Lock lock(mutex_);
+  if (Span* span = raw_blocks_.extract(memory)) return release(span, std::move(holds));
+  if (heap_.contains(memory)) {
+    reject("cannot free {} on {}: a double free, or not an address that allocate returned", memory,
+           name_);
+  }
+  reject("cannot free {} on {}: a foreign pointer, or one whose memory has gone back to the system",
+         memory, name_);
+}
+
+Span* CachingAllocator::acquire(Lock& lock, std::size_t bytes, std::optional<Stream> stream) {
+  if (bytes > unlimited / 2) throw_out_of_memory(bytes);
+  StreamCache* cache = stream && on_gpu() ? &free_.enter(*stream) : nullptr;
+  Span* span = nullptr;
+  try {
+    const std::size_t rounded = round_up(bytes, block_alignment);
+    // Looking at every pending block on every request would be quadratic.
+    if (cache == nullptr && free_.pending_blocks() > 0 &&
+        ++requests_since_collection_ > free_.pending_blocks() / 8) {
+      collect_pending();
+    }
+    if (!direct_) {
+      if (cache != nullptr) span = heap_.take(cache->spans, rounded);
+      if (span == nullptr) span = heap_.take(heap_.idle(), rounded);
+    }
+    if (span != nullptr) {
+      ++stats_.hits;
+    } else {
+      span = acquire_slowly(lock, bytes, cache);
+    }
+  } catch (...) {
+    if (cache != nullptr) free_.leave(*cache);
+    throw;
+  }
+  span->home = cache;
+  stats_.live_bytes += span->bytes;
+  stats_.peak_live_bytes = std::max(stats_.peak_live_bytes, stats_.live_bytes);
+  return span;
+}
+
+Span* CachingAllocator::acquire_slowly(Lock& lock, std::size_t bytes, StreamCache* cache) {
+  if (cache != nullptr) backend_->refuse_capture({device_, cache->stream});
+  if (Span* span = find_or_grow(bytes, cache)) return span;
+  wait_for_pending(lock);
+  if (Span* span = find_or_grow(bytes, cache)) return span;
+  heap_.trim();
+  if (Span* span = find_or_grow(bytes, cache)) return span;
+
+  if (reclaimers_) {
+    lock.unlock();
+    reclaimers_->purge();
+    lock.lock();
+    wait_for_pending(lock);
+    heap_.trim();
+    if (Span* span = find_or_grow(bytes, cache)) return span;
+  }
+  settle();
+  heap_.trim();  // A failed growth may have mapped a part.
+  throw_out_of_memory(bytes);
+}
+
+Span* CachingAllocator::find_or_grow(std::size_t bytes, StreamCache* cache) {
+  collect_pending();
+  if (!direct_) {
+    const std::size_t rounded = round_up(bytes, block_alignment);
+    Span* span = cache != nullptr ? heap_.take(cache->spans, rounded) : nullptr;
+    if (span == nullptr) span = heap_.take(heap_.idle(), rounded);
+    if (span == nullptr && cache != nullptr) span = free_.take_over(*cache, rounded);
+    if (span == nullptr && cache == nullptr && free_.empty_idle_streams()) {
+      span = heap_.take(heap_.idle(), rounded);
+    }
+    if (span != nullptr) {
+      ++stats_.hits;
+      return span;
+    }
+  }
+  const std::size_t limit = limits_.reserved_bytes;
+  Span* span = heap_.grow(cache != nullptr ? cache->spans : heap_.idle(), bytes,
+                          limit - std::min(limit, heap_.mapped_bytes()));
+  if (span == nullptr) return nullptr;
+  ++stats_.misses;
+  stats_.peak_reserved_bytes = std::max(stats_.peak_reserved_bytes, heap_.mapped_bytes());
+  return span;
+}
+
+void CachingAllocator::release(Span* span, std::vector<Event>&& holds) noexcept {
+  stats_.live_bytes -= span->bytes;
+  StreamCache* cache = std::exchange(span->home, nullptr);
+  if (cache == nullptr) {
+    return holds.empty() ? make_idle(span) : free_.add_pending(span, std::move(holds));
+  }
+  if (holds.empty() && !direct_ && span->bytes <= limits_.largest_cached_block &&
+      cached_bytes() <= limits_.cached_bytes) {
+    heap_.give_back(span, cache->spans);
+  } else {
+    free_.add_pending(span, std::move(holds), free_.fence(*cache));
+  }
+  free_.leave(*cache);
+}
+
+void CachingAllocator::make_idle(Span* span) noexcept {
+  const bool too_large = direct_ || span->bytes > limits_.largest_cached_block;
+  span = heap_.give_back(span, heap_.idle());
+  try {
+    if (too_large) heap_.unmap_within(span);
+    if (cached_bytes() > limits_.cached_bytes) trim_to(limits_.cached_bytes);
+  } catch (const std::bad_alloc&) {
+    // It stays cached.
+  }
+}
+
+void CachingAllocator::collect_pending() {
+  requests_since_collection_ = 0;
+  if (free_.pending_blocks() == 0) return;
+  for (Span* span : free_.take_finished()) make_idle(span);
+  if (cached_bytes() > limits_.cached_bytes && free_.empty_idle_streams()) {
+    trim_to(limits_.cached_bytes);
+  }
+}
+
+void CachingAllocator::wait_for_pending(Lock& lock) {
+  free_.fence_all();
+  const std::vector<Event> holds = free_.pending_events();
+  lock.unlock();  // The work that we wait for may itself need memory, or free some.
+  try {
+    for (const Event& event : holds) wait(event);
+  } catch (...) {
+    lock.lock();
+    throw;
+  }
+  lock.lock();
+  collect_pending();
+}
+
+/// Makes idle all that can be without waiting.
+void CachingAllocator::settle() {
+  collect_pending();
+  free_.empty_idle_streams();
+}
+
+void CachingAllocator::trim_to(std::size_t cached) {
+  heap_.trim({.at_most = in_use_bytes() + std::min(cached, cached_bytes())});
+}
+
+void CachingAllocator::preallocate(std::size_t bytes) {
+  if (direct_ || bytes == 0) return;
+  Lock lock(mutex_);
+  const std::size_t peak = stats_.peak_live_bytes;
+  Span* span = acquire(lock, bytes, std::nullopt);
+  stats_.live_bytes -= span->bytes;
+  stats_.peak_live_bytes = std::max(peak, stats_.live_bytes);
+  heap_.open_to_all(span);
+  heap_.give_back(span, heap_.idle());
+  preallocated_bytes_ = bytes;
+}
+
+void CachingAllocator::trim(std::size_t keep) {
+  const Lock lock(mutex_);
+  settle();
+  trim_to(keep);
+}
+
+void CachingAllocator::reclaim() {
+  const Lock lock(mutex_);
+  settle();
+  heap_.trim({.at_least = preallocated_bytes_});
+}
+
+MemoryStats CachingAllocator::stats() {
+  const Lock lock(mutex_);
+  collect_pending();
+  MemoryStats stats = stats_;
+  stats.pending_bytes = free_.pending_bytes();
+  stats.cached_bytes = cached_bytes();
+  stats.reserved_bytes = heap_.mapped_bytes();
+  return stats;
+}
+
+void CachingAllocator::reset_peaks() {
+  const Lock lock(mutex_);
+  stats_.peak_live_bytes = stats_.live_bytes;
+  stats_.peak_reserved_bytes = heap_.mapped_bytes();
+}
+
+MemoryLimits CachingAllocator::limits() {
+  const Lock lock(mutex_);
+  return limits_;
+}
+
+void CachingAllocator::set_limits(const MemoryLimits& limits) {
+  const Lock lock(mutex_);
+  limits_ = limits;
+  settle();
+  trim_to(limits.cached_bytes);
+  heap_.trim({.at_most = limits.reserved_bytes});
+}
+
+void CachingAllocator::throw_out_of_memory(std::size_t bytes) const {
+  const bool limited = limits_.reserved_bytes != unlimited;
+  throw OutOfMemory(fmt::format(
+      "out of memory on {}: asked for {} with {} live, {} pending and {} cached, largest free "
+      "block {}{}",
+      name_, format_size(bytes), format_size(stats_.live_bytes), format_size(free_.pending_bytes()),
+      format_size(cached_bytes()), format_size(free_.largest_free_bytes()),
+      limited ? ", limit " + format_size(limits_.reserved_bytes) : ""));
+}
+
+}  // namespace repliq::detail

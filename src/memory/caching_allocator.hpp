@@ -1,0 +1,97 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <repliq/allocator.hpp>
+
+#include "memory/address_table.hpp"
+#include "memory/block.hpp"
+#include "memory/heap.hpp"
+#include "memory/reclaimers.hpp"
+#include "memory/stream_order.hpp"
+
+namespace repliq::detail {
+
+struct AllocatorSetup {
+  /// What memory this is, for errors.
+  std::string name;
+  std::unique_ptr<Upstream> upstream;
+  MemoryLimits limits{};
+  /// Whether each request goes to the upstream, and each free too.
+  bool direct = false;
+  /// Who else to take memory from before giving up.
+  std::shared_ptr<const Reclaimers> reclaimers{};
+  /// For a GPU's memory, whose streams it follows.
+  std::shared_ptr<Backend> backend{};
+  Device device{};
+};
+
+/// A thread-safe, stream-ordered caching allocator over any upstream. Make it with make_shared.
+class CachingAllocator final : public Reclaimable,
+                               public std::enable_shared_from_this<CachingAllocator> {
+ public:
+  explicit CachingAllocator(AllocatorSetup setup);
+  ~CachingAllocator() override;
+
+  bool on_gpu() const noexcept { return !device_.is_host(); }
+
+  /// Memory that is idle on every stream. Throws OutOfMemory, once nothing is left to reclaim.
+  Block allocate(std::size_t bytes);
+  /// Memory for work queued on `stream` from now on, to which it returns when dropped.
+  Block allocate(std::size_t bytes, Stream stream);
+  /// As the public Allocator. `hold` may be null.
+  void* allocate_raw(std::size_t bytes, Stream stream);
+  void deallocate_raw(void* memory, Event hold);
+
+  MemoryStats stats();
+  void reset_peaks();
+  MemoryLimits limits();
+  void set_limits(const MemoryLimits& limits);
+
+  void preallocate(std::size_t bytes);
+  void trim(std::size_t keep);
+  /// Trims all but what was preallocated.
+  void reclaim();
+  void purge() override { trim(0); }
+
+ private:
+  friend class Block;
+  using Lock = std::unique_lock<std::mutex>;
+
+  Block to_block(Span* span);
+  Span* acquire(Lock& lock, std::size_t bytes, std::optional<Stream> stream);
+  Span* acquire_slowly(Lock& lock, std::size_t bytes, StreamCache* cache);
+  Span* find_or_grow(std::size_t bytes, StreamCache* cache);
+  void release(Span* span, std::vector<Event>&& holds) noexcept;
+  void make_idle(Span* span) noexcept;
+  void collect_pending();
+  void wait_for_pending(Lock& lock);
+  void settle();
+  void trim_to(std::size_t cached);
+
+  std::size_t in_use_bytes() const noexcept { return stats_.live_bytes + free_.pending_bytes(); }
+  std::size_t cached_bytes() const noexcept { return heap_.mapped_bytes() - in_use_bytes(); }
+  [[noreturn]] void throw_out_of_memory(std::size_t bytes) const;
+
+  const std::string name_;
+  const bool direct_;
+  const std::shared_ptr<const Reclaimers> reclaimers_;
+  const std::shared_ptr<Backend> backend_;
+  const Device device_;
+
+  std::mutex mutex_;
+  MemoryLimits limits_;
+  MemoryStats stats_;
+  std::size_t preallocated_bytes_ = 0;
+  std::size_t requests_since_collection_ = 0;
+  AddressTable raw_blocks_;
+  Heap heap_;
+  StreamOrder free_;
+};
+
+}  // namespace repliq::detail

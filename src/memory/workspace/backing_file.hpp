@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+
+#include <repliq/workspace_config.hpp>
+
+#include "core/unique_handle.hpp"
+#include "device/host/pages.hpp"
+
+namespace repliq::detail {
+
+/// The mapped file of a workspace. It is grown if need be, and never cut or cleared.
+class BackingFile {
+ public:
+  explicit BackingFile(const WorkspaceConfig& config);
+
+  /// The part for one of the cycles that are alive at once.
+  std::span<std::byte> buffer(std::size_t index) const {
+    return range_.bytes().subspan(index * capacity_, capacity_);
+  }
+
+ private:
+  Descriptor file_;
+  std::size_t capacity_;
+  AddressRange range_;
+};
+
+}  // namespace repliq::detail
