@@ -6,6 +6,9 @@
 
 #include <fmt/core.h>
 #include <mpi.h>
+#include <rapidjson/writer.h>
+
+#include "core/text.hpp"
 
 namespace bench {
 namespace {
@@ -69,20 +72,44 @@ std::vector<Timing> race(int rounds, const std::function<void()>& prepare,
   return timings;
 }
 
+std::vector<double> nanoseconds_each(std::size_t operations,
+                                     const std::vector<Contender>& contenders) {
+  std::vector<double> times;
+  for (const Timing& timing : race(
+           15, [] {}, contenders)) {
+    times.push_back(1e6 * timing.median_ms / static_cast<double>(operations));
+  }
+  return times;
+}
+
 void report(const Result& result) {
   if (rank() != 0) return;
   if (check_only()) return fmt::print("{}: checked\n", result.name);
   const double ratio =
       result.more_is_better ? result.ours / result.baseline : result.baseline / result.ours;
-  fmt::print("{:<30} {:>9.4g} {:>9.4g} {:<6} {:>6.3g}  {}{}{}\n", result.name, result.ours,
+  fmt::print("{:<30} {:>9.5g} {:>9.5g} {:<6} {:>6.3g}  {}{}{}\n", result.name, result.ours,
              result.baseline, result.unit, ratio, result.baseline_name,
              result.note.empty() ? "" : "; ", result.note);
   if (const char* path = variable("BENCH_JSON_LINES")) {
-    // fmt's escapes agree with JSON's for the text that a case's name can hold.
-    std::ofstream(path, std::ios::app) << fmt::format(
-        R"({{"case": {:?}, "ours": {}, "baseline": {}, "baseline_name": {:?}, "unit": {:?}, "ratio": {}}})"
-        "\n",
-        result.name, result.ours, result.baseline, result.baseline_name, result.unit, ratio);
+    rapidjson::StringBuffer line;
+    rapidjson::Writer json(line);
+    const auto text = [&](const char* key, const std::string& value) {
+      json.Key(key);
+      json.String(repliq::detail::as_utf8(value).c_str());
+    };
+    const auto number = [&](const char* key, double value) {
+      json.Key(key);
+      json.Double(value);
+    };
+    json.StartObject();
+    text("case", result.name);
+    number("ours", result.ours);
+    number("baseline", result.baseline);
+    text("baseline_name", result.baseline_name);
+    text("unit", result.unit);
+    number("ratio", ratio);
+    json.EndObject();
+    std::ofstream(path, std::ios::app) << line.GetString() << '\n';
   }
 }
 

@@ -33,6 +33,10 @@ struct Timing {
 std::vector<Timing> race(int rounds, const std::function<void()>& prepare,
                          const std::vector<Contender>& contenders);
 
+/// The same for contenders that each do `operations` things: the median time of one.
+std::vector<double> nanoseconds_each(std::size_t operations,
+                                     const std::vector<Contender>& contenders);
+
 struct Result {
   std::string name;
   double ours;

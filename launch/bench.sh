@@ -1,14 +1,15 @@
 #!/usr/bin/env bash
-# Usage: bench.sh GROUP [--json FILE]
+# Usage: bench.sh GROUP [--json FILE] [--traces FOLDER]
 #
 # Runs one group of benchmarks, and prints a table. A ratio above 1 is in repliq's favour.
-# Groups: broadcast (with its GPU cases where there is a GPU), gpu (those alone).
+# Groups: broadcast, memory (each with its GPU cases where there is a GPU), gpu (those alone).
+# --traces makes a case of memory from each .csv file in FOLDER.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 bin=$root/build/bin
 
 usage() {
-  sed -n '2,5s/^# \?//p' "$0" >&2
+  sed -n '2,6s/^# \?//p' "$0" >&2
   exit 2
 }
 
@@ -17,7 +18,7 @@ on_ranks() {
   YIELD_WHEN_IDLE=$(($1 > $(nproc))) "$root/launch/local-mpirun.sh" -np "$@"
 }
 
-group_gpu() {
+gpu_broadcast() {
   local gpus
   gpus=$("$root/launch/gpus.sh")
   if [[ $gpus -eq 0 || ! -x $bin/bench_gpu_broadcast ]]; then
@@ -38,19 +39,49 @@ group_broadcast() {
   on_ranks 2 "$bin/bench_broadcast" small
   LINK_RATE=1gbit "$root/launch/virtual-hosts.sh" 2 2 "$bin/bench_broadcast" hosts || [[ $? -eq 77 ]]
   on_ranks 4 "$bin/bench_broadcast" memory
-  group_gpu
+  gpu_broadcast
+}
+
+gpu_memory() {
+  if [[ $("$root/launch/gpus.sh") -gt 0 && -x $bin/bench_gpu_memory ]]; then
+    on_ranks 1 "$bin/bench_gpu_memory" allocate
+  else
+    echo "skipped: alloc.gpu needs a GPU, and a build with CUDA"
+  fi
+}
+
+group_memory() {
+  local case
+  for case in small mixed scaling bump; do on_ranks 1 "$bin/bench_memory" "$case"; done
+  if [[ -n $traces ]]; then
+    on_ranks 1 "$bin/bench_traces" replay "$traces"
+  else
+    echo "skipped: the trace cases need --traces FOLDER"
+  fi
+  gpu_memory
+}
+
+group_gpu() {
+  gpu_broadcast
+  gpu_memory
 }
 
 group=${1:-}
 json=
+traces=
 declare -F "group_$group" >/dev/null || usage
 shift
 while [[ $# -gt 0 ]]; do
-  [[ $1 == --json && $# -ge 2 ]] || usage
-  json=$2
+  [[ $# -ge 2 ]] || usage
+  case $1 in
+    --json) json=$2 ;;
+    --traces) traces=$2 ;;
+    *) usage ;;
+  esac
   shift 2
 done
 [[ -z $json ]] || : >>"$json" # Fails now, and not after the measurements.
+[[ -z $traces ]] || ls -- "$traces/" >/dev/null
 [[ -n ${ALREADY_BUILT:-} ]] || "$root/launch/setup.sh"
 
 BENCH_JSON_LINES=$(mktemp)

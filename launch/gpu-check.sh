@@ -47,6 +47,7 @@ for_nccl='Broadcasts.Come*:Broadcasts.Move*:Broadcasts.Take*:Packing.*:Stores.Fo
 for_nccl+=':Checkpoints.Load*:OutOfMemory*:Deadlines.AnAbsent*'
 
 suite 40 1 cuda:0,0 "peer copy" '*' gpu_tests
+suite 30 1 cuda:0,0 "peer copy" '*' memory_tests
 suite 40 1 cuda:0,0 "peer copy" '-Huge.*' job_tests
 suite 80 2 cuda:0 NCCL "$for_nccl" job_tests "${as_separate_hosts[@]}"
 suite 50 3 cuda:0,0 "NCCL+peer copy" 'Broadcasts.Come*:Broadcasts.Take*:Stores.Follow*' job_tests \

@@ -7,7 +7,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 launch/packages.sh g++ cmake ninja-build openmpi-bin libopenmpi-dev libspdlog-dev libfmt-dev \
-  libhwy-dev rapidjson-dev libcli11-dev libgtest-dev libgmock-dev
+  libhwy-dev rapidjson-dev libcli11-dev libgtest-dev libgmock-dev libmimalloc-dev
 
 if [[ -n ${CI:-} ]]; then
   cmake --preset release -DREPLIQ_WERROR=ON >&2

@@ -1,11 +1,13 @@
 find_package(GTest REQUIRED)
 # The tests spend their time in the library, so this saves on compiling and costs nothing.
 add_compile_options(-O0)
+# GoogleTest's macros end in an else of their own.
+add_compile_options(-Wno-dangling-else)
 include_directories(.)
 set(launch ${PROJECT_SOURCE_DIR}/launch)
 
 add_executable(unit_tests unit/allocator_test.cpp unit/array_test.cpp unit/catalog_test.cpp
-  unit/host_kernels_test.cpp unit/settings_test.cpp unit/topology_test.cpp)
+  unit/elements_test.cpp unit/host_kernels_test.cpp unit/settings_test.cpp unit/topology_test.cpp)
 target_link_libraries(unit_tests PRIVATE repliq_objects hwy::hwy GTest::gmock GTest::gtest_main)
 add_test(NAME unit COMMAND unit_tests)
 set_tests_properties(unit PROPERTIES TIMEOUT 120)
@@ -14,8 +16,14 @@ add_library(job_support STATIC support/job.cpp)
 target_link_libraries(job_support PUBLIC repliq GTest::gmock GTest::gtest)
 
 add_executable(job_tests job/broadcast_test.cpp job/checkpoint_test.cpp job/context_test.cpp
-  job/device_local_test.cpp job/errors_test.cpp job/huge_test.cpp job/store_test.cpp)
+  job/device_local_test.cpp job/errors_test.cpp job/huge_test.cpp job/store_test.cpp
+  job/warm_loop_test.cpp)
 target_link_libraries(job_tests PRIVATE job_support)
+
+add_executable(memory_tests memory/allocator_test.cpp memory/arrays_test.cpp memory/roles_test.cpp
+  memory/sub_tensors_test.cpp memory/threads_test.cpp memory/workspace_policies_test.cpp
+  memory/workspace_scopes_test.cpp)
+target_link_libraries(memory_tests PRIVATE job_support)
 
 add_executable(exits programs/exits.cpp)
 target_link_libraries(exits PRIVATE repliq)
@@ -57,6 +65,7 @@ function(add_skipped_test name reason)
 endfunction()
 
 set(no_sharing REPLIQ_SHARED_MEMORY=off)
+set(plain_use Broadcasts.*:Stores.*:Checkpoints.*)
 add_job_test(host.1rank RANKS 1 DEVICES host:3 USES none)
 foreach(ranks 2 3 4)
   add_job_test(host.${ranks}ranks RANKS ${ranks} DEVICES host:2 USES "shared memory")
@@ -64,11 +73,14 @@ endforeach()
 add_job_test(host.unshared RANKS 4 DEVICES host USES MPI ENVIRONMENT ${no_sharing})
 add_job_test(host.2hosts HOSTS 2 RANKS 2 DEVICES host:2 USES "MPI+shared memory")
 add_job_test(host.3hosts HOSTS 3 RANKS 1 DEVICES host USES MPI)
+add_job_test(host.memory PROGRAM memory_tests RANKS 1 DEVICES host:2)
+add_job_test(host.direct RANKS 2 DEVICES host FILTER ${plain_use}
+             ENVIRONMENT ${no_sharing} REPLIQ_ALLOCATOR=direct)
 add_job_test(host.huge RANKS 2 DEVICES host FILTER Huge.*)
 add_job_test(host.huge.unshared RANKS 2 DEVICES host FILTER Huge.* ENVIRONMENT ${no_sharing})
 
 if(REPLIQ_HAS_CUDA)
-  add_executable(gpu_tests gpu/ordering_test.cpp)
+  add_executable(gpu_tests gpu/ordering_test.cpp gpu/reuse_test.cpp)
   target_link_libraries(gpu_tests PRIVATE job_support CUDA::cudart)
 endif()
 
@@ -91,13 +103,33 @@ if(REPLIQ_HAS_NCCL)
                ENVIRONMENT SIM_GPUS=2 REPLIQ_NCCL=off)
   add_job_test(sim.huge RANKS 2 DEVICES cuda FILTER Huge.* ENVIRONMENT SIM_GPUS=2)
   add_job_test(sim.streams.1rank PROGRAM gpu_tests RANKS 1 DEVICES cuda)
-  add_job_test(sim.streams.2ranks PROGRAM gpu_tests RANKS 2 DEVICES cuda)
-  add_job_test(sim.streams.staged PROGRAM gpu_tests RANKS 2 DEVICES cuda:0,0)
+  add_job_test(sim.streams.old_gpus PROGRAM gpu_tests RANKS 1 DEVICES cuda ENVIRONMENT ${old_gpus})
+  add_job_test(sim.streams.2ranks PROGRAM gpu_tests RANKS 2 DEVICES cuda FILTER -Reuse.*)
+  add_job_test(sim.streams.staged PROGRAM gpu_tests RANKS 2 DEVICES cuda:0,0 FILTER -Reuse.*)
+  add_job_test(sim.memory PROGRAM memory_tests RANKS 1 DEVICES cuda:1,2)
+  add_job_test(sim.memory.old_gpus PROGRAM memory_tests RANKS 1 DEVICES cuda:0,1
+               ENVIRONMENT ${old_gpus})
+  add_job_test(sim.direct RANKS 2 DEVICES cuda FILTER ${plain_use}
+               ENVIRONMENT REPLIQ_ALLOCATOR=direct)
   add_job_test(sim.faults PROGRAM sim_tests RANKS 2 DEVICES cuda FILTER SimulatedFaults.*)
   add_job_test(sim.itself PROGRAM sim_tests RANKS 1 DEVICES cuda FILTER Simulator.*)
 else()
   add_skipped_test(sim "the simulator needs the headers of the CUDA Toolkit and NCCL")
 endif()
+
+# What launch/sanitize.sh builds and runs.
+add_custom_target(suites)
+add_dependencies(suites unit_tests job_tests memory_tests)
+set(threaded host.1rank host.2ranks host.memory)
+set(others unit host.4ranks host.unshared host.direct)
+if(REPLIQ_HAS_NCCL)
+  add_dependencies(suites gpu_tests sim_tests)
+  list(APPEND threaded sim.1gpu sim.streams.1rank sim.memory)
+  list(APPEND others sim.2ranks sim.shared_gpus sim.streams.old_gpus sim.memory.old_gpus sim.direct
+       sim.faults sim.itself)
+endif()
+set_tests_properties(${threaded} PROPERTIES LABELS "asan;tsan")
+set_tests_properties(${others} PROPERTIES LABELS asan)
 
 # Examples and benchmarks check their own results.
 function(add_program_test name ranks program)
@@ -115,7 +147,14 @@ set_tests_properties(example.broadcast PROPERTIES PASS_REGULAR_EXPRESSION "rank 
 foreach(case gpt2 small memory)
   add_program_test(bench.${case} 2 bench_broadcast ${case})
 endforeach()
+add_program_test(example.workspaces 1 example_03_workspaces)
+set_tests_properties(example.workspaces PROPERTIES PASS_REGULAR_EXPRESSION
+  "pass 1: [1-9].*pass 2: 0 allocations.pass 3: 0 allocations.pass 4: 0 allocations")
+foreach(case small mixed scaling bump)
+  add_program_test(bench.alloc.${case} 1 bench_memory ${case})
+endforeach()
 if(REPLIQ_HAS_NCCL)
+  add_program_test(sim.bench.allocate 1 bench_gpu_memory allocate)
   add_program_test(sim.bench.load 1 bench_gpu_broadcast load)
   add_program_test(sim.bench.broadcast 2 bench_gpu_broadcast broadcast)
 endif()

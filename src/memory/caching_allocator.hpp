@@ -9,6 +9,7 @@
 
 #include <repliq/allocator.hpp>
 
+#include "core/spin_lock.hpp"
 #include "memory/address_table.hpp"
 #include "memory/block.hpp"
 #include "memory/heap.hpp"
@@ -61,7 +62,7 @@ class CachingAllocator final : public Reclaimable,
 
  private:
   friend class Block;
-  using Lock = std::unique_lock<std::mutex>;
+  using Lock = std::unique_lock<SpinLock>;
 
   Block to_block(Span* span);
   Span* acquire(Lock& lock, std::size_t bytes, std::optional<Stream> stream);
@@ -84,7 +85,7 @@ class CachingAllocator final : public Reclaimable,
   const std::shared_ptr<Backend> backend_;
   const Device device_;
 
-  std::mutex mutex_;
+  SpinLock mutex_;
   MemoryLimits limits_;
   MemoryStats stats_;
   std::size_t preallocated_bytes_ = 0;

@@ -21,31 +21,27 @@ class FreeIndex {
 
   std::size_t bytes() const noexcept { return bytes_; }
 
+  // Sizes are random to a branch predictor, so these two have no branches.
   void insert(Span* span) noexcept {
     const std::size_t bin = bin_of(span->bytes);
     span->listed_in = this;
     bytes_ += span->bytes;
-    span->previous = nullptr;
+    span->link = &heads_[bin];
     span->next = heads_[bin];
-    if (span->next != nullptr) span->next->previous = span;
+    or_dummy(span->next)->link = &span->next;
     heads_[bin] = span;
     used_bins_[bin / row_bins] |= bit(bin % row_bins);
     used_rows_ |= bit(bin / row_bins);
   }
-
   void remove(Span* span) noexcept {
+    const std::size_t bin = bin_of(span->bytes);
+    const std::size_t row = bin / row_bins;
     span->listed_in = nullptr;
     bytes_ -= span->bytes;
-    if (span->next != nullptr) span->next->previous = span->previous;
-    if (span->previous != nullptr) {
-      span->previous->next = span->next;
-      return;
-    }
-    const std::size_t bin = bin_of(span->bytes);
-    heads_[bin] = span->next;
-    if (span->next == nullptr && (used_bins_[bin / row_bins] &= ~bit(bin % row_bins)) == 0) {
-      used_rows_ &= ~bit(bin / row_bins);
-    }
+    *span->link = span->next;
+    or_dummy(span->next)->link = span->link;
+    used_bins_[row] &= ~bit(bin % row_bins, heads_[bin] == nullptr);
+    used_rows_ &= ~bit(row, used_bins_[row] == 0);
   }
 
   /// The smallest span of at least `bytes`, or null.
@@ -74,6 +70,8 @@ class FreeIndex {
   }
 
  private:
+  Span* or_dummy(Span* span) noexcept { return std::array{span, &dummy_}[span == nullptr]; }
+
   Span* first_above(std::size_t bin) const noexcept {
     std::size_t row = bin / row_bins;
     std::uint64_t larger = used_bins_[row] & above(bin % row_bins);
@@ -89,7 +87,9 @@ class FreeIndex {
   static constexpr std::size_t row_bins = 64;
   static constexpr std::size_t rows = 52;
 
-  static constexpr std::uint64_t bit(std::size_t index) { return std::uint64_t{1} << index; }
+  static constexpr std::uint64_t bit(std::size_t index, bool set = true) {
+    return std::uint64_t{set} << index;
+  }
   static constexpr std::uint64_t above(std::size_t index) { return ~std::uint64_t{1} << index; }
   static constexpr std::size_t bin_of(std::size_t bytes) {
     const std::size_t units = bytes / block_alignment;
@@ -97,6 +97,7 @@ class FreeIndex {
     return shift * row_bins + (units >> shift);
   }
 
+  Span dummy_;
   std::size_t bytes_ = 0;
   std::uint64_t used_rows_ = 0;
   std::array<std::uint64_t, rows> used_bins_{};

@@ -20,8 +20,9 @@ struct Span {
   Span* below = nullptr;
   Span* above = nullptr;
   /// Its place in a FreeIndex, in an AddressTable, or among the spare records.
-  Span* previous = nullptr;
   Span* next = nullptr;
+  /// In a FreeIndex, the pointer to it.
+  Span** link = nullptr;
   std::byte* segment = nullptr;
   /// Null while it is live or pending.
   FreeIndex* listed_in = nullptr;

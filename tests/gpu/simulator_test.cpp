@@ -30,6 +30,48 @@ TEST_F(Simulator, CatchesRepliqWithoutItsEventWaits) {
               Contains("race: a peer copy is not ordered after a copy"));
 }
 
+TEST_F(Simulator, SeesNoCudaCallWhenAStreamReusesItsOwnMemory) {
+  const Allocator allocator = context.memory().allocator(context.device(0));
+  const UserStream own(context, context.device(0));
+  for (cudaStream_t stream : {own.get(), cudaStream_t{}, cudaStreamPerThread}) {
+    const Array weights = context.memory().allocate(DType::u8, {size}, context.device(0), stream);
+    allocator.deallocate(allocator.allocate(4 * size, stream));
+    const std::uint64_t before = sim::calls();
+    for (std::int64_t bytes = 1; bytes < size; bytes *= 3) {
+      const Array array = context.memory().allocate(DType::u8, {bytes}, context.device(0), stream);
+      allocator.deallocate(allocator.allocate(bytes, stream));
+    }
+    EXPECT_EQ(sim::calls(), before);
+  }
+}
+
+TEST_F(Simulator, CatchesReuseOnAnotherStreamWithoutItsEventWait) {
+  const auto reuse = [&] {
+    UserStream first(context, context.device(0));
+    UserStream second(context, context.device(0));
+    for (UserStream* stream : {&first, &second}) {
+      stream->stall();
+      stream->fill(
+          context.memory().allocate(DType::u8, {2 * mebibyte}, context.device(0), stream->get()),
+          1);
+    }
+    first.finish();
+  };
+  EXPECT_THAT(violations_of(reuse), IsEmpty());
+  sim::ignore("cudaStreamWaitEvent");
+  EXPECT_THAT(violations_of(reuse), Contains("race: a memset is not ordered after a memset"));
+}
+
+TEST_F(Simulator, SeesNoReuseAfterAnEventCouldNotBeRecorded) {
+  const Allocator allocator = context.memory().allocator(context.device(0));
+  const UserStream stream(context, context.device(0));
+  void* block = allocator.allocate(2 * mebibyte, stream.get());
+  sim::fail("cudaEventRecord", cudaErrorInvalidResourceHandle);
+  allocator.deallocate(block);
+  EXPECT_NE(context.memory().allocate(DType::u8, {2 * mebibyte}, context.device(0)).data(), block);
+  EXPECT_EQ(allocator.stats().pending_bytes, 2 * mebibyte);
+}
+
 TEST_F(Simulator, FindsARaceEvenAfterTheWorkHasRun) {
   UserStream first(context, context.device(0));
   UserStream second(context, context.device(0));

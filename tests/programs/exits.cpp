@@ -12,6 +12,8 @@ namespace {
 
 // Destroyed after main, when the CUDA runtime may be gone.
 std::optional<repliq::Array> static_array;
+std::optional<repliq::Allocator> static_allocator;
+std::optional<repliq::Workspace> static_workspace;
 
 void run(const std::string& way) {
   repliq::Context context;
@@ -19,7 +21,13 @@ void run(const std::string& way) {
   const std::vector<float> values(1 << 20, 1);
   const auto publish = [&] { store.broadcast({{"w", repliq::Array::borrow(values)}}, 0); };
   publish();
-  if (way == "static") static_array = store.get("w", context.device(0), repliq::Stream{});
+  if (way == "static") {
+    static_array = store.get("w", context.device(0), repliq::Stream{});
+    static_allocator = context.memory().allocator(context.device(0));
+    static_allocator->deallocate(static_allocator->allocate(1));
+    static_workspace = context.workspaces().get("w");
+    static_workspace->open().allocate(1);
+  }
   if (context.rank() == 1) {
     if (way == "freeze") static_cast<void>(std::raise(SIGSTOP));
     if (way == "kill") static_cast<void>(std::raise(SIGKILL));

@@ -122,3 +122,25 @@ cudaError_t cudaMemsetAsync(void* target, int value, std::size_t bytes, cudaStre
     });
   });
 }
+
+// A pool that keeps nothing, so that a benchmark's baseline can be checked.
+
+cudaError_t cudaDeviceGetDefaultMemPool(cudaMemPool_t* pool, int gpu) {
+  return runtime_call(__func__, [&](Machine& machine) {
+    machine.check_gpu(gpu);
+    *pool = nullptr;
+  });
+}
+
+cudaError_t cudaMemPoolSetAttribute(cudaMemPool_t /*pool*/, cudaMemPoolAttr /*which*/,
+                                    void* /*value*/) {
+  return runtime_call(__func__, [](Machine&) {});
+}
+
+cudaError_t cudaMallocAsync(void** pointer, std::size_t bytes, cudaStream_t /*stream*/) {
+  return allocate(__func__, pointer, bytes, Region::Kind::device);
+}
+
+cudaError_t cudaFreeAsync(void* pointer, cudaStream_t /*stream*/) {
+  return release(__func__, pointer, Region::Kind::device);
+}

@@ -73,32 +73,73 @@ TEST(Allocator, RefusesMoreThanTheMachineHas) {
   EXPECT_EQ(allocator->stats().reserved_bytes, 0);
 }
 
-TEST(Allocator, NeverOverlapsBlocksAndItsCountersAddUp) {
-  const auto allocator = host_allocator();
-  std::mt19937 random(7);
+/// Segments that cannot grow, as from cudaMalloc.
+class Segments final : public detail::Upstream {
+  std::span<std::byte> reserve() override { return {}; }
+  std::size_t granularity() const override { return 2 * mebibyte; }
+  std::byte* map(std::byte* at, std::size_t bytes) override { return inner_->map(at, bytes); }
+  void unmap(std::byte* at, std::size_t bytes) noexcept override { inner_->unmap(at, bytes); }
+
+  std::unique_ptr<Upstream> inner_ = detail::make_host_malloc();
+};
+
+/// Runs random requests against a plain map of the blocks that must not be handed out.
+void compare_with_model(AllocatorSetup setup, unsigned seed) {
+  const auto allocator = std::make_shared<CachingAllocator>(std::move(setup));
+  std::mt19937 random(seed);
   std::map<std::byte*, Block> live;
-  std::size_t live_bytes = 0;
-  for (int step = 0; step < 20'000; ++step) {
+  std::map<std::byte*, std::size_t> taken;
+  std::vector<std::byte*> held;
+  auto event = std::make_shared<ManualEvent>();
+  MemoryStats model;
+  for (int step = 0; step < 5000; ++step) {
     if (live.size() > random() % 200) {
-      const auto victim = std::next(live.begin(), static_cast<int>(random() % live.size()));
-      live_bytes -= victim->second.size();
-      live.erase(victim);
+      auto victim = live.extract(std::next(live.begin(), static_cast<int>(random() % live.size())));
+      model.live_bytes -= victim.mapped().size();
+      if (random() % 8 == 0) {
+        victim.mapped().hold_until(event);
+        model.pending_bytes += victim.mapped().size();
+        held.push_back(victim.key());
+      } else {
+        taken.erase(victim.key());
+      }
     } else {
-      Block block = allocator->allocate(1 + random() % (std::size_t{1} << (random() % 23)));
+      Block block = allocator->allocate(1 + random() % (std::size_t{1} << (random() % 27)));
       block.bytes().front() = block.bytes().back() = std::byte{1};
-      const auto above = live.lower_bound(block.data());
-      ASSERT_TRUE(above == live.end() || block.data() + block.size() <= above->first);
-      ASSERT_TRUE(above == live.begin() ||
-                  std::prev(above)->first + std::prev(above)->second.size() <= block.data());
-      live_bytes += block.size();
+      const auto above = taken.lower_bound(block.data());
+      ASSERT_TRUE(above == taken.end() || block.data() + block.size() <= above->first);
+      ASSERT_TRUE(above == taken.begin() ||
+                  std::prev(above)->first + std::prev(above)->second <= block.data());
+      model.peak_live_bytes = std::max(model.peak_live_bytes, model.live_bytes += block.size());
+      ++model.hits;
+      taken.emplace(block.data(), block.size());
       live.emplace(block.data(), std::move(block));
     }
-    if (step % 500 == 0) allocator->purge();
-    ASSERT_EQ(allocator->stats().live_bytes, live_bytes);
+    if (random() % 100 == 0) {
+      std::exchange(event, std::make_shared<ManualEvent>())->happened = true;
+      for (std::byte* address : std::exchange(held, {})) taken.erase(address);
+      model.pending_bytes = 0;
+    }
+    if (random() % 300 == 0) allocator->trim(random() % (64 * mebibyte));
+    const MemoryStats stats = allocator->stats();
+    ASSERT_EQ(std::tuple(stats.live_bytes, stats.pending_bytes, stats.peak_live_bytes,
+                         stats.hits + stats.misses),
+              std::tie(model.live_bytes, model.pending_bytes, model.peak_live_bytes, model.hits));
+    ASSERT_GE(stats.reserved_bytes, stats.live_bytes + stats.pending_bytes);
   }
   live.clear();
+  event->happened = true;
   allocator->purge();
   EXPECT_EQ(allocator->stats().reserved_bytes, 0);
+}
+
+TEST(Allocator, NeverOverlapsBlocksAndItsCountersAddUp) {
+  const MemoryLimits tight{.cached_bytes = 16 * mebibyte, .largest_cached_block = 8 * mebibyte};
+  compare_with_model({"growable", detail::make_host_pages()}, 1);
+  compare_with_model({"growable", detail::make_host_pages(), tight}, 2);
+  compare_with_model({"segments", std::make_unique<Segments>()}, 3);
+  compare_with_model({"segments", std::make_unique<Segments>(), tight}, 4);
+  compare_with_model({"direct", detail::make_host_malloc(), {}, true}, 5);
 }
 
 TEST(SharedArena, ReusesABlockOnlyWhenEveryBorrowerHasLetGo) {

@@ -57,12 +57,38 @@ TEST(Settings, CodeOutranksVariablesWhichOutrankDefaults) {
   EXPECT_EQ(resolve({.bucket_bytes = 4096}).bucket_bytes, 4096);
 }
 
+TEST(Settings, EachMemoryVariableReachesItsSetting) {
+  const std::array<Variable, 10> variables{{{"REPLIQ_ALLOCATOR", "cache_host"},
+                                            {"REPLIQ_CACHE_LIMIT", "512MiB"},
+                                            {"REPLIQ_HOST_CACHE_LIMIT", "2"},
+                                            {"REPLIQ_LARGEST_CACHED_BLOCK", "3"},
+                                            {"REPLIQ_PREALLOCATE", "4"},
+                                            {"REPLIQ_SUB_TENSOR_CACHE", "5"},
+                                            {"REPLIQ_RECLAIM_EVERY", "6"},
+                                            {"REPLIQ_RECLAIM_WINDOW", "7ms"},
+                                            {"REPLIQ_RECLAIM_PERIOD", "8s"},
+                                            {"REPLIQ_WORKSPACE_DEBUG", "Bypass"}}};
+  const detail::Settings settings = resolve({});
+  EXPECT_EQ(settings.allocator, AllocatorMode::cache_host);
+  EXPECT_THAT(
+      (std::array{settings.cache_limit, settings.host_cache_limit, settings.largest_cached_block,
+                  settings.preallocate, settings.sub_tensor_cache}),
+      ElementsAre(512 * mebibyte, 2, 3, 4, 5));
+  EXPECT_EQ(settings.reclaim, (ReclaimPolicy{6, 7ms, 8s}));
+  EXPECT_EQ(settings.workspace_debug, WorkspaceDebug::bypass);
+}
+
 TEST(Settings, BadVariablesAreNamed) {
   for (const auto& [name, value] :
        std::map<std::string, const char*>{{"REPLIQ_TIMEOUT", "0"},
                                           {"REPLIQ_CHUNK_BYTES", "2GiB"},
                                           {"REPLIQ_THREADS", "many"},
                                           {"REPLIQ_SHARED_MEMORY", "2"},
+                                          {"REPLIQ_ALLOCATOR", "pool"},
+                                          {"REPLIQ_CACHE_LIMIT", "half"},
+                                          {"REPLIQ_RECLAIM_EVERY", "-1"},
+                                          {"REPLIQ_RECLAIM_PERIOD", "often"},
+                                          {"REPLIQ_WORKSPACE_DEBUG", "on"},
                                           {"REPLIQ_LOG", "loud"}}) {
     const Variable variable(name.c_str(), value);
     EXPECT_THAT(message_of([] { resolve({}); }), ::testing::StartsWith(name + ": "));
