@@ -7,16 +7,19 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 launch/setup.sh repliq
 
-# Open MPI is not instrumented. Its plug-ins stay loaded, so that their leaks can be told from ours.
-export OMPI_MCA_mca_base_component_disable_dlopen=0
 export ASAN_OPTIONS=allocator_may_return_null=1
-export LSAN_OPTIONS=suppressions=$PWD/tests/support/leaks.supp:print_suppressions=0
+export LSAN_OPTIONS="suppressions='$PWD/tests/support/leaks.supp':print_suppressions=0"
 export UBSAN_OPTIONS=print_stacktrace=1
-export TSAN_OPTIONS=suppressions=$PWD/tests/support/races.supp:allocator_may_return_null=1
+export TSAN_OPTIONS="suppressions='$PWD/tests/support/races.supp':allocator_may_return_null=1"
+
+# GCC 12's sanitizers cannot place their shadow memory among a newer kernel's random addresses.
+fixed_addresses=(setarch --addr-no-randomize)
+"${fixed_addresses[@]}" true 2>/dev/null || fixed_addresses=()
 
 [[ $# -gt 0 ]] || set -- asan tsan
 for preset in "$@"; do
   cmake --preset "$preset" >&2
   cmake --build "build-$preset" --parallel "$(nproc)" --target suites >&2
-  ctest --test-dir "build-$preset" --label-regex "$preset" --no-tests=error --output-on-failure --parallel 2
+  "${fixed_addresses[@]}" ctest --test-dir "build-$preset" --label-regex "$preset" \
+    --no-tests=error --output-on-failure --parallel 2
 done

@@ -20,6 +20,7 @@ add_executable(job_tests job/broadcast_test.cpp job/checkpoint_test.cpp job/cont
   job/warm_loop_test.cpp)
 target_link_libraries(job_tests PRIVATE job_support)
 
+# These count an allocator's bytes, so on GPUs they run without NCCL's trial at start-up.
 add_executable(memory_tests memory/allocator_test.cpp memory/arrays_test.cpp memory/roles_test.cpp
   memory/sub_tensors_test.cpp memory/threads_test.cpp memory/workspace_policies_test.cpp
   memory/workspace_scopes_test.cpp)
@@ -106,9 +107,10 @@ if(REPLIQ_HAS_NCCL)
   add_job_test(sim.streams.old_gpus PROGRAM gpu_tests RANKS 1 DEVICES cuda ENVIRONMENT ${old_gpus})
   add_job_test(sim.streams.2ranks PROGRAM gpu_tests RANKS 2 DEVICES cuda FILTER -Reuse.*)
   add_job_test(sim.streams.staged PROGRAM gpu_tests RANKS 2 DEVICES cuda:0,0 FILTER -Reuse.*)
-  add_job_test(sim.memory PROGRAM memory_tests RANKS 1 DEVICES cuda:1,2)
+  add_job_test(sim.memory PROGRAM memory_tests RANKS 1 DEVICES cuda:1,2
+               ENVIRONMENT REPLIQ_NCCL=off)
   add_job_test(sim.memory.old_gpus PROGRAM memory_tests RANKS 1 DEVICES cuda:0,1
-               ENVIRONMENT ${old_gpus})
+               ENVIRONMENT REPLIQ_NCCL=off ${old_gpus})
   add_job_test(sim.direct RANKS 2 DEVICES cuda FILTER ${plain_use}
                ENVIRONMENT REPLIQ_ALLOCATOR=direct)
   add_job_test(sim.faults PROGRAM sim_tests RANKS 2 DEVICES cuda FILTER SimulatedFaults.*)

@@ -77,9 +77,21 @@ class FailurePrinter : public ::testing::EmptyTestEventListener {
 
 }  // namespace repliq::test
 
+// These exist under AddressSanitizer. Open MPI leaks as it starts and as it ends.
+// NOLINTBEGIN(bugprone-reserved-identifier)
+extern "C" [[gnu::weak]] void __lsan_disable();
+extern "C" [[gnu::weak]] void __lsan_enable();
+extern "C" [[gnu::weak]] void __lsan_do_leak_check();
+// NOLINTEND(bugprone-reserved-identifier)
+
 int main(int argc, char** argv) {
+  const auto if_present = [](void (*function)()) {
+    if (function != nullptr) function();
+  };
   int provided = 0;
+  if_present(__lsan_disable);
   MPI_Init_thread(&argc, &argv, MPI_THREAD_MULTIPLE, &provided);
+  if_present(__lsan_enable);
   ::testing::InitGoogleMock(&argc, argv);
   if (repliq::test::world_rank() != 0) {
     auto& listeners = ::testing::UnitTest::GetInstance()->listeners();
@@ -87,6 +99,7 @@ int main(int argc, char** argv) {
     listeners.Append(new repliq::test::FailurePrinter);
   }
   const int status = RUN_ALL_TESTS();
+  if_present(__lsan_do_leak_check);
   MPI_Finalize();
   return ::testing::UnitTest::GetInstance()->test_to_run_count() == 0 ? 1 : status;
 }

@@ -1,4 +1,5 @@
 #include <cstring>
+#include <numeric>
 
 #include "core/digest.hpp"
 #include "core/units.hpp"
@@ -41,9 +42,9 @@ std::uint64_t digest_words(const std::byte* data, std::size_t words) {
   const hn::Repartition<std::uint8_t, decltype(whole)> bytes;
   const std::size_t width = hn::Lanes(whole);
 
-  std::uint64_t first_keys[32];  // NOLINT(modernize-avoid-c-arrays)
-  for (std::size_t i = 0; i < width; ++i) first_keys[i] = (i + 1) * digest_key_step;
-  auto key = hn::LoadU(whole, first_keys);
+  std::uint64_t lanes[32];  // NOLINT(modernize-avoid-c-arrays)
+  for (std::size_t i = 0; i < width; ++i) lanes[i] = (i + 1) * digest_key_step;
+  auto key = hn::LoadU(whole, lanes);
   const auto key_step = hn::Set(whole, width * digest_key_step);
   const auto factor_a = hn::Set(halves, digest_factor_a);
   const auto factor_b = hn::Set(halves, digest_factor_b);
@@ -59,7 +60,9 @@ std::uint64_t digest_words(const std::byte* data, std::size_t words) {
     sum = hn::Add(sum, hn::Xor(x, hn::ShiftRight<32>(x)));
     key = hn::Add(key, key_step);
   }
-  return hn::GetLane(hn::SumOfLanes(whole, sum));
+  // GCC's AVX-512 reduction adds as signed numbers, which overflow.
+  hn::StoreU(sum, whole, lanes);
+  return std::accumulate(lanes, lanes + width, std::uint64_t{0});
 #endif
 }
 
