@@ -59,7 +59,7 @@ class Churn {
     std::byte* start;
     std::size_t bytes;
 
-    auto operator<=>(const Live&) const = default;
+    auto operator<=>(const Live&) const = default;  // NOLINT(*-use-nullptr)
   };
 
   static void require_apart(const std::string& name, std::vector<Live> blocks) {

@@ -49,16 +49,16 @@ class WorkspaceManager {
   explicit WorkspaceManager(const Context& context, Stream stream = {})
       : workspaces_(&context.workspaces()), stream_(stream) {}
 
-  void set(Role role, std::string name, const WorkspaceConfig& config = {}) {
-    roles_[role] = {std::move(name), config};
+  void set(Role role, const std::string& name, const WorkspaceConfig& config = {}) {
+    roles_[role] = {name, config};
   }
   /// These two do not undo scope_out.
   void set_name(Role role, std::string name) { roles_[role].name = std::move(name); }
   void set_config(Role role, const WorkspaceConfig& config) { roles_[role].config = config; }
   void scope_out(Role role) { roles_[role] = {.scoped_out = true}; }
   /// For every role that has not been set.
-  void set_default(std::string name, const WorkspaceConfig& config = {}) {
-    others_ = {std::move(name), config};
+  void set_default(const std::string& name, const WorkspaceConfig& config = {}) {
+    others_ = {name, config};
   }
   void scope_out_by_default() { others_ = {.scoped_out = true}; }
   /// Arrays in the workspace of that name are never moved, and lie right for any role.

@@ -100,7 +100,7 @@ REPLIQ_HOST_DEVICE To number_cast(From value) {
                        !std::is_same_v<To, bool>) {
     constexpr auto most = static_cast<To>(~0ULL >> (64 - 8 * sizeof(To) + std::is_signed_v<To>));
     constexpr auto least = static_cast<To>(~most);
-    if (value != value) return 0;
+    if (value != value) return 0;  // NOLINT(misc-redundant-expression)
     if (value >= static_cast<From>(most)) return most;
     return value <= static_cast<From>(least) ? least : static_cast<To>(value);
   } else {

@@ -28,9 +28,10 @@ SubTensorLayout::SubTensorLayout(const Array& array, const Dims& kept, bool keep
 
 std::int64_t SubTensorLayout::offset_of(std::int64_t index) const noexcept {
   std::int64_t offset = 0;
-  for (auto axis = iterated.rbegin(); axis != iterated.rend(); ++axis) {
-    offset += index % axis->extent * axis->stride;
-    index /= axis->extent;
+  for (std::size_t at = iterated.size(); at-- > 0;) {
+    const Axis& axis = iterated[at];
+    offset += index % axis.extent * axis.stride;
+    index /= axis.extent;
   }
   return offset;
 }
@@ -40,9 +41,10 @@ void SubTensorLayout::write_offsets(std::int64_t* offsets) const noexcept {
   offsets[0] = 0;
   // Each axis repeats the offsets of those inside it, one stride further each time.
   std::int64_t inner = 1;
-  for (auto axis = iterated.rbegin(); axis != iterated.rend(); ++axis) {
-    const std::int64_t outer = inner * axis->extent;
-    for (std::int64_t i = inner; i < outer; ++i) offsets[i] = offsets[i - inner] + axis->stride;
+  for (std::size_t at = iterated.size(); at-- > 0;) {
+    const Axis& axis = iterated[at];
+    const std::int64_t outer = inner * axis.extent;
+    for (std::int64_t i = inner; i < outer; ++i) offsets[i] = offsets[i - inner] + axis.stride;
     inner = outer;
   }
 }

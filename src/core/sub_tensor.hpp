@@ -14,7 +14,7 @@ struct SubTensorLayout {
     std::int64_t extent;
     std::int64_t stride;
 
-    friend auto operator<=>(const Axis&, const Axis&) = default;
+    friend auto operator<=>(const Axis&, const Axis&) = default;  // NOLINT(*-use-nullptr)
   };
 
   /// Throws if a dimension is out of range.
