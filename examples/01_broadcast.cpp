@@ -16,7 +16,7 @@ int main() try {
 
   for (const repliq::Device device : context.devices()) {
     const repliq::Array replica = bias.get(device);
-    const repliq::Array on_host = context.memory().clone(replica);
+    const repliq::Array on_host = context.memory().clone(replica, repliq::Device{});
     std::cout << "rank " << context.rank() << ", " << to_string(device) << ": "
               << on_host.values<float>().back() << std::endl;
   }

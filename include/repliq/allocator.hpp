@@ -52,7 +52,8 @@ class REPLIQ_API Allocator {
   /// Frees memory after the work now queued on the stream that it was allocated for. Throws, and
   /// changes nothing, if it was freed already or did not come from allocate.
   void deallocate(void* memory) const;
-  /// The same, and also after the work now queued on another stream. Pinned memory needs this form.
+  /// The same, and also after the work now queued on another stream. Pinned memory needs this
+  /// form. The stream belongs to this handle's GPU, or else to the thread's current one.
   void deallocate(void* memory, Stream last_user) const;
 
   MemoryStats stats() const;
@@ -63,7 +64,7 @@ class REPLIQ_API Allocator {
 
   /// Takes `bytes` from the system in one stretch now, and keeps as much through later reclaims.
   void preallocate(std::size_t bytes) const;
-  /// Gives idle cached memory back to the system, until `keep` bytes are left. Does not block.
+  /// Gives idle cached memory back to the system, until `keep` bytes are left.
   void trim(std::size_t keep = 0) const;
 
  private:
@@ -77,7 +78,8 @@ class REPLIQ_API Allocator {
   Device device_;
 };
 
-/// Lets std::pmr containers use host or pinned memory. A bad deallocation is logged, not thrown.
+/// Lets std::pmr containers use host or pinned memory. They free at once, so GPU work on their
+/// memory must be done by then. A bad deallocation is logged, not thrown.
 class REPLIQ_API HostResource final : public std::pmr::memory_resource {
  public:
   /// Throws if `allocator` serves a GPU's memory.

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <initializer_list>
 #include <memory>
+#include <span>
 
 #include <repliq/allocator.hpp>
 #include <repliq/array.hpp>
@@ -100,19 +101,21 @@ class REPLIQ_API MemoryManager {
   Array allocate(DType dtype, const Shape& shape, Device device = {}, Stream stream = {},
                  const ArrayOptions& options = {});
   /// Keeps the array's memory from reuse until the work now queued on another stream is done. Call
-  /// it after queueing that work. The stream belongs to `device`, or else to the array's.
+  /// it after queueing that work. The stream belongs to `device`, or else to the array's GPU, or
+  /// for host memory to the GPU that it was allocated for or the current one.
   void record_use(const Array& array, Stream stream);
   void record_use(const Array& array, Device device, Stream stream);
   /// Frees arrays from allocate and clone now, which makes all their handles invalid. It skips
   /// views, and all other arrays. Returns the bytes that it freed.
-  std::size_t collect(std::initializer_list<Array> arrays);
+  std::size_t collect(std::span<const Array> arrays);
+  std::size_t collect(std::initializer_list<Array> arrays) { return collect(std::span(arrays)); }
 
   /// Copies values between arrays of one dtype and shape, with any strides and overlap. Within one
   /// GPU the copy is only queued; any other is done on return. The stream belongs to the source's
   /// GPU, or else to the target's.
   void copy(const Array& target, const Array& source, Stream stream = {});
-  /// A contiguous, writable copy of `source` on `device`.
-  Array clone(const Array& source, Device device = {}, Stream stream = {});
+  /// A contiguous, writable copy of `source` on `device`, which is `Device{}` for the host.
+  Array clone(const Array& source, Device device, Stream stream = {});
   /// As copy, on one device, between bool, integers, F16, BF16, F32 and F64. Floats round to
   /// nearest even, and saturate in an integer; integers wrap.
   void convert(const Array& target, const Array& source, Stream stream = {});
@@ -135,7 +138,7 @@ class REPLIQ_API MemoryManager {
   Bandwidth bandwidth(Device device, Direction direction) const;
   void reset_bandwidth();
 
-  /// Gives idle cached memory back to the system, except what was preallocated. Does not block.
+  /// Gives idle cached memory back to the system, except what was preallocated.
   void reclaim();
   /// For a loop to call on each pass. Reclaims if the policy says so, and says whether it did.
   bool reclaim_occasionally();

@@ -46,8 +46,8 @@ void Deadline::serve() {
 }
 
 void Deadline::enforce(std::string_view description, std::string_view wait) {
-  const milliseconds timeout = job_.timeout_;
-  const Clock::duration between_roll_calls = Clock::duration(timeout) / 8;
+  const Clock::duration timeout = job_.timeout_;
+  const Clock::duration between_roll_calls = timeout / 8;
   if (idle() < between_roll_calls) return;
   const Clock::time_point now = Clock::now();
   // After a pause of this process's own, the others need a chance to answer.
@@ -73,7 +73,8 @@ std::string Deadline::name_silent_ranks() const {
   std::vector<int> ranks;
   std::set<std::string> hosts;
   for (int rank = 0; rank < job_.channel_.ranks(); ++rank) {
-    if (rank == job_.channel_.rank() || Clock::now() - last_answers_[rank] < job_.timeout_ / 2)
+    if (rank == job_.channel_.rank() ||
+        Clock::now() - last_answers_[rank] < Clock::duration(job_.timeout_) / 2)
       continue;
     ranks.push_back(rank);
     hosts.insert(job_.channel_.host_name(rank));

@@ -83,7 +83,7 @@ REPLIQ_HOST_DEVICE bool with_type(DType dtype, Visit visit) {
   // clang-format on
 }
 
-inline bool is_numeric(DType dtype) {
+REPLIQ_HOST_DEVICE inline bool is_numeric(DType dtype) {
   return with_type(dtype, [](auto /*value*/) {});
 }
 

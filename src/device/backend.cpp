@@ -5,7 +5,14 @@
 namespace repliq::detail {
 namespace {
 
-thread_local std::vector<std::pair<const Backend*, std::size_t>> chosen_devices;
+struct Choice {
+  const Backend* backend;
+  std::size_t index;
+  Choice* earlier;
+};
+
+/// A plain pointer has no destructor, so static and thread-local objects can use it in theirs.
+thread_local Choice* last_choice = nullptr;
 
 }  // namespace
 
@@ -15,19 +22,19 @@ void Backend::reject_foreign(Device device) const {
 }
 
 const Device& Backend::current_device() const noexcept {
-  for (std::size_t i = chosen_devices.size(); i-- > 0;) {
-    if (chosen_devices[i].first == this) return devices_[chosen_devices[i].second];
+  for (const Choice* choice = last_choice; choice != nullptr; choice = choice->earlier) {
+    if (choice->backend == this) return devices_[choice->index];
   }
   return devices_.front();
 }
 
 void Backend::push_current_device(std::size_t index) const {
-  chosen_devices.emplace_back(this, index);
+  last_choice = new Choice{this, index, last_choice};
 }
 
 void Backend::pop_current_device() const noexcept {
-  for (auto choice = chosen_devices.end(); choice != chosen_devices.begin();) {
-    if ((--choice)->first == this) return static_cast<void>(chosen_devices.erase(choice));
+  for (Choice** link = &last_choice; *link != nullptr; link = &(*link)->earlier) {
+    if ((*link)->backend == this) return delete std::exchange(*link, (*link)->earlier);
   }
 }
 

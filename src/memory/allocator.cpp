@@ -1,4 +1,3 @@
-#include <cstring>
 #include <utility>
 
 #include <repliq/allocator.hpp>
@@ -19,7 +18,7 @@ void* Allocator::allocate(std::size_t bytes, Stream stream) const {
 void Allocator::deallocate(void* memory) const { allocator_->deallocate_raw(memory, nullptr); }
 
 void Allocator::deallocate(void* memory, Stream last_user) const {
-  allocator_->deallocate_raw(memory, pools_->backend_of(device_).record({device_, last_user}));
+  allocator_->deallocate_raw(memory, pools_->record(device_, last_user));
 }
 
 MemoryStats Allocator::stats() const { return allocator_->stats(); }
@@ -36,17 +35,10 @@ HostResource::HostResource(Allocator allocator) : allocator_(std::move(allocator
 }
 
 void* HostResource::do_allocate(std::size_t bytes, std::size_t alignment) {
-  if (alignment <= detail::block_alignment) return allocator_.allocate(bytes > 0 ? bytes : 1);
-  // The block's own address goes just before the aligned one.
-  auto* block = static_cast<std::byte*>(
-      allocator_.allocate(std::min(bytes, unlimited - alignment) + alignment));
-  std::byte* aligned = block + (alignment - reinterpret_cast<std::uintptr_t>(block) % alignment);
-  std::memcpy(aligned - sizeof block, &block, sizeof block);
-  return aligned;
+  return allocator_.allocator_->allocate_aligned(bytes > 0 ? bytes : 1, alignment);
 }
 
-void HostResource::do_deallocate(void* memory, std::size_t /*bytes*/, std::size_t alignment) {
-  if (alignment > detail::block_alignment) memory = static_cast<void**>(memory)[-1];
+void HostResource::do_deallocate(void* memory, std::size_t /*bytes*/, std::size_t /*alignment*/) {
   try {
     allocator_.deallocate(memory);
   } catch (const Error& error) {

@@ -38,6 +38,12 @@ Block CachingAllocator::allocate(std::size_t bytes) {
   return to_block(acquire(lock, round ? round_up(bytes, block_alignment) : bytes, std::nullopt));
 }
 
+Block CachingAllocator::try_allocate(std::size_t bytes) {
+  const Lock lock(mutex_);
+  Span* span = find_or_grow(round_up(bytes, block_alignment), nullptr);
+  return span != nullptr ? to_block(hand_out(span, nullptr)) : Block();
+}
+
 Block CachingAllocator::allocate(std::size_t bytes, Stream stream) {
   if (bytes == 0) return {};
   Lock lock(mutex_);
@@ -60,6 +66,18 @@ void* CachingAllocator::allocate_raw(std::size_t bytes, Stream stream) {
   return span->start;
 }
 
+void* CachingAllocator::allocate_aligned(std::size_t bytes, std::size_t alignment) {
+  if (alignment <= block_alignment) return allocate_raw(bytes, {});
+  Lock lock(mutex_);
+  raw_blocks_.prepare();
+  Span* span = acquire(lock, std::min(bytes, unlimited - alignment) + alignment, std::nullopt);
+  if (const std::size_t lead = -reinterpret_cast<std::uintptr_t>(span->start) % alignment) {
+    release(std::exchange(span, heap_.split(span, lead)), {});
+  }
+  raw_blocks_.insert(span);
+  return span->start;
+}
+
 void CachingAllocator::deallocate_raw(void* memory, Event hold) {
   if (memory == nullptr) return;
   std::vector<Event> holds;
@@ -75,13 +93,14 @@ void CachingAllocator::deallocate_raw(void* memory, Event hold) {
 }
 
 Span* CachingAllocator::acquire(Lock& lock, std::size_t bytes, std::optional<Stream> stream) {
-  if (bytes > unlimited / 2) throw_out_of_memory(bytes);
+  if (bytes > std::min(limits_.reserved_bytes, unlimited / 2)) throw_out_of_memory(bytes);
   StreamCache* cache = stream && on_gpu() ? &free_.enter(*stream) : nullptr;
   Span* span = nullptr;
   try {
     const std::size_t rounded = round_up(bytes, block_alignment);
-    // Looking at every pending block on every request would be quadratic.
-    if (cache == nullptr && free_.pending_blocks() > 0 &&
+    // Looking at every pending block on every request would be quadratic. A stream's request looks
+    // only to enforce a limit, as that takes CUDA calls.
+    if (free_.pending_blocks() > 0 && (cache == nullptr || limits_cache()) &&
         ++requests_since_collection_ > free_.pending_blocks() / 8) {
       collect_pending();
     }
@@ -98,6 +117,10 @@ Span* CachingAllocator::acquire(Lock& lock, std::size_t bytes, std::optional<Str
     if (cache != nullptr) free_.leave(*cache);
     throw;
   }
+  return hand_out(span, cache);
+}
+
+Span* CachingAllocator::hand_out(Span* span, StreamCache* cache) noexcept {
   span->home = cache;
   stats_.live_bytes += span->bytes;
   stats_.peak_live_bytes = std::max(stats_.peak_live_bytes, stats_.live_bytes);
@@ -114,7 +137,7 @@ Span* CachingAllocator::acquire_slowly(Lock& lock, std::size_t bytes, StreamCach
 
   if (reclaimers_) {
     lock.unlock();
-    reclaimers_->purge();
+    reclaimers_->purge(device_);
     lock.lock();
     wait_for_pending(lock);
     heap_.trim();
@@ -126,12 +149,16 @@ Span* CachingAllocator::acquire_slowly(Lock& lock, std::size_t bytes, StreamCach
 }
 
 Span* CachingAllocator::find_or_grow(std::size_t bytes, StreamCache* cache) {
-  collect_pending();
+  const std::size_t rounded = round_up(bytes, block_alignment);
+  // Memory that needs no wait is better, but with many pending blocks it costs too much to find.
+  const bool in_haste = cache != nullptr && !direct_ && free_.pending_blocks() > 32;
+  Span* span = in_haste ? free_.take_over_one(*cache, rounded) : nullptr;
+  if (span == nullptr) collect_pending();
   if (!direct_) {
-    const std::size_t rounded = round_up(bytes, block_alignment);
-    Span* span = cache != nullptr ? heap_.take(cache->spans, rounded) : nullptr;
+    if (span == nullptr && cache != nullptr) span = heap_.take(cache->spans, rounded);
     if (span == nullptr) span = heap_.take(heap_.idle(), rounded);
-    if (span == nullptr && cache != nullptr) span = free_.take_over(*cache, rounded);
+    if (span == nullptr && cache != nullptr) span = free_.take_over_one(*cache, rounded);
+    if (span == nullptr && cache != nullptr) span = free_.take_over_run(*cache, rounded);
     if (span == nullptr && cache == nullptr && free_.empty_idle_streams()) {
       span = heap_.take(heap_.idle(), rounded);
     }
@@ -141,8 +168,10 @@ Span* CachingAllocator::find_or_grow(std::size_t bytes, StreamCache* cache) {
     }
   }
   const std::size_t limit = limits_.reserved_bytes;
-  Span* span = heap_.grow(cache != nullptr ? cache->spans : heap_.idle(), bytes,
-                          limit - std::min(limit, heap_.mapped_bytes()));
+  // Another GPU's stream fails here, and not unnoticed when the block is freed.
+  if (cache != nullptr) backend_->record({device_, cache->stream});
+  span = heap_.grow(cache != nullptr ? cache->spans : heap_.idle(), bytes,
+                    limit - std::min(limit, heap_.mapped_bytes()));
   if (span == nullptr) return nullptr;
   ++stats_.misses;
   stats_.peak_reserved_bytes = std::max(stats_.peak_reserved_bytes, heap_.mapped_bytes());
@@ -226,6 +255,13 @@ void CachingAllocator::trim(std::size_t keep) {
   trim_to(keep);
 }
 
+void CachingAllocator::give_way_to(Device needy) {
+  if (needy.kind() != device_.kind() || needy.ordinal() != device_.ordinal()) return;
+  Lock lock(mutex_);
+  wait_for_pending(lock);
+  heap_.trim();
+}
+
 void CachingAllocator::reclaim() {
   const Lock lock(mutex_);
   settle();
@@ -268,7 +304,10 @@ void CachingAllocator::throw_out_of_memory(std::size_t bytes) const {
       "block {}{}",
       name_, format_size(bytes), format_size(stats_.live_bytes), format_size(free_.pending_bytes()),
       format_size(cached_bytes()), format_size(free_.largest_free_bytes()),
-      limited ? ", limit " + format_size(limits_.reserved_bytes) : ""));
+      limited ? ", limit " + format_size(limits_.reserved_bytes) +
+                    (limits_.reserved_bytes < 2 * mib && !direct_ ? ", but it grows 2 MiB at a time"
+                                                                  : "")
+              : ""));
 }
 
 }  // namespace repliq::detail

@@ -43,10 +43,14 @@ class CachingAllocator final : public Reclaimable,
 
   /// Memory that is idle on every stream. Throws OutOfMemory, once nothing is left to reclaim.
   Block allocate(std::size_t bytes);
+  /// The same, but empty rather than wait or reclaim.
+  Block try_allocate(std::size_t bytes);
   /// Memory for work queued on `stream` from now on, to which it returns when dropped.
   Block allocate(std::size_t bytes, Stream stream);
   /// As the public Allocator. `hold` may be null.
   void* allocate_raw(std::size_t bytes, Stream stream);
+  /// For host memory.
+  void* allocate_aligned(std::size_t bytes, std::size_t alignment);
   void deallocate_raw(void* memory, Event hold);
 
   MemoryStats stats();
@@ -59,6 +63,7 @@ class CachingAllocator final : public Reclaimable,
   /// Trims all but what was preallocated.
   void reclaim();
   void purge() override { trim(0); }
+  void give_way_to(Device needy) override;
 
  private:
   friend class Block;
@@ -66,6 +71,7 @@ class CachingAllocator final : public Reclaimable,
 
   Block to_block(Span* span);
   Span* acquire(Lock& lock, std::size_t bytes, std::optional<Stream> stream);
+  Span* hand_out(Span* span, StreamCache* cache) noexcept;
   Span* acquire_slowly(Lock& lock, std::size_t bytes, StreamCache* cache);
   Span* find_or_grow(std::size_t bytes, StreamCache* cache);
   void release(Span* span, std::vector<Event>&& holds) noexcept;
@@ -75,6 +81,9 @@ class CachingAllocator final : public Reclaimable,
   void settle();
   void trim_to(std::size_t cached);
 
+  bool limits_cache() const noexcept {
+    return limits_.cached_bytes != unlimited || limits_.largest_cached_block != unlimited;
+  }
   std::size_t in_use_bytes() const noexcept { return stats_.live_bytes + free_.pending_bytes(); }
   std::size_t cached_bytes() const noexcept { return heap_.mapped_bytes() - in_use_bytes(); }
   [[noreturn]] void throw_out_of_memory(std::size_t bytes) const;

@@ -40,15 +40,18 @@ Array MemoryManager::allocate(DType dtype, const Shape& shape, Device device, St
 }
 
 void MemoryManager::record_use(const Array& array, Stream stream) {
-  record_use(array, array.device(), stream);
+  const auto& storage = ArrayAccess::storage(array);
+  const std::optional<Queue> home = storage ? storage->home() : std::nullopt;
+  record_use(array, home ? home->device : array.device(), stream);
 }
 
 void MemoryManager::record_use(const Array& array, Device device, Stream stream) {
   require_local(state_->pools->backend(), array);
-  note_use(state_->pools->backend_of(device), array, {device, stream});
+  const Event used = state_->pools->record(device, stream);
+  if (const auto& storage = ArrayAccess::storage(array)) storage->hold_until(used);
 }
 
-std::size_t MemoryManager::collect(std::initializer_list<Array> arrays) {
+std::size_t MemoryManager::collect(std::span<const Array> arrays) {
   std::size_t bytes = 0;
   for (const Array& array : arrays) {
     auto* storage = dynamic_cast<BlockStorage*>(ArrayAccess::storage(array).get());

@@ -27,6 +27,11 @@ class Pools {
   Backend& backend_of(Device device) const {
     return place_of(device) < backend_->devices().size() ? *backend_ : *host_backend_;
   }
+  /// On a stream of `device` or, if that is the host, of the thread's current GPU if it has one.
+  Event record(Device device, Stream stream) const {
+    const bool on_host = place_of(device) == backend_->devices().size();
+    return backend_->record({on_host ? backend_->current_device() : device, stream});
+  }
   SharedArena* arena() const noexcept { return arena_.get(); }
 
   /// Places are the rank's devices and then, if those are GPUs, the host.

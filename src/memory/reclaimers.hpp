@@ -2,7 +2,10 @@
 
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <vector>
+
+#include <repliq/device.hpp>
 
 namespace repliq::detail {
 
@@ -10,8 +13,10 @@ namespace repliq::detail {
 class Reclaimable {
  public:
   virtual ~Reclaimable() = default;
-  /// Lets go of it, without waiting for a GPU. Any thread may call it, in any allocation.
+  /// Lets go of it, without waiting for a stream. Any thread may call it, in any allocation.
   virtual void purge() = 0;
+  /// The same, for a device or a host that has run out.
+  virtual void give_way_to(Device /*needy*/) { purge(); }
 };
 
 /// All that a context can take memory back from when it runs out.
@@ -24,12 +29,12 @@ class Reclaimers {
   }
 
   /// The newest first, since they hand their memory to the allocators, which are the oldest.
-  void purge() const {
+  void purge(std::optional<Device> needy = {}) const {
     std::unique_lock lock(mutex_);
     const std::vector<std::weak_ptr<Reclaimable>> newest_first(holders_.rbegin(), holders_.rend());
     lock.unlock();
     for (const auto& known : newest_first) {
-      if (const auto holder = known.lock()) holder->purge();
+      if (const auto holder = known.lock()) needy ? holder->give_way_to(*needy) : holder->purge();
     }
   }
 

@@ -24,7 +24,7 @@ struct Span {
   /// In a FreeIndex, the pointer to it.
   Span** link = nullptr;
   std::byte* segment = nullptr;
-  /// Null while it is live or pending.
+  /// Null while it is live.
   FreeIndex* listed_in = nullptr;
   /// While it is live: where it goes when freed, if it was allocated for a stream.
   StreamCache* home = nullptr;

@@ -70,10 +70,16 @@ std::shared_ptr<Storage> lease_to_queue(std::shared_ptr<Storage> storage,
   return std::make_shared<QueueLease>(std::move(storage), std::move(backend), queue);
 }
 
+Event home_work(Backend& backend, const Array& array) {
+  const auto& storage = ArrayAccess::storage(array);
+  if (!storage) return nullptr;
+  const std::optional<Queue> home = storage->home();
+  return home ? backend.record(*home) : storage->left_home();
+}
+
 void follow_home(Backend& backend, const Array& array, Queue queue) {
   const auto& storage = ArrayAccess::storage(array);
-  const std::optional<Queue> home = storage ? storage->home() : std::nullopt;
-  if (home && *home != queue) backend.order_after(queue, backend.record(*home));
+  if (storage && storage->home() != queue) backend.order_after(queue, home_work(backend, array));
 }
 
 void note_use(Backend& backend, const Array& array, Queue queue) noexcept {

@@ -24,6 +24,8 @@ class Storage {
   /// The queue whose work the bytes outlast without a hold, and on which their last owner's work
   /// may still be waiting.
   virtual std::optional<Queue> home() const noexcept { return std::nullopt; }
+  /// For memory that has left its home: the end of the work there.
+  virtual Event left_home() const noexcept { return nullptr; }
   virtual bool pinned() const noexcept { return false; }
 };
 
@@ -83,7 +85,9 @@ class BlockStorage final : public Storage, public Expiry {
 std::shared_ptr<Storage> lease_to_queue(std::shared_ptr<Storage> storage,
                                         std::shared_ptr<Backend> backend, Queue queue);
 
-/// Before work that writes the array: makes `queue` wait for whoever had the memory before.
+/// Happens after the work so far on the array's home, which its last owner's is a part of.
+Event home_work(Backend& backend, const Array& array);
+/// Before work that writes the array: makes `queue` wait for that.
 void follow_home(Backend& backend, const Array& array, Queue queue);
 /// After work that uses the array: holds the memory until that is done.
 void note_use(Backend& backend, const Array& array, Queue queue) noexcept;

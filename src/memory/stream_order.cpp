@@ -50,10 +50,18 @@ void StreamOrder::add_pending(Span* span, std::vector<Event> holds, Event one_mo
   pending_bytes_ += span->bytes;
   try {
     if (one_more) holds.push_back(std::move(one_more));
+    const bool awaitable = std::ranges::count(holds, never()) == 0;
     pending_.emplace(span, std::move(holds));
+    if (awaitable) awaitable_.insert(span);
   } catch (const std::bad_alloc&) {
     // It stays pending for good.
   }
+}
+
+std::vector<Event> StreamOrder::remove_pending(Span* span) noexcept {
+  if (span->listed_in != nullptr) awaitable_.remove(span);
+  pending_bytes_ -= span->bytes;
+  return std::move(pending_.extract(span).mapped());
 }
 
 std::vector<Event> StreamOrder::pending_events() const {
@@ -70,10 +78,7 @@ std::vector<Span*> StreamOrder::take_finished() {
     while (!holds.empty() && done(holds.back())) holds.pop_back();
     if (holds.empty()) finished.push_back(span);
   }
-  for (Span* span : finished) {
-    pending_bytes_ -= span->bytes;
-    pending_.erase(span);
-  }
+  for (Span* span : finished) remove_pending(span);
   return finished;
 }
 
@@ -105,7 +110,7 @@ void StreamOrder::forget_user_streams() noexcept {
 
 /// Those that a stream can take from. No event can be recorded on a stream in a graph capture.
 std::vector<const FreeIndex*> StreamOrder::open_indexes() const {
-  std::vector<const FreeIndex*> indexes{&heap_.idle()};
+  std::vector<const FreeIndex*> indexes{&heap_.idle(), &awaitable_};
   for (const auto& cache : caches_) {
     if (cache->spans.bytes() > 0 && !backend_->capturing(queue_of(*cache))) {
       indexes.push_back(&cache->spans);
@@ -117,11 +122,8 @@ std::vector<const FreeIndex*> StreamOrder::open_indexes() const {
 /// The first span of the shortest run that is long enough.
 Span* StreamOrder::find_run(std::size_t bytes) const {
   const std::vector<const FreeIndex*> indexes = open_indexes();
-  const auto available = [&](Span* span) {
-    if (span == nullptr) return false;
-    if (span->listed_in != nullptr) return std::ranges::count(indexes, span->listed_in) > 0;
-    const auto found = pending_.find(span);
-    return found != pending_.end() && std::ranges::count(found->second, never()) == 0;
+  const auto available = [&](const Span* span) {
+    return span != nullptr && std::ranges::count(indexes, span->listed_in) > 0;
   };
 
   Span* best = nullptr;
@@ -135,17 +137,29 @@ Span* StreamOrder::find_run(std::size_t bytes) const {
     best_bytes = run;
   };
   for (const FreeIndex* index : indexes) std::ranges::for_each(index->spans(), consider);
-  for (const auto& [span, holds] : pending_) consider(span);
   return best;
 }
 
-Span* StreamOrder::take_over(StreamCache& cache, std::size_t bytes) {
+Span* StreamOrder::take_over_one(StreamCache& cache, std::size_t bytes) {
+  Span* best = nullptr;
+  for (const FreeIndex* index : open_indexes()) {
+    Span* span = index == &cache.spans ? nullptr : index->best_fit(bytes);
+    if (span == nullptr || heap_.share_of(span, bytes) == 0) continue;
+    if (best == nullptr || span->bytes < best->bytes) best = span;
+  }
+  return best != nullptr ? take_over(cache, best, bytes) : nullptr;
+}
+
+Span* StreamOrder::take_over_run(StreamCache& cache, std::size_t bytes) {
   std::size_t elsewhere = heap_.idle().bytes() + pending_bytes_;
   for (const auto& other : caches_) elsewhere += other.get() == &cache ? 0 : other->spans.bytes();
   if (elsewhere == 0 || elsewhere + cache.spans.bytes() < bytes) return nullptr;
-  Span* span = find_run(bytes);
-  if (span == nullptr) return nullptr;
+  Span* first = find_run(bytes);
+  return first != nullptr ? take_over(cache, first, bytes) : nullptr;
+}
 
+Span* StreamOrder::take_over(StreamCache& cache, Span* first, std::size_t bytes) {
+  Span* span = first;
   // Each span moves to the cache once the stream waits for it, so a failure loses nothing.
   const Queue queue{device_, cache.stream};
   bytes = heap_.share_of(span, bytes);
@@ -153,12 +167,10 @@ Span* StreamOrder::take_over(StreamCache& cache, std::size_t bytes) {
   std::vector<const FreeIndex*> awaited{&heap_.idle(), &cache.spans};
   while (true) {
     const std::size_t wanted = std::min<std::size_t>(span->bytes, end - span->start);
-    if (span->listed_in == nullptr) {
+    if (span->listed_in == &awaitable_) {
       for (const Event& hold : pending_.at(span)) backend_->order_after(queue, hold);
-      Span* rest = wanted < span->bytes ? heap_.split(span, wanted) : nullptr;
-      std::vector<Event> holds = std::move(pending_.extract(span).mapped());
-      pending_bytes_ -= wanted + (rest != nullptr ? rest->bytes : 0);
-      if (rest != nullptr) add_pending(rest, std::move(holds));
+      std::vector<Event> holds = remove_pending(span);
+      if (wanted < span->bytes) add_pending(heap_.split(span, wanted), std::move(holds));
     } else {
       for (const auto& other : caches_) {
         if (&other->spans != span->listed_in || std::ranges::count(awaited, span->listed_in) > 0) {

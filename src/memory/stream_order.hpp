@@ -59,9 +59,11 @@ class StreamOrder {
   void fence_all() noexcept;
   /// Forgets the caches of streams that may be dead, as their blocks were never freed.
   void forget_user_streams() noexcept;
-  /// Finds `bytes` of neighbouring spans wherever they are, makes the stream wait for the work that
-  /// may still use them, and takes them. Null if there are none.
-  Span* take_over(StreamCache& cache, std::size_t bytes);
+  /// Finds `bytes` in another cache or a pending span, makes the stream wait for the work that may
+  /// still use them, and takes them. Null if there are none.
+  Span* take_over_one(StreamCache& cache, std::size_t bytes);
+  /// The same for neighbouring spans wherever they are, which takes a look at all of them.
+  Span* take_over_run(StreamCache& cache, std::size_t bytes);
 
   std::size_t largest_free_bytes() const;
 
@@ -74,6 +76,8 @@ class StreamOrder {
   }
   std::vector<const FreeIndex*> open_indexes() const;
   Span* find_run(std::size_t bytes) const;
+  Span* take_over(StreamCache& cache, Span* first, std::size_t bytes);
+  std::vector<Event> remove_pending(Span* span) noexcept;
 
   Heap& heap_;
   std::shared_ptr<Backend> backend_;
@@ -83,6 +87,8 @@ class StreamOrder {
   std::unique_ptr<StreamCache> spare_;
   StreamCache* recent_ = nullptr;
   std::unordered_map<Span*, std::vector<Event>> pending_;
+  /// Those of them that can be waited for. They do not merge.
+  FreeIndex awaitable_;
   std::size_t pending_bytes_ = 0;
 };
 

@@ -133,11 +133,7 @@ Block Packer::carve(Line& line, std::size_t bytes) {
     CachingAllocator& allocator = runtime_.pools->replicas(line.queue.device);
     const std::size_t slab = std::min({line.carved_bytes, runtime_.longest_extent(), largest_slab});
     line.slab = {};
-    try {
-      if (slab >= 2 * bytes) line.slab = allocator.allocate(slab - slab % bytes);
-    } catch (const OutOfMemory&) {
-      // The pack alone may still fit.
-    }
+    if (slab >= 2 * bytes) line.slab = allocator.try_allocate(slab - slab % bytes);
     if (!line.slab) line.slab = allocator.allocate(bytes);
   }
   line.carved_bytes += bytes;

@@ -179,11 +179,45 @@ TEST_F(Reuse, OfPinnedMemoryWaitsForTheCopyThatReadsIt) {
   EXPECT_TRUE(read(result, first) == Bytes(size, 1));
 }
 
+TEST_F(Reuse, OfPinnedMemoryFollowsARecordedUse) {
+  const Allocator pinned = memory.allocator({}, MemoryKind::pinned);
+  Array array = memory.allocate(DType::u8, {256}, {}, {}, {.kind = MemoryKind::pinned});
+  void* raw = pinned.allocate(512);
+  first.stall();
+  memory.record_use(std::exchange(array, {}), first.get());
+  pinned.deallocate(raw, first.get());
+  EXPECT_EQ(pinned.stats().pending_bytes, 768);
+}
+
+TEST_F(Reuse, MovesFollowBothStreamsAndAClosedRing) {
+  warm_caches();
+  Workspaces& spaces = context.workspaces();
+  const WorkspaceScope outer = spaces.open("outer", {.initial_bytes = size}, first.get());
+  WorkspaceScope ring =
+      spaces.open("ring", {.reset = WorkspaceConfig::Reset::circular}, second.get());
+  const Array array = ring.allocate(DType::u8, {size});
+  second.fill(array, 1);
+  first.stall(100ms);
+  const Array kept = spaces.leverage(array);
+  second.fill(array, 2);
+  ring.close();
+  EXPECT_TRUE(read_back(context, spaces.detach(array)) == Bytes(size, 2));
+  EXPECT_TRUE(read(kept, first) == Bytes(size, 1));
+}
+
+TEST_F(Reuse, AtTheLimitOfOneGpuLeavesOtherMemoryAlone) {
+  allocator.preallocate(4 * mebibyte);
+  EXPECT_THROW(memory.allocate(DType::u8, {1L << 44}), OutOfMemory);
+  EXPECT_GE(allocator.stats().reserved_bytes, 4 * mebibyte);
+}
+
 TEST_F(Reuse, NeverHappensUnderAGraphAndACaptureIsRefusedClearly) {
   const Workspace workspace = context.workspaces().get("w", {.initial_bytes = size});
   WorkspaceScope cycle = workspace.open(first.get());
   const void* captured = cycle.allocate(size);
-  EXPECT_CUDA(cudaStreamBeginCapture(first.get(), cudaStreamCaptureModeRelaxed));
+  on_stream(second, 1);  // Leaves an event to ask about.
+  EXPECT_CUDA(cudaStreamBeginCapture(first.get(), cudaStreamCaptureModeGlobal));
+  memory.reclaim();
   cycle.close();
   EXPECT_THAT(message_of([&] { std::ignore = workspace.open(first.get()); }),
               HasSubstr("CUDA graph"));

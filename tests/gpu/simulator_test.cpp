@@ -62,6 +62,30 @@ TEST_F(Simulator, CatchesReuseOnAnotherStreamWithoutItsEventWait) {
   EXPECT_THAT(violations_of(reuse), Contains("race: a memset is not ordered after a memset"));
 }
 
+TEST_F(Simulator, SeesACacheLimitTakeEffectUnasked) {
+  const Allocator allocator = context.memory().allocator(context.device(0));
+  allocator.set_limits({.largest_cached_block = 4 * mebibyte});
+  const Array small = buffer(context.device(0));
+  const std::size_t before = sim::device_bytes_in_use();
+  allocator.deallocate(allocator.allocate(64 * mebibyte));
+  buffer(context.device(0));
+  buffer(context.device(0));
+  EXPECT_LT(sim::device_bytes_in_use(), before + 33 * mebibyte);
+}
+
+TEST_F(Simulator, SeesNoMoreCallsForAnotherStreamsMemoryAsBlocksGrowMany) {
+  const Allocator allocator = context.memory().allocator(context.device(0));
+  UserStream slow(context, context.device(0));
+  std::vector<void*> blocks(4096);
+  for (void*& block : blocks) block = allocator.allocate(512);
+  slow.stall();
+  for (void* block : blocks) allocator.deallocate(block, slow.get());
+  const std::uint64_t before = sim::calls();
+  for (std::size_t i = 0; i < 100; ++i) blocks[i] = allocator.allocate(512);
+  EXPECT_LT(sim::calls() - before, 100 * 50);
+  for (std::size_t i = 0; i < 100; ++i) allocator.deallocate(blocks[i]);
+}
+
 TEST_F(Simulator, SeesNoReuseAfterAnEventCouldNotBeRecorded) {
   const Allocator allocator = context.memory().allocator(context.device(0));
   const UserStream stream(context, context.device(0));

@@ -22,7 +22,7 @@ TEST_F(Scopes, RefuseEveryUseOfAnArrayFromAClosedOrEarlierCycle) {
   const Array other = scalar(0);
   const auto expect_refusals = [&](const std::string& cause) {
     const std::vector<std::function<void()>> uses{
-        [&] { stale.reshape({1}).data(); }, [&] { memory.clone(stale); },
+        [&] { stale.reshape({1}).data(); }, [&] { memory.clone(stale, device); },
         [&] { memory.copy(stale, other); }, [&] { memory.fill(stale, 0); },
         [&] { spaces.detach(stale); },      [&] { spaces.leverage(stale); },
         [&] { spaces.migrate(stale); },     [&] { spaces.leverage_to("w", stale); },
@@ -181,6 +181,26 @@ TEST_F(Scopes, AreFoundConfiguredAndDestroyedByName) {
   EXPECT_EQ(allocator.stats().live_bytes, 0);
   EXPECT_THAT(message_of([&] { std::ignore = workspace.open(); }), HasSubstr("has been destroyed"));
   EXPECT_EQ(spaces.get("w", {}).stats().capacity_bytes, 0);
+}
+
+TEST_F(Scopes, ConvertAnArrayFromAnotherPlace) {
+  const WorkspaceScope scope = spaces.open("w");
+  const Floats values{1, 2};
+  EXPECT_THAT(read<int>(spaces.convert(Array::borrow(values), DType::i32)), ElementsAre(1, 2));
+}
+
+TEST_F(Scopes, WorkInAThreadsLastDestructors) {
+  bool worked = false;
+  std::jthread([&] {
+    const auto use = [&](void* /*nothing*/) {
+      const DeviceScope here(context, device);
+      worked = spaces.open("late").allocate(8) != nullptr;
+    };
+    thread_local const std::shared_ptr<void> at_exit(nullptr, use);
+    use(nullptr);
+    worked = false;
+  }).join();
+  EXPECT_TRUE(worked);
 }
 
 TEST(LateScopes, AScopeMayOutliveItsContext) {

@@ -11,7 +11,13 @@ using sim::Scheduler;
 
 namespace {
 
+thread_local cudaStreamCaptureMode capture_mode = cudaStreamCaptureModeGlobal;
+int global_captures = 0;
+
 void query(const Point& point) {
+  if (global_captures > 0 && capture_mode != cudaStreamCaptureModeRelaxed) {
+    Machine::get().violation("a query has invalidated a graph capture");
+  }
   if (!Scheduler::reached(point)) throw sim::Status{cudaErrorNotReady};
   Scheduler::observe(point);
 }
@@ -61,14 +67,23 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
   });
 }
 
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
+  std::swap(*mode, capture_mode);
+  return cudaSuccess;
+}
+
+// Every capture is taken for one in the strictest mode.
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode /*mode*/) {
-  return runtime_call(__func__,
-                      [&](Machine& machine) { machine.scheduler.stream(stream).capturing = true; });
+  return runtime_call(__func__, [&](Machine& machine) {
+    machine.scheduler.stream(stream).capturing = true;
+    ++global_captures;
+  });
 }
 
 cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
   return runtime_call(__func__, [&](Machine& machine) {
     machine.scheduler.stream_even_if_capturing(stream).capturing = false;
+    --global_captures;
     *graph = nullptr;
   });
 }

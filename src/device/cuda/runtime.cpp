@@ -38,9 +38,11 @@ cudaError_t return_to_gpu(int ordinal) noexcept {
 CurrentGpu::CurrentGpu(int ordinal) : chosen_(ordinal) {
   check(cudaGetDevice(&previous_), "cudaGetDevice");
   check(cudaSetDevice(ordinal), "cudaSetDevice");
+  succeeded(cudaThreadExchangeStreamCaptureMode(&capture_mode_));
 }
 
 CurrentGpu::~CurrentGpu() {
+  succeeded(cudaThreadExchangeStreamCaptureMode(&capture_mode_));
   if (previous_ != chosen_) succeeded(return_to_gpu(previous_));
 }
 

@@ -30,7 +30,8 @@ cudaError_t return_to_gpu(int ordinal) noexcept;
 /// Gives a thread of the library's own its GPU, if CUDA still can.
 inline void adopt_gpu(int ordinal) noexcept { succeeded(cudaSetDevice(ordinal)); }
 
-/// Makes a GPU the thread's current one until the scope ends.
+/// Makes a GPU the thread's current one until the scope ends. Meanwhile its queries, allocations
+/// and frees do not invalidate a graph capture on another stream, as by default they would.
 class CurrentGpu {
  public:
   explicit CurrentGpu(int ordinal);
@@ -41,6 +42,7 @@ class CurrentGpu {
  private:
   int previous_ = 0;
   int chosen_;
+  cudaStreamCaptureMode capture_mode_ = cudaStreamCaptureModeRelaxed;
 };
 
 template <auto destroy, class Handle>

@@ -47,6 +47,11 @@ class Cycle final : public Storage, public Expiry {
     if (workspace_->device.is_host() || workspace_->open_cycle != number_) return std::nullopt;
     return queue_.get();
   }
+  /// The cycle's owner calls this before others may ask for it.
+  void close(Event closed) noexcept {
+    if (closed) closed_ = std::move(closed);
+  }
+  Event left_home() const noexcept override { return closed_; }
   bool pinned() const noexcept override { return pinned_; }
   std::string cause() const override {
     const std::uint64_t now = workspace_->open_cycle;
@@ -61,6 +66,7 @@ class Cycle final : public Storage, public Expiry {
   ThreadQueue queue_;
   bool pinned_;
   Holds holds_;
+  Event closed_;
 };
 
 }  // namespace repliq::detail

@@ -16,7 +16,6 @@ class Mover {
  public:
   Mover(WorkspaceRegistry& registry, const Array& source)
       : thread_(registry.mine()),
-        lock_(thread_->lock()),
         pools_(*thread_->pools()),
         source_(source),
         cycle_(Cycle::of(source)) {
@@ -44,23 +43,36 @@ class Mover {
 
  private:
   Array copy(const Destination& where, DType dtype, const ArrayOptions& options) const {
+    Backend& backend = pools_.backend();
     const auto& storage = ArrayAccess::storage(source_);
     const std::optional<Queue> home = storage ? storage->home() : std::nullopt;
-    Stream stream = where.queue.stream;
-    if (source_.device().is_host()) {
-      if (home) wait(pools_.backend().record(*home));  // A GPU may be writing pinned memory.
-    } else if (source_.device() == where.queue.device) {
-      follow_home(pools_.backend(), source_, where.queue);
+    const bool on_one_gpu = !source_.device().is_host() && source_.device() == where.queue.device;
+    on_one_gpu ? follow_home(backend, source_, where.queue) : wait(home_work(backend, source_));
+    const Stream stream = on_one_gpu || source_.device().is_host() ? where.queue.stream : Stream{};
+
+    Array target = allocate_locked(where, dtype, options);
+    if (dtype == source_.dtype() || target.device() == source_.device()) {
+      convert_array(pools_, target, source_, stream);
     } else {
-      stream = home.value_or(Queue{}).stream;
+      const Array staged = allocate_array(pools_, source_.dtype(), source_.shape(),
+                                          {target.device(), where.queue.stream}, {});
+      copy_array(pools_, staged, source_, stream);
+      convert_array(pools_, target, staged, where.queue.stream);
     }
-    Array target = thread_->allocate(where, dtype, source_.shape(), options);
-    convert_array(pools_, target, source_, stream);
+    // The source's stream may go on to overwrite it.
+    if (on_one_gpu && home && *home != where.queue) {
+      backend.order_after(*home, backend.record(where.queue));
+    }
     return target;
   }
 
+  /// Only for as long as it takes, since a thread that is out of memory may be waiting to purge.
+  Array allocate_locked(const Destination& where, DType dtype, const ArrayOptions& options) const {
+    const auto lock = thread_->lock();
+    return thread_->allocate(where, dtype, source_.shape(), options);
+  }
+
   std::shared_ptr<ThreadWorkspaces> thread_;
-  ThreadWorkspaces::Lock lock_;
   Pools& pools_;
   const Array& source_;
   const Cycle* cycle_;

@@ -80,12 +80,11 @@ void Region::set_enabled(bool enabled) noexcept {
   bump_.end = enabled ? limit_ : bump_.next;
 }
 
-void Region::leave(const Event& closed) noexcept {
+void Region::leave() noexcept {
   stats_.last_cycle_bytes = used_bytes() + std::exchange(stats_.spilled_bytes, 0);
   stats_.peak_bytes = std::max(stats_.peak_bytes, stats_.last_cycle_bytes);
   bump_.next = bump_.end = start_ = limit_ = nullptr;
   if (std::exchange(joined_, nullptr) == nullptr) return;
-  slot_->closed = closed;
   if (!is_ring()) return expire(*slot_);
   for (Block& spill : slot_->spills) spill.leave_stream();
 }
@@ -125,15 +124,16 @@ void Region::release() noexcept {
 
 void Region::expire(Slot& slot) const noexcept {
   if (!slot.cycle) return;
+  const Event closed = slot.cycle->left_home();
   slot.busy = std::exchange(slot.cycle, nullptr)->expire();
   // Spills that still belong to the cycle's stream return to it, in its order.
-  const bool spills_have_stream = on_gpu() && !is_ring() && slot.closed != never();
+  const bool spills_have_stream = on_gpu() && !is_ring() && closed != never();
   for (Block& spill : slot.spills) {
     for (const Event& event : slot.busy) spill.hold_until(event);
-    if (!spills_have_stream) spill.hold_until(slot.closed);
+    if (!spills_have_stream) spill.hold_until(closed);
   }
   slot.spills.clear();
-  if (slot.closed) slot.busy.push_back(std::move(slot.closed));
+  if (closed) slot.busy.push_back(closed);
 }
 
 void Region::drop_buffer(Slot& slot) noexcept {

@@ -35,8 +35,7 @@ class Region {
   const std::shared_ptr<Cycle>& cycle() const noexcept { return joined_; }
   std::byte* allocate(std::size_t bytes);
   void set_enabled(bool enabled) noexcept;
-  /// `closed` happens after the work on the cycle's stream.
-  void leave(const Event& closed) noexcept;
+  void leave() noexcept;
 
   /// Grows the capacity to the largest cycle, if the policies allow.
   void learn() noexcept;
@@ -52,9 +51,8 @@ class Region {
     Block buffer;
     std::size_t capacity = 0;
     std::vector<Block> spills;
-    /// The cycle whose allocations lie here, and the end of its stream's work.
+    /// The cycle whose allocations lie here.
     std::shared_ptr<Cycle> cycle;
-    Event closed;
     /// What may still use the buffer after that cycle has expired.
     std::vector<Event> busy;
   };

@@ -7,6 +7,13 @@
 
 namespace repliq::detail {
 
+namespace {
+
+/// Other destructors may still use workspaces, which then go with their registry.
+thread_local bool thread_is_ending = false;
+
+}  // namespace
+
 /// Takes a thread out of the registries that it has used, when it ends.
 class WorkspaceRegistry::ThreadExit {
  public:
@@ -15,6 +22,7 @@ class WorkspaceRegistry::ThreadExit {
     registries_.push_back(std::move(registry));
   }
   ~ThreadExit() {
+    thread_is_ending = true;
     for (const auto& known : registries_) {
       const auto registry = known.lock();
       if (!registry) continue;
@@ -36,7 +44,7 @@ std::shared_ptr<ThreadWorkspaces> WorkspaceRegistry::mine() {
   std::shared_ptr<ThreadWorkspaces>& workspaces = threads_[thread_serial()];
   if (!workspaces) {
     thread_local ThreadExit at_exit;
-    at_exit.add(weak_from_this());
+    if (!thread_is_ending) at_exit.add(weak_from_this());
     workspaces = std::make_shared<ThreadWorkspaces>(pools_, debug_);
     pools_->reclaimers().add(workspaces);
   }

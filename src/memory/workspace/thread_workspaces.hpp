@@ -29,8 +29,8 @@ class ThreadWorkspaces final : public Reclaimable {
 
   ThreadWorkspaces(std::shared_ptr<Pools> pools, Debug debug);
 
-  /// Needed for the rest, and for the workspaces, as any thread may purge. Throws on any thread but
-  /// the owner, and names `workspace` if there is one.
+  /// Needed to change the table or use a workspace's memory, as any thread may purge. Throws on any
+  /// thread but the owner, and names `workspace` if there is one.
   Lock lock(const WorkspaceState* workspace = nullptr);
 
   const std::shared_ptr<Pools>& pools() const noexcept { return pools_; }

@@ -66,17 +66,19 @@ void WorkspaceState::leave() noexcept {
   if (scopes_ == 1) {
     const Event closed =
         record_or_never(pools_->backend(), main_->cycle()->home().value_or(Queue{}));
+    main_->cycle()->close(closed);
+    if (mirror_ && mirror_->cycle()) mirror_->cycle()->close(closed);
     identity_->open_cycle = 0;
     ++cycles_;
-    end_cycle(*main_, closed);
-    if (mirror_) end_cycle(*mirror_, closed);
+    end_cycle(*main_);
+    if (mirror_) end_cycle(*mirror_);
   }
   --scopes_;  // Last, so that a purge by the allocations above leaves this workspace alone.
 }
 
-void WorkspaceState::end_cycle(Region& region, const Event& closed) noexcept {
+void WorkspaceState::end_cycle(Region& region) noexcept {
   const bool joined = region.cycle() != nullptr;
-  region.leave(closed);
+  region.leave();
   const bool still_watching = config_.learning == WorkspaceConfig::Learning::over_time &&
                               region.capacity() == 0 &&
                               (config_.learning_cycles == 0 || cycles_ < config_.learning_cycles);

@@ -44,7 +44,7 @@ class WorkspaceState {
  private:
   void require_alive() const;
   bool uses_mirror(MemoryKind kind) const noexcept;
-  void end_cycle(Region& region, const Event& closed) noexcept;
+  void end_cycle(Region& region) noexcept;
 
   std::shared_ptr<Pools> pools_;
   std::shared_ptr<WorkspaceIdentity> identity_;
