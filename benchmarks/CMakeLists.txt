@@ -12,10 +12,16 @@ target_link_libraries(bench_broadcast PRIVATE bench_support)
 add_executable(bench_memory memory.cpp)
 target_link_libraries(bench_memory PRIVATE bench_support ${CMAKE_DL_LIBS})
 
+add_executable(bench_lazy lazy.cpp)
+target_link_libraries(bench_lazy PRIVATE bench_support)
+
 add_executable(bench_traces traces.cpp)
 target_link_libraries(bench_traces PRIVATE bench_harness repliq_objects)
 
 if(REPLIQ_HAS_CUDA)
+  add_executable(bench_gpu_delta gpu_delta.cpp)
+  target_link_libraries(bench_gpu_delta PRIVATE bench_harness repliq_objects)
+
   add_executable(bench_gpu_memory gpu_memory.cpp)
   target_link_libraries(bench_gpu_memory PRIVATE bench_support CUDA::cudart)
   # From CUDA 13 on, CUB lies in a folder of its own.

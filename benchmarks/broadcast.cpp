@@ -1,6 +1,4 @@
-#include <fstream>
 #include <optional>
-#include <sstream>
 
 #include <fmt/core.h>
 
@@ -89,20 +87,6 @@ class Broadcast {
   repliq::Context context_{{.devices = "host"}};
   repliq::Store store_{context_, "weights"};
 };
-
-/// The number in `column` after `label` in a file of /proc.
-double proc_number(const char* path, const std::string& label, int column) {
-  std::ifstream file(path);
-  std::string word;
-  while (file >> word && word != label) {
-  }
-  double value = 0;
-  for (int i = 0; i <= column; ++i) file >> value;
-  require(file.good(), fmt::format("{} in {}", label, path));
-  return value;
-}
-
-double link_bytes_sent() { return proc_number("/proc/net/dev", "eth0:", 8); }
 
 double job_megabytes() {
   MPI_Barrier(MPI_COMM_WORLD);

@@ -50,6 +50,19 @@ void require(bool condition, const std::string& expectation) {
   MPI_Abort(MPI_COMM_WORLD, 1);
 }
 
+double proc_number(const std::string& path, const std::string& label, int column) {
+  std::ifstream file(path);
+  std::string word;
+  while (file >> word && word != label) {
+  }
+  double value = 0;
+  for (int i = 0; i <= column; ++i) file >> value;
+  require(file.good(), fmt::format("{} in {}", label, path));
+  return value;
+}
+
+double link_bytes_sent() { return proc_number("/proc/net/dev", "eth0:", 8); }
+
 bool check_only() { return variable("BENCH_CHECK_ONLY") != nullptr; }
 
 std::vector<Timing> race(int rounds, const std::function<void()>& prepare,
@@ -122,9 +135,9 @@ void report(const std::string& name, const std::vector<Timing>& timings) {
           fmt::format("our cold run {:.4g} ms", ours.first_ms)});
 }
 
-int run_case(int argc, char** argv, const std::map<std::string, std::function<void()>>& cases) {
-  // The lowest thread level spares MPI its locks, which is the baselines' best case.
-  MPI_Init(&argc, &argv);
+int run_case(int argc, char** argv, const std::map<std::string, std::function<void()>>& cases,
+             int thread_level) {
+  MPI_Init_thread(&argc, &argv, thread_level, &thread_level);
   require(argc > 1 && cases.contains(argv[1]), "the name of a case as the first argument");
   try {
     cases.at(argv[1])();

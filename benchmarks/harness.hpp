@@ -6,6 +6,8 @@
 #include <string>
 #include <vector>
 
+#include <mpi.h>
+
 namespace bench {
 
 int rank();
@@ -52,10 +54,17 @@ void report(const Result& result);
 /// Reports the first timing against the fastest of the others.
 void report(const std::string& name, const std::vector<Timing>& timings);
 
+/// The number in `column` after `label` in a file of /proc.
+double proc_number(const std::string& path, const std::string& label, int column);
+/// By this host, where it is a virtual one.
+double link_bytes_sent();
+
 /// With BENCH_CHECK_ONLY set, cases are small and print no figures. The tests run them that way.
 bool check_only();
 
-/// A main function: runs the case that the first argument names.
-int run_case(int argc, char** argv, const std::map<std::string, std::function<void()>>& cases);
+/// A main function: runs the case that the first argument names. The lowest thread level
+/// spares MPI its locks, which is the baselines' best case.
+int run_case(int argc, char** argv, const std::map<std::string, std::function<void()>>& cases,
+             int thread_level = MPI_THREAD_SINGLE);
 
 }  // namespace bench

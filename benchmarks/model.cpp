@@ -17,9 +17,10 @@ std::uint32_t value_at(std::size_t word, std::uint32_t generation) {
 
 }  // namespace
 
-Model Model::gpt2() {
+Model Model::gpt2(repliq::DType dtype) {
   const std::int64_t width = check_only() ? 48 : 768;
   Model model;
+  model.dtype = dtype;
   const auto add_layer = [&](const std::string& name, const repliq::Shape& weight) {
     model.add(name + ".weight", weight);
     model.add(name + ".bias", {weight[weight.size() - 1]});
@@ -46,7 +47,7 @@ Model Model::uniform(int arrays, std::int64_t elements) {
 }
 
 void Model::add(const std::string& name, const repliq::Shape& shape) {
-  parts.push_back({name, shape, bytes, repliq::byte_size(repliq::DType::f32, shape)});
+  parts.push_back({name, shape, bytes, repliq::byte_size(dtype, shape)});
   bytes += parts.back().bytes;
 }
 
@@ -54,8 +55,8 @@ std::vector<repliq::NamedArray> Model::views(const std::byte* flat, repliq::Devi
   std::vector<repliq::NamedArray> arrays;
   arrays.reserve(parts.size());
   for (const Part& part : parts) {
-    arrays.push_back({part.name, repliq::Array::borrow(flat + part.offset, repliq::DType::f32,
-                                                       part.shape, device)});
+    arrays.push_back(
+        {part.name, repliq::Array::borrow(flat + part.offset, dtype, part.shape, device)});
   }
   return arrays;
 }

@@ -12,7 +12,7 @@
 
 namespace bench {
 
-/// The shapes of a set of fp32 arrays, and their places in one flat buffer.
+/// The shapes of a set of arrays, and their places in one flat buffer.
 struct Model {
   struct Part {
     std::string name;
@@ -22,11 +22,12 @@ struct Model {
   };
 
   /// The 148 parameters of GPT-2 (124M), or a toy like it when only checking.
-  static Model gpt2();
+  static Model gpt2(repliq::DType dtype = repliq::DType::f32);
   static Model uniform(int arrays, std::int64_t elements);
 
   std::vector<repliq::NamedArray> views(const std::byte* flat, repliq::Device device = {}) const;
 
+  repliq::DType dtype = repliq::DType::f32;
   std::vector<Part> parts;
   std::size_t bytes = 0;
 

@@ -2,7 +2,7 @@
 # Usage: bench.sh GROUP [--json FILE] [--traces FOLDER]
 #
 # Runs one group of benchmarks, and prints a table. A ratio above 1 is in repliq's favour.
-# Groups: broadcast, memory (each with its GPU cases where there is a GPU), gpu (those alone).
+# Groups: broadcast, memory, lazy (each with its GPU cases where there is a GPU), gpu (those alone).
 # --traces makes a case of memory from each .csv file in FOLDER.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
@@ -16,6 +16,10 @@ usage() {
 # A rank that has a core to itself should spin, which is the baselines' best case.
 on_ranks() {
   YIELD_WHEN_IDLE=$(($1 > $(nproc))) "$root/launch/local-mpirun.sh" -np "$@"
+}
+
+on_hosts() {
+  LINK_RATE=1gbit "$root/launch/virtual-hosts.sh" "$@" || [[ $? -eq 77 ]]
 }
 
 gpu_broadcast() {
@@ -37,16 +41,17 @@ group_broadcast() {
   on_ranks 2 "$bin/bench_broadcast" gpt2
   on_ranks 4 "$bin/bench_broadcast" gpt2
   on_ranks 2 "$bin/bench_broadcast" small
-  LINK_RATE=1gbit "$root/launch/virtual-hosts.sh" 2 2 "$bin/bench_broadcast" hosts || [[ $? -eq 77 ]]
+  on_hosts 2 2 "$bin/bench_broadcast" hosts
   on_ranks 4 "$bin/bench_broadcast" memory
   gpu_broadcast
 }
 
-gpu_memory() {
-  if [[ $("$root/launch/gpus.sh") -gt 0 && -x $bin/bench_gpu_memory ]]; then
-    on_ranks 1 "$bin/bench_gpu_memory" allocate
+# on_one_gpu PROGRAM CASE
+on_one_gpu() {
+  if [[ $("$root/launch/gpus.sh") -gt 0 && -x $bin/$1 ]]; then
+    on_ranks 1 "$bin/$1" "$2"
   else
-    echo "skipped: alloc.gpu needs a GPU, and a build with CUDA"
+    echo "skipped: $1 needs a GPU, and a build with CUDA"
   fi
 }
 
@@ -58,12 +63,24 @@ group_memory() {
   else
     echo "skipped: the trace cases need --traces FOLDER"
   fi
-  gpu_memory
+  on_one_gpu bench_gpu_memory allocate
+}
+
+group_lazy() {
+  local case
+  for case in fresh_read idle commit; do
+    "$root/launch/local-mpirun.sh" -np 2 "$bin/bench_lazy" "$case"
+  done
+  on_hosts 2 1 "$bin/bench_lazy" reads
+  on_hosts 2 1 "$bin/bench_lazy" deltas
+  on_hosts 4 1 "$bin/bench_lazy" relay
+  on_one_gpu bench_gpu_delta kernels
 }
 
 group_gpu() {
   gpu_broadcast
-  gpu_memory
+  on_one_gpu bench_gpu_delta kernels
+  on_one_gpu bench_gpu_memory allocate
 }
 
 group=${1:-}

@@ -48,12 +48,14 @@ for_nccl+=':Checkpoints.Load*:OutOfMemory*:Deadlines.AnAbsent*'
 
 suite 40 1 cuda:0,0 "peer copy" '*' gpu_tests
 suite 30 1 cuda:0,0 "peer copy" '*' memory_tests
-suite 40 1 cuda:0,0 "peer copy" '-Huge.*' job_tests
+suite 40 1 cuda:0,0 "peer copy" '-Huge*' job_tests
 suite 80 2 cuda:0 NCCL "$for_nccl" job_tests "${as_separate_hosts[@]}"
 suite 50 3 cuda:0,0 "NCCL+peer copy" 'Broadcasts.Come*:Broadcasts.Take*:Stores.Follow*' job_tests \
   "${as_separate_hosts[@]}"
-suite 60 2 cuda:0 "MPI+pinned staging" '-Huge.*' job_tests env REPLIQ_LOG=error
+suite 60 2 cuda:0 "MPI+pinned staging" '-Huge*' job_tests env REPLIQ_LOG=error
 suite 40 2 cuda:0 NCCL 'Huge.*' job_tests "${as_separate_hosts[@]}"
+suite 40 2 cuda:0 none '*' lazy_tests env REPLIQ_LOG=error EXPECTED_PATH=exported
+suite 40 2 cuda:0 NCCL 'LazyReads.AreSpared*:LazyReads.Cross*' lazy_tests "${as_separate_hosts[@]}"
 if [[ $gpus -gt 1 ]]; then
   suite 60 1 cuda:0,1 NCCL "$for_nccl" job_tests
   suite 40 1 cuda:0,1 NCCL 'StreamOrder.*' gpu_tests

@@ -13,6 +13,7 @@ add_library(repliq_objects OBJECT
   core/units.cpp
   device/backend.cpp
   device/event.cpp
+  device/host/delta.cpp
   device/host/host_backend.cpp
   device/host/pages.cpp
   device/host/strided.cpp
@@ -47,22 +48,38 @@ add_library(repliq_objects OBJECT
   comm/deadline.cpp
   comm/descriptor_socket.cpp
   comm/job.cpp
+  comm/mailbox.cpp
   comm/mpi_library.cpp
   comm/mpi_transport.cpp
   comm/notices.cpp
+  comm/progress_thread.cpp
   comm/rank_list.cpp
   comm/topology.cpp
   store/broadcast.cpp
   store/catalog.cpp
   store/context.cpp
   store/delivery.cpp
+  store/delta/coder.cpp
+  store/delta/patches.cpp
   store/device_choice.cpp
   store/device_local_array.cpp
   store/draft.cpp
   store/feeder.cpp
+  store/immediate_store.cpp
+  store/lazy/courier.cpp
+  store/lazy/fetcher.cpp
+  store/lazy/history.cpp
+  store/lazy/lazy_store.cpp
+  store/lazy/link_replies.cpp
+  store/lazy/link_requests.cpp
+  store/lazy/protocol.cpp
+  store/lazy/residency.cpp
+  store/lazy/server.cpp
+  store/lazy/server_paths.cpp
   store/manifest.cpp
   store/pack.cpp
   store/packer.cpp
+  store/replica_digests.cpp
   store/runtime.cpp
   store/snapshot.cpp
   store/store.cpp
@@ -88,7 +105,9 @@ set_target_properties(repliq_objects PROPERTIES POSITION_INDEPENDENT_CODE ON
 if(REPLIQ_HAS_CUDA)
   target_sources(repliq_objects PRIVATE
     device/cuda/cuda_backend.cpp
+    device/cuda/delta.cpp
     device/cuda/driver.cpp
+    device/cuda/export.cpp
     device/cuda/find_gpus.cpp
     device/cuda/kernels.cpp
     device/cuda/kernels.cu
@@ -111,11 +130,13 @@ else()
   target_sources(repliq_objects PRIVATE comm/no_nccl.cpp)
 endif()
 
-# In a unity build, each top folder is one unit. Highway needs its file to itself.
+# In a unity build, each top folder is one unit, but for two large subfolders.
+# Highway needs its file to itself.
 get_target_property(sources repliq_objects SOURCES)
 list(REMOVE_ITEM sources device/host/vector_kernels.cpp device/cuda/kernels.cu)
 foreach(source IN LISTS sources)
-  string(REGEX MATCH "^[a-z]+" folder ${source})
+  string(REGEX MATCH "^[a-z]+/(lazy|workspace)?" folder ${source})
+  string(REPLACE / "" folder ${folder})
   set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder})
 endforeach()
 set_target_properties(repliq_objects PROPERTIES UNITY_BUILD_MODE GROUP)

@@ -7,7 +7,7 @@ include_directories(.)
 set(launch ${PROJECT_SOURCE_DIR}/launch)
 
 add_executable(unit_tests unit/allocator_test.cpp unit/array_test.cpp unit/catalog_test.cpp
-  unit/elements_test.cpp unit/host_kernels_test.cpp unit/settings_test.cpp unit/topology_test.cpp)
+  unit/delta_test.cpp unit/elements_test.cpp unit/host_kernels_test.cpp unit/settings_test.cpp unit/topology_test.cpp)
 target_link_libraries(unit_tests PRIVATE repliq_objects hwy::hwy GTest::gmock GTest::gtest_main)
 add_test(NAME unit COMMAND unit_tests)
 set_tests_properties(unit PROPERTIES TIMEOUT 120)
@@ -26,6 +26,16 @@ add_executable(memory_tests memory/allocator_test.cpp memory/arrays_test.cpp mem
   memory/workspace_scopes_test.cpp)
 target_link_libraries(memory_tests PRIVATE job_support)
 
+add_executable(lazy_tests lazy/deltas_test.cpp lazy/faults_test.cpp lazy/reads_test.cpp
+  lazy/repair_test.cpp lazy/snapshots_test.cpp)
+target_link_libraries(lazy_tests PRIVATE job_support)
+
+add_executable(protocol_tests protocol/protocol_test.cpp protocol/world.cpp)
+target_link_libraries(protocol_tests PRIVATE repliq_objects GTest::gtest_main)
+target_compile_options(protocol_tests PRIVATE -O1)
+add_test(NAME protocol COMMAND protocol_tests)
+set_tests_properties(protocol PROPERTIES TIMEOUT 120)
+
 add_executable(exits programs/exits.cpp)
 target_link_libraries(exits PRIVATE repliq)
 
@@ -33,12 +43,12 @@ target_link_libraries(exits PRIVATE repliq)
 # USES names the transports that a broadcast must report. A name that starts with "sim" gets the
 # simulator.
 function(add_job_test name)
-  cmake_parse_arguments(PARSE_ARGV 1 job "" "PROGRAM;RANKS;HOSTS;DEVICES;USES;FILTER" "ENVIRONMENT")
+  cmake_parse_arguments(PARSE_ARGV 1 job "" "PROGRAM;RANKS;HOSTS;DEVICES;USES;FILTER;ARGUMENTS" "ENVIRONMENT")
   if(NOT job_PROGRAM)
     set(job_PROGRAM job_tests)
   endif()
   if(NOT job_FILTER)
-    set(job_FILTER "-Huge.*")
+    set(job_FILTER "-Huge*")
   endif()
   if(job_HOSTS)
     set(launcher ${launch}/virtual-hosts.sh ${job_HOSTS} ${job_RANKS})
@@ -56,8 +66,15 @@ function(add_job_test name)
     list(APPEND job_ENVIRONMENT LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/sim SIM_SEED=${seed})
   endif()
   add_test(NAME ${name} COMMAND ${launcher} env ${job_ENVIRONMENT} $<TARGET_FILE:${job_PROGRAM}>
-                                --gtest_filter=${job_FILTER} --gtest_color=no)
+                                ${job_ARGUMENTS} --gtest_filter=${job_FILTER} --gtest_color=no)
   set_tests_properties(${name} PROPERTIES TIMEOUT 300 SKIP_RETURN_CODE 77)
+endfunction()
+
+# PATH is the one by which the last rank must fetch from the first.
+function(add_lazy_test name path)
+  cmake_parse_arguments(PARSE_ARGV 2 lazy "" "" ENVIRONMENT)
+  add_job_test(${name} PROGRAM lazy_tests ${lazy_UNPARSED_ARGUMENTS}
+               ENVIRONMENT EXPECTED_PATH=${path} ${lazy_ENVIRONMENT})
 endfunction()
 
 function(add_skipped_test name reason)
@@ -77,8 +94,13 @@ add_job_test(host.3hosts HOSTS 3 RANKS 1 DEVICES host USES MPI)
 add_job_test(host.memory PROGRAM memory_tests RANKS 1 DEVICES host:2)
 add_job_test(host.direct RANKS 2 DEVICES host FILTER ${plain_use}
              ENVIRONMENT ${no_sharing} REPLIQ_ALLOCATOR=direct)
+add_lazy_test(host.lazy.1rank none RANKS 1 DEVICES host:2)
+add_lazy_test(host.lazy.3ranks loan RANKS 3 DEVICES host:2)
+add_lazy_test(host.lazy.unshared mpi RANKS 2 DEVICES host ENVIRONMENT ${no_sharing})
+add_lazy_test(host.lazy.2hosts mpi HOSTS 2 RANKS 2 DEVICES host)
+add_lazy_test(host.lazy.4hosts mpi HOSTS 4 RANKS 1 DEVICES host)
 add_job_test(host.huge RANKS 2 DEVICES host FILTER Huge.*)
-add_job_test(host.huge.unshared RANKS 2 DEVICES host FILTER Huge.* ENVIRONMENT ${no_sharing})
+add_job_test(host.huge.unshared RANKS 2 DEVICES host FILTER Huge* ENVIRONMENT ${no_sharing})
 
 if(REPLIQ_HAS_CUDA)
   add_executable(gpu_tests gpu/ordering_test.cpp gpu/reuse_test.cpp)
@@ -113,6 +135,11 @@ if(REPLIQ_HAS_NCCL)
                ENVIRONMENT REPLIQ_NCCL=off ${old_gpus})
   add_job_test(sim.direct RANKS 2 DEVICES cuda FILTER ${plain_use}
                ENVIRONMENT REPLIQ_ALLOCATOR=direct)
+  add_lazy_test(sim.lazy.1rank none RANKS 1 DEVICES cuda)
+  add_lazy_test(sim.lazy.2ranks exported RANKS 2 DEVICES cuda)
+  add_lazy_test(sim.lazy.old_gpus mpi RANKS 3 DEVICES cuda:0,0 ENVIRONMENT ${old_gpus})
+  add_lazy_test(sim.lazy.2hosts mpi HOSTS 2 RANKS 2 DEVICES cuda ENVIRONMENT SIM_GPUS=2)
+  add_lazy_test(sim.lazy.nccl nccl HOSTS 3 RANKS 1 DEVICES cuda:1,2 ENVIRONMENT REPLIQ_NCCL_FETCH=on)
   add_job_test(sim.faults PROGRAM sim_tests RANKS 2 DEVICES cuda FILTER SimulatedFaults.*)
   add_job_test(sim.itself PROGRAM sim_tests RANKS 1 DEVICES cuda FILTER Simulator.*)
 else()
@@ -121,12 +148,12 @@ endif()
 
 # What launch/sanitize.sh builds and runs.
 add_custom_target(suites)
-add_dependencies(suites unit_tests job_tests memory_tests)
-set(threaded host.1rank host.2ranks host.memory)
+add_dependencies(suites unit_tests job_tests memory_tests lazy_tests)
+set(threaded host.1rank host.2ranks host.memory host.lazy.3ranks host.lazy.unshared)
 set(others unit host.4ranks host.unshared host.direct)
 if(REPLIQ_HAS_NCCL)
   add_dependencies(suites gpu_tests sim_tests)
-  list(APPEND threaded sim.1gpu sim.streams.1rank sim.memory)
+  list(APPEND threaded sim.1gpu sim.streams.1rank sim.memory sim.lazy.2ranks)
   list(APPEND others sim.2ranks sim.shared_gpus sim.streams.old_gpus sim.memory.old_gpus sim.direct
        sim.faults sim.itself)
 endif()
@@ -155,7 +182,18 @@ set_tests_properties(example.workspaces PROPERTIES PASS_REGULAR_EXPRESSION
 foreach(case small mixed scaling bump)
   add_program_test(bench.alloc.${case} 1 bench_memory ${case})
 endforeach()
+add_program_test(example.lazy 3 example_04_lazy)
+set_tests_properties(example.lazy PROPERTIES PASS_REGULAR_EXPRESSION
+  "rank 2 used version 20: encoder 20, decoder 20")
+foreach(case fresh_read idle commit reads)
+  add_program_test(bench.lazy.${case} 2 bench_lazy ${case})
+endforeach()
+foreach(case deltas relay)
+  add_job_test(bench.lazy.${case} PROGRAM bench_lazy HOSTS 2 RANKS 1 DEVICES host ARGUMENTS ${case}
+               ENVIRONMENT BENCH_CHECK_ONLY=1)
+endforeach()
 if(REPLIQ_HAS_NCCL)
+  add_program_test(sim.bench.delta 1 bench_gpu_delta kernels)
   add_program_test(sim.bench.allocate 1 bench_gpu_memory allocate)
   add_program_test(sim.bench.load 1 bench_gpu_broadcast load)
   add_program_test(sim.bench.broadcast 2 bench_gpu_broadcast broadcast)

@@ -47,7 +47,8 @@ struct SaveOptions {
 };
 
 /// Writes this rank's replica to `path`, or to model.safetensors in it if it is a folder. Not
-/// collective. Whenever it fails or is killed, `path` holds the old checkpoint or the new one.
+/// collective, though a lazy store first fetches what it lacks. Whenever it fails or is killed,
+/// `path` holds the old checkpoint or the new one.
 REPLIQ_API void save(const Snapshot& snapshot, const std::filesystem::path& path,
                      const SaveOptions& options = {});
 inline void save(const Store& store, const std::filesystem::path& path,

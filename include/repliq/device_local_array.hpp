@@ -14,8 +14,9 @@ namespace repliq {
 /// One array seen from any device: a handle to one name in a store.
 class REPLIQ_API DeviceLocalArray {
  public:
-  /// Collective. An array in a store of its own, without a value yet. Rank 0 is the writer.
-  explicit DeviceLocalArray(Context& context, std::string_view name = "array");
+  /// Collective. An array in a store of its own, without a value yet.
+  explicit DeviceLocalArray(Context& context, std::string_view name = "array",
+                            const StoreOptions& options = {});
 
   const std::string& name() const noexcept { return name_; }
   Store store() const { return store_; }

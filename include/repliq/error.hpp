@@ -15,6 +15,7 @@ enum class ErrorCode {
   not_found,      ///< No array or workspace has that name.
   not_writer,     ///< Another rank is the store's writer.
   expired,        ///< An array was used after its workspace's cycle, or after collect.
+  pin_limit,      ///< Snapshots would pin more than the store allows.
   file,           ///< A checkpoint could not be read or written.
   out_of_memory,  ///< Seen on an AgreedError; a local call throws OutOfMemory.
   device,         ///< There is no GPU, or a CUDA call failed.

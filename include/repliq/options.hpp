@@ -17,6 +17,13 @@ enum class AllocatorMode : std::uint8_t {
   cache_all,
 };
 
+/// When only the elements that changed are sent.
+enum class Deltas : std::uint8_t {
+  off,
+  automatic,  ///< Between nodes, unless NCCL or a link that has proved faster carries the array.
+  always,     ///< Wherever bytes are copied from one rank to another.
+};
+
 enum class WorkspaceDebug : std::uint8_t {
   off,
   spill,   ///< Each allocation is a block of its own, which still ends with its cycle.
@@ -32,6 +39,10 @@ struct Options {
   std::optional<std::chrono::milliseconds> timeout{};
   /// Whether GPUs talk through NCCL where it can serve. REPLIQ_NCCL, on.
   std::optional<bool> nccl{};
+  /// Whether a lazy fetch from another node may use NCCL too. REPLIQ_NCCL_FETCH, off.
+  std::optional<bool> nccl_fetch{};
+  /// REPLIQ_DELTAS: `off`, `auto` or `always`; auto.
+  std::optional<Deltas> deltas{};
   /// Whether the host ranks of a node share one copy of each array. REPLIQ_SHARED_MEMORY, on.
   std::optional<bool> shared_memory{};
   /// The largest MPI message. REPLIQ_CHUNK_BYTES, 1MiB.

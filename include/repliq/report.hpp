@@ -25,16 +25,17 @@ struct VerifyReport {
     std::string name;
     int rank = 0;
     int device = 0;
+    bool repaired = false;
 
     friend bool operator==(const Mismatch&, const Mismatch&) = default;
   };
 
   std::uint64_t version = 0;
-  /// Covers the names, dtypes, shapes and bytes on the writer's first device.
+  /// Covers the names, dtypes, shapes and bytes.
   std::uint64_t digest = 0;
   /// The number of devices in the job.
   std::size_t replicas = 0;
-  /// Arrays that differ from those on the writer's first device.
+  /// Replicas that differ from most copies of their array or, in a tie, from its writer's.
   std::vector<Mismatch> mismatches;
 };
 

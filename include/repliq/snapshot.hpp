@@ -14,6 +14,7 @@
 namespace repliq {
 
 namespace detail {
+class FetchOrder;
 struct Runtime;
 struct Version;
 struct Access;
@@ -22,7 +23,23 @@ struct Access;
 /// Text that travels with a store's arrays, and is saved as a checkpoint's `__metadata__`.
 using Metadata = std::map<std::string, std::string>;
 
-/// One version of a whole store, unchanged by later commits. Any thread may read it.
+/// Arrays on their way to a device. They keep coming if it is dropped.
+class REPLIQ_API Prefetch {
+ public:
+  /// Both throw if a fetch has failed.
+  bool done() const;
+  void wait() const;
+
+ private:
+  friend class Snapshot;
+  Prefetch(std::shared_ptr<detail::Runtime> runtime, std::shared_ptr<detail::FetchOrder> order);
+
+  std::shared_ptr<detail::Runtime> runtime_;
+  std::shared_ptr<detail::FetchOrder> order_;
+};
+
+/// One version of a whole store, unchanged by later commits. Any thread may read it. In lazy mode
+/// it makes the writer keep that version, so that any array can still be fetched.
 class REPLIQ_API Snapshot {
  public:
   std::uint64_t version() const noexcept;
@@ -38,11 +55,21 @@ class REPLIQ_API Snapshot {
   Array get(std::string_view name, Device device) const;
   Array get(std::string_view name, Device device, Stream stream) const;
 
+  /// Whether get would find the array on that device. In immediate mode it always would.
+  bool is_resident(std::string_view name, Device device) const;
+  /// Starts fetching those arrays, or all, to the thread's current device or to `device`. Once
+  /// there, they need no other rank.
+  Prefetch prefetch() const;
+  Prefetch prefetch(Device device) const;
+  Prefetch prefetch(const std::vector<std::string>& names) const;
+  Prefetch prefetch(const std::vector<std::string>& names, Device device) const;
+
  private:
   friend class Store;
   friend struct detail::Access;
   Snapshot(std::shared_ptr<detail::Runtime> runtime,
            std::shared_ptr<const detail::Version> version);
+  Array read(std::string_view name, const Device& device, const Stream* stream) const;
 
   std::shared_ptr<detail::Runtime> runtime_;
   std::shared_ptr<const detail::Version> version_;

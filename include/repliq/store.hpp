@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -18,9 +19,19 @@ namespace repliq {
 
 class DeviceLocalArray;
 
+enum class Sync : std::uint8_t {
+  /// Other ranks see a commit after a collective call, which puts it on every device.
+  immediate,
+  /// Other ranks soon hear of a commit, and each fetches an array when it first reads it.
+  lazy,
+};
+
 struct StoreOptions {
+  Sync mode = Sync::immediate;
   /// The rank that may commit, until a collective call hands the role over.
   int writer = 0;
+  /// In lazy mode, the most that snapshots of old versions may pin. Past it, a commit fails.
+  std::size_t pinned_limit = unlimited;
 };
 
 struct NamedArray {
@@ -30,29 +41,33 @@ struct NamedArray {
 
 /// Named arrays with one history of versions, replicated on every device of the job.
 ///
-/// Copies are handles to the same store. Reads are local, never see half a commit, and may come
-/// from any thread. Destroying a store is not collective.
+/// Copies are handles to the same store. Reads are not collective, never see half a commit, and may
+/// come from any thread. Destroying a store is not collective.
 class REPLIQ_API Store {
  public:
   /// Collective. The store starts empty, at version 0.
   Store(Context& context, std::string_view name, const StoreOptions& options = {});
 
   const std::string& name() const noexcept;
+  Sync mode() const noexcept;
   int writer() const noexcept;
 
   /// The newest version that this rank has. The four calls below are short for calls on it.
   Snapshot snapshot() const;
-  std::uint64_t version() const { return snapshot().version(); }
+  std::uint64_t version() const;
   std::size_t size() const { return snapshot().size(); }
   bool contains(std::string_view name) const { return snapshot().contains(name); }
   std::vector<ArrayInfo> list() const { return snapshot().list(); }
+  /// Says whether this rank has that version, or a later one, within `timeout`.
+  bool wait_for(std::uint64_t version, std::chrono::milliseconds timeout) const;
 
-  /// The replica on the thread's current device, or on `device`. Its bytes are there on return and
-  /// never change. Keep the array until GPU work on it is done, or is queued on the default stream.
+  /// The replica on the thread's current device, or on `device`, fetched first if need be. Its
+  /// bytes are there on return and never change. Keep the array until GPU work on it is done, or is
+  /// queued on the default stream.
   Array get(std::string_view name) const;
   Array get(std::string_view name, Device device) const;
-  /// The replica for work queued on `stream` from now on, without blocking. The array may be
-  /// dropped as soon as that work is queued. The stream must outlive it.
+  /// The replica for work queued on `stream` from now on. It blocks only for a fetch. The array may
+  /// be dropped as soon as that work is queued. The stream must outlive it.
   Array get(std::string_view name, Device device, Stream stream) const;
   /// A handle to one name, which need not exist yet.
   DeviceLocalArray array(std::string_view name) const;
@@ -64,20 +79,28 @@ class REPLIQ_API Store {
   std::uint64_t erase(std::string_view name);
   std::uint64_t rename(std::string_view from, std::string_view to);
 
-  /// Collective. On return, every device of every rank has the writer's newest version.
+  /// Collective. On return, every rank has the writer's newest version: in immediate mode on
+  /// every device, and in lazy mode with no payload moved.
   SyncReport sync();
+  /// Collective. The same, and then those arrays are on every device. Only stale ones move.
+  SyncReport sync(const std::vector<std::string>& names);
   /// Collective. Makes `root` the writer, commits its `arrays` as one version and syncs, copying
   /// and sending at the same time. Other ranks may pass nothing; arrays that they do pass are not
   /// read, but must match in dtype and shape. After an AgreedError, no rank has any of the arrays.
   SyncReport broadcast(const std::vector<NamedArray>& arrays, int root, Stream stream = {});
   /// Collective. Syncs, then makes `rank` the writer.
   void hand_over(int rank);
-  /// Collective. Syncs, then hashes every replica where it lies and compares them.
+  /// Collective. Syncs, then hashes every resident replica where it lies and compares them.
   VerifyReport verify();
+  /// Collective. The same, and rewrites in place those that differ, from a copy that does not.
+  VerifyReport repair();
 
  private:
   friend class DeviceLocalArray;
   friend struct detail::Access;
+  Array read(std::string_view name, const Device& device, const Stream* stream) const;
+  VerifyReport compare(bool repair);
+
   std::shared_ptr<detail::StoreState> state_;
 };
 

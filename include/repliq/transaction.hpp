@@ -32,8 +32,9 @@ class REPLIQ_API Transaction {
   void set_metadata(std::string_view key, std::string_view value);
 
   /// Applies every change or none, and returns the new version. This rank's devices see it at
-  /// once, and other ranks after Store::sync. If it throws, the transaction is still open.
-  /// It waits for another thread's collective call on the store, and throws inside its own's.
+  /// once, and other ranks after Store::sync or, in lazy mode, soon. If it throws, the transaction
+  /// is still open. It waits for another thread's collective call on the store, and throws inside
+  /// its own's.
   std::uint64_t commit();
 
  private:

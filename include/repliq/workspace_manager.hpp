@@ -53,7 +53,7 @@ class WorkspaceManager {
     roles_[role] = {name, config};
   }
   /// These two do not undo scope_out.
-  void set_name(Role role, std::string name) { roles_[role].name = std::move(name); }
+  void set_name(Role role, const std::string& name) { roles_[role].name = name; }
   void set_config(Role role, const WorkspaceConfig& config) { roles_[role].config = config; }
   void scope_out(Role role) { roles_[role] = {.scoped_out = true}; }
   /// For every role that has not been set.

@@ -12,6 +12,7 @@ struct ReplicateArguments {
   std::optional<std::string> devices;
   std::optional<std::string> save;
   std::optional<std::string> shard_size;
+  bool lazy = false;
   bool json = false;
 };
 

@@ -36,6 +36,8 @@ ExitStatus run(int argc, char** argv) {
                    "Save in shards of this size, such as 5GB")
       ->type_name("SIZE")
       ->needs(save);
+  replicate_command->add_flag("--lazy", replication.lazy,
+                              "Let each rank fetch the arrays, in place of a broadcast");
   replicate_command->add_flag("--json", replication.json, "Report in JSON");
 
   InspectArguments inspection;

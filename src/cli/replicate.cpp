@@ -1,3 +1,4 @@
+#include <array>
 #include <chrono>
 #include <functional>
 
@@ -33,12 +34,37 @@ double seconds_of(const std::function<void()>& step) {
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
+/// Each rank fetches for its first device in its own time, and a sync fills the others. Returns
+/// the ways in which any rank got its bytes.
+std::vector<std::string> fetch_everything(const Context& context, Store& store) {
+  const Snapshot snapshot = store.snapshot();
+  std::vector<std::string> names;
+  for (ArrayInfo& array : snapshot.list()) names.push_back(std::move(array.name));
+  try {
+    snapshot.prefetch().wait();
+  } catch (const OutOfMemory&) {
+    // The sync meets it again, and tells every rank.
+  }
+  store.sync(names);
+
+  const Counters own = context.counters();
+  std::array moved{own.nccl_bytes, own.mpi_bytes_received, own.shared_bytes, own.exported_bytes};
+  constexpr std::array ways{"NCCL", "MPI", "shared memory", "exported GPU memory"};
+  MPI_Allreduce(MPI_IN_PLACE, moved.data(), moved.size(), MPI_UINT64_T, MPI_MAX, MPI_COMM_WORLD);
+  std::vector<std::string> transports;
+  for (std::size_t way = 0; way < ways.size(); ++way) {
+    if (moved[way] > 0) transports.emplace_back(ways[way]);
+  }
+  return transports;
+}
+
 Outcome run(Context& context, const ReplicateArguments& arguments, std::size_t shard_bytes) {
-  Store store(context, "checkpoint");
+  Store store(context, "checkpoint", {.mode = arguments.lazy ? Sync::lazy : Sync::immediate});
   Outcome outcome;
   outcome.load_seconds = seconds_of([&] {
     ProgressBar bar("replicating");
     outcome.loaded = load(store, arguments.checkpoint, {.progress = std::ref(bar)});
+    if (arguments.lazy) outcome.loaded.transports = fetch_everything(context, store);
   });
   outcome.verify_seconds = seconds_of([&] { outcome.verified = store.verify(); });
   if (arguments.save && outcome.verified.mismatches.empty()) {

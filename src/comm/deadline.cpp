@@ -19,6 +19,7 @@ void Deadline::note_work() {
 }
 
 void Deadline::serve() {
+  job_.require_sound();
   if (job_.channel_.ranks() == 1) return;
   while (const std::optional<Notice> notice = job_.notices_.poll()) {
     switch (notice->kind) {

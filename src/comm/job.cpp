@@ -64,12 +64,25 @@ bool Job::close(std::chrono::milliseconds patience,
   return false;
 }
 
-FatalError Job::fail(ErrorCode code, const std::string& message, bool tell_others) {
-  failure_.emplace(code, message);
+FatalError Job::fail_later(ErrorCode code, const std::string& message) {
+  const std::lock_guard lock(cause_mutex_);
+  if (!cause_) cause_.emplace(code, message);
   failed_ = true;
+  return *cause_;
+}
+
+void Job::require_sound() const {
+  if (!failed_) return;
+  const std::lock_guard lock(cause_mutex_);
+  throw FatalError(*cause_);
+}
+
+FatalError Job::fail(ErrorCode code, const std::string& message, bool tell_others) {
+  failure_ = fail_later(code, message);
   if (!tell_others) return *failure_;
   try {
-    notices_.send_to_others({.kind = Notice::Kind::fatal, .code = code, .text = message});
+    notices_.send_to_others(
+        {.kind = Notice::Kind::fatal, .code = failure_->code(), .text = failure_->what()});
     const Clock::time_point start = Clock::now();
     while (!notices_.flushed() && Clock::now() - start < std::chrono::milliseconds(200)) {
       back_off(Clock::now() - start);

@@ -26,9 +26,17 @@ class Job {
 
   const Channel& channel() const noexcept { return channel_; }
   Log& log() noexcept { return log_; }
-  void set_timeout(std::chrono::milliseconds timeout) noexcept { timeout_ = timeout; }
-  std::chrono::milliseconds timeout() const noexcept { return timeout_; }
+  void set_timeout(std::chrono::milliseconds timeout) noexcept {
+    shared_timeout_ = timeout_ = timeout;
+  }
+  std::chrono::milliseconds timeout() const noexcept { return shared_timeout_; }
   bool failed() const noexcept { return failed_; }
+
+  /// Ends the job from outside a collective call, on any thread. The other ranks hear of it when
+  /// this one is next in such a call.
+  FatalError fail_later(ErrorCode code, const std::string& message);
+  /// Throws the job's failure, if it has one. Any thread may call it.
+  void require_sound() const;
 
   /// Runs one collective call, whose `description` every rank must word alike. An AgreedError
   /// passes through. Anything else that escapes `body` has left the ranks out of step, and so
@@ -51,10 +59,15 @@ class Job {
   Notices notices_;
   Log log_;
   std::chrono::milliseconds timeout_ = Settings{}.timeout;
+  /// The same, for other threads. It does not shorten at close.
+  std::atomic<std::chrono::milliseconds> shared_timeout_ = timeout_;
   std::recursive_mutex mutex_;
   bool in_call_ = false;
   std::uint64_t calls_ = 0;
   std::optional<FatalError> failure_;
+  /// The first failure, as soon as any thread has met it.
+  mutable std::mutex cause_mutex_;
+  std::optional<FatalError> cause_;
   std::atomic<bool> failed_ = false;
   bool closed_ = false;
 };

@@ -37,6 +37,12 @@ bool mpi_is_finalized() noexcept {
   return finalized != 0;
 }
 
+bool mpi_allows_threads() noexcept {
+  int level = 0;
+  MPI_Query_thread(&level);
+  return level == MPI_THREAD_MULTIPLE;
+}
+
 void begin_using_mpi() {
   static std::mutex mutex;
   const std::lock_guard lock(mutex);

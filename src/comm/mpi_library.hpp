@@ -8,6 +8,8 @@ namespace repliq::detail {
 void check_mpi(int status, std::string_view call);
 
 bool mpi_is_finalized() noexcept;
+/// Whether any thread may call MPI at any time.
+bool mpi_allows_threads() noexcept;
 
 /// Initializes MPI if nobody has. In that case it is finalized at exit, but only if every
 /// use has ended cleanly: MPI_Finalize waits for all ranks, without a deadline.

@@ -14,7 +14,7 @@ constexpr std::size_t window = 8;
 class Relay final : public Transfer {
  public:
   Relay(const MpiTransportSetup& setup, std::vector<Extent> extents, int root)
-      : backend_(setup.pools.backend()),
+      : backend_(setup.backend),
         traffic_(setup.traffic),
         extents_(std::move(extents)),
         slices_(cut_into_slices(extents_, setup.chunk_bytes)),
@@ -29,6 +29,7 @@ class Relay final : public Transfer {
   }
 
   void run(Call& call, Supply& supply) override {
+    const Clock::time_point start = Clock::now();
     // Chunks below `retired` are done with, below `forwarded` here, and below `begun` on their way.
     std::size_t begun = 0;
     std::size_t forwarded = 0;
@@ -43,6 +44,9 @@ class Relay final : public Transfer {
       if (begun + forwarded + retired > before) call.note_work();
       return retired == slices_.size();
     });
+    std::size_t bytes = 0;
+    for (const Slice& slice : slices_) bytes += slice.bytes;
+    traffic_.note_rate(bytes, Clock::now() - start);
   }
 
  private:

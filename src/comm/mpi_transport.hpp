@@ -12,6 +12,8 @@ struct MpiTransportSetup {
   int rank;
   const Topology& topology;
   Pools& pools;
+  /// That of the memory which it moves.
+  Backend& backend;
   Traffic& traffic;
   std::size_t chunk_bytes;
   bool job_has_gpus;

@@ -63,6 +63,42 @@ struct Traffic {
   std::atomic<std::uint64_t> nccl_calls = 0;
   std::atomic<std::uint64_t> nccl_bytes = 0;
   std::atomic<std::uint64_t> shared_bytes = 0;
+  std::atomic<std::uint64_t> exported_bytes = 0;
+  std::atomic<std::uint64_t> delta_bytes_saved = 0;
+  std::atomic<std::uint64_t> deltas_rejected = 0;
+  /// The rate of the last long transfer between nodes, in bytes per second, or 0.
+  std::atomic<double> link_rate = 0;
+
+  void note_rate(std::size_t bytes, Clock::duration time) {
+    constexpr std::size_t long_enough = 16 << 20;
+    if (bytes >= long_enough) link_rate = bytes / std::chrono::duration<double>(time).count();
+  }
+};
+
+/// Transfers between one GPU of this rank and one of another, on demand.
+///
+/// They have no place in the order of collectives, so a rank does one thing at a time: a transfer
+/// needs the turn of both its ranks, and never waits for one. A collective waits for its rank's.
+class GpuLinks {
+ public:
+  /// Held until this rank's part is over.
+  using Turn = std::shared_ptr<void>;
+  struct Exchange {
+    bool sends;
+    Device device;
+    int peer;
+    int peer_device;
+    std::vector<std::span<std::byte>> buffers;
+  };
+
+  virtual ~GpuLinks() = default;
+  /// Null while the turn is taken.
+  virtual Turn try_turn() = 0;
+  /// Blocks until it is done, which needs the peer's matching call. After a failure the buffers may
+  /// still be written, and the transport is of no more use.
+  virtual void run(const Exchange& exchange, Clock::duration timeout) = 0;
+  /// Makes run fail soon. Any thread may call it.
+  virtual void cancel() noexcept = 0;
 };
 
 /// A way to get the root's payload to every rank that holds a copy of its own. All ranks of a job
@@ -77,6 +113,9 @@ class Transport {
   virtual bool fills(Device device, int root) const = 0;
   /// Whether each call costs so much that neighbouring blocks should become one extent.
   virtual bool prefers_long_extents() const = 0;
+
+  /// Null unless it is NCCL.
+  virtual GpuLinks* gpu_links() { return nullptr; }
 
   virtual std::shared_ptr<Transfer> prepare(std::vector<Extent> extents, int root) = 0;
   /// The clean way to end, when every rank is closing. Otherwise the destructor aborts.

@@ -124,6 +124,9 @@ Settings resolve(const Options& options) {
   choose(settings.devices, options.devices, "REPLIQ_DEVICES", as_text, parse_devices);
   choose(settings.timeout, options.timeout, "REPLIQ_TIMEOUT", parse_duration, checked_timeout);
   choose(settings.nccl, options.nccl, "REPLIQ_NCCL", parse_switch);
+  choose(settings.nccl_fetch, options.nccl_fetch, "REPLIQ_NCCL_FETCH", parse_switch);
+  choose(settings.deltas, options.deltas, "REPLIQ_DELTAS",
+         one_of<Deltas>({"off", "auto", "always"}));
   choose(settings.shared_memory, options.shared_memory, "REPLIQ_SHARED_MEMORY", parse_switch);
   // MPI counts are ints.
   choose(settings.chunk_bytes, options.chunk_bytes, "REPLIQ_CHUNK_BYTES", parse_size,

@@ -30,6 +30,8 @@ struct Settings {
   DeviceRequest devices;
   std::chrono::milliseconds timeout = std::chrono::minutes(10);
   bool nccl = true;
+  bool nccl_fetch = false;
+  Deltas deltas = Deltas::automatic;
   bool shared_memory = true;
   std::size_t chunk_bytes = mib;
   std::size_t bucket_bytes = 128 * mib;

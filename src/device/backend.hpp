@@ -3,12 +3,15 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
 #include <repliq/device.hpp>
 
 #include "core/byte_layout.hpp"
+#include "core/delta_format.hpp"
 #include "core/elements.hpp"
 #include "device/driver_gate.hpp"
 #include "device/event.hpp"
@@ -21,7 +24,18 @@ using Bytes = std::span<std::byte>;
 using ConstBytes = std::span<const std::byte>;
 
 /// The library's own streams on each device. They are apart so that they can overlap.
-enum class Lane { upload, download, peer, collective };
+enum class Lane { upload, download, peer, background, collective };
+
+struct DeltaScratch {
+  Bytes device;
+  Bytes pinned;
+};
+
+/// Device memory that other processes on the node can open. Empty if there can be none.
+struct ExportedMemory {
+  std::shared_ptr<std::byte> start{};
+  std::string handle{};
+};
 
 /// A rank's devices, all of one kind. Any thread may call it, and it leaves the thread's current
 /// CUDA device as it found it. Work on the host is done by the time a call returns.
@@ -74,11 +88,28 @@ class Backend {
   virtual void fill(std::byte* target, const ByteLayout& layout, std::size_t bytes,
                     std::uint64_t pattern, Queue queue) = 0;
   virtual void convert(const Conversion& conversion, Queue queue) = 0;
-  /// The scratch memory, on the device and pinned, that digest needs for `runs`.
-  virtual std::size_t digest_scratch_bytes(std::span<const ConstBytes> runs) const = 0;
+  /// The scratch memory, on the device and pinned, that digest needs for `bytes` in `runs`.
+  virtual std::size_t digest_scratch_bytes(std::size_t bytes, std::size_t runs) const = 0;
   /// The digest of each of `runs`, which lie on the queue's device, aligned to 16 bytes. Blocks.
   virtual std::vector<std::uint64_t> digest(std::span<const ConstBytes> runs, Bytes scratch,
                                             Bytes pinned_scratch, Queue queue) = 0;
+
+  /// The scratch memory, on the device and pinned, for deltas of up to half of `bytes`.
+  virtual std::pair<std::size_t, std::size_t> delta_scratch_bytes(std::size_t bytes) const = 0;
+  /// Writes the delta from `base` to `now` into the pinned `out`, and returns its size, or 0 if it
+  /// does not fit. Blocks.
+  virtual std::size_t find_delta(const std::byte* now, const std::byte* base, DeltaShape shape,
+                                 Bytes out, const DeltaScratch& scratch, Queue queue) = 0;
+  /// `delta` is pinned, and as long as its codes say. Blocks.
+  virtual void apply_delta(std::byte* target, const std::byte* base, DeltaShape shape,
+                           ConstBytes delta, const DeltaScratch& scratch, Queue queue) = 0;
+
+  /// Every process that opens it must let go before this one does.
+  virtual ExportedMemory export_memory(Device /*device*/, std::size_t /*bytes*/) { return {}; }
+  /// Null if `device` cannot reach it.
+  virtual std::shared_ptr<std::byte> import_memory(Device /*device*/, std::string_view /*handle*/) {
+    return nullptr;
+  }
 
   /// Makes a GPU the thread's current CUDA device, and returns the one that was.
   virtual int activate(int ordinal) = 0;

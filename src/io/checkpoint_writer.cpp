@@ -121,7 +121,7 @@ void StagedCheckpoint::write_file(const Path& path, std::span<const ArrayInfo> a
   Runtime& runtime = Access::runtime(snapshot_);
   const Device device = runtime.current_device();
   for (const ArrayInfo& array : ordered) {
-    const Revision& revision = Access::version(snapshot_).at(array.name);
+    const Revision& revision = Access::version(snapshot_)->at(array.name);
     const Pack::Replica& replica = revision.pack->replicas[device.is_host() ? 0 : device.index()];
     const ConstBytes bytes(replica.data() + revision.offset, revision.bytes);
     wait(replica.ready);

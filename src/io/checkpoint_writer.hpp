@@ -19,6 +19,7 @@ namespace repliq::detail {
 /// take the names of those that they replace.
 class StagedCheckpoint {
  public:
+  /// The snapshot must be resident on the thread's current device.
   StagedCheckpoint(const Snapshot& snapshot, const Path& path, SaveOptions options);
   void publish();
 

@@ -5,6 +5,7 @@
 
 #include "io/checkpoint_writer.hpp"
 #include "store/access.hpp"
+#include "store/lazy/residency.hpp"
 #include "store/store_state.hpp"
 
 namespace repliq {
@@ -12,6 +13,7 @@ namespace repliq {
 using namespace detail;
 
 void save(const Snapshot& snapshot, const std::filesystem::path& path, const SaveOptions& options) {
+  snapshot.prefetch().wait();
   StagedCheckpoint(snapshot, path, options).publish();
 }
 
@@ -27,8 +29,7 @@ void save_all(Store& store, const std::filesystem::path& path, const SaveOptions
 
   std::optional<Snapshot> snapshot;
   const auto pin = [&](Call& call) {
-    state.sync(call);
-    snapshot = store.snapshot();
+    snapshot = Access::snapshot(state.runtime(), state.sync(call).version);
   };
   state.run("save_all", pin, [&](Call& call) {
     SaveOptions own_options = options;
@@ -38,7 +39,17 @@ void save_all(Store& store, const std::filesystem::path& path, const SaveOptions
     };
 
     std::optional<StagedCheckpoint> staged;
-    if (saves) call.attempt([&] { staged.emplace(*snapshot, own_path, own_options); });
+    if (saves) {
+      call.attempt([&] {
+        Runtime& runtime = *state.runtime();
+        const VersionRef& version = Access::version(*snapshot);
+        const std::size_t replica = runtime.replica_of(runtime.current_device());
+        wait_for_order(
+            runtime,
+            order_replicas(runtime, version, version->arrays.set_after(0), {replica}, false), call);
+        staged.emplace(*snapshot, own_path, own_options);
+      });
+    }
     call.agree();
     if (saves) call.attempt([&] { staged->publish(); });
     call.agree();

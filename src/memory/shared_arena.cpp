@@ -120,7 +120,11 @@ std::shared_ptr<std::byte> SharedArena::borrow(std::size_t offset, std::size_t b
   if (offset >= capacity_ || bytes > capacity_ - offset) {
     fail(ErrorCode::transport, "a block lies outside its rank's shared memory");
   }
-  borrowers(offset).fetch_add(1, std::memory_order_acquire);
+  lend(offset);
+  return accept(offset);
+}
+
+std::shared_ptr<std::byte> SharedArena::accept(std::size_t offset) {
   // A forked child, such as a data loader, must not return its parent's loan.
   return {range_.data() + offset, [arena = shared_from_this(), offset, owner = getpid()](auto*) {
             if (getpid() == owner) arena->borrowers(offset).fetch_sub(1, std::memory_order_release);

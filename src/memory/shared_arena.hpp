@@ -36,6 +36,10 @@ class SharedArena : public std::enable_shared_from_this<SharedArena> {
   /// For the others: the block at `offset`, kept from reuse while the result lives. The owner must
   /// be holding the block during this call.
   std::shared_ptr<std::byte> borrow(std::size_t offset, std::size_t bytes);
+  /// The same in two steps, for an owner that does not wait: any rank that holds the block lends
+  /// it, and the one that it tells accepts.
+  void lend(std::size_t offset) { borrowers(offset).fetch_add(1, std::memory_order_acquire); }
+  std::shared_ptr<std::byte> accept(std::size_t offset);
 
  private:
   class Pages;

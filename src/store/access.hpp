@@ -14,7 +14,13 @@ struct Access {
     return context.runtime_;
   }
   static Runtime& runtime(const Snapshot& snapshot) { return *snapshot.runtime_; }
-  static const Version& version(const Snapshot& snapshot) { return *snapshot.version_; }
+  static const std::shared_ptr<const Version>& version(const Snapshot& snapshot) {
+    return snapshot.version_;
+  }
+  static Snapshot snapshot(std::shared_ptr<Runtime> runtime,
+                           std::shared_ptr<const Version> version) {
+    return {std::move(runtime), std::move(version)};
+  }
   static StoreState& state(const Store& store) { return *store.state_; }
 };
 

@@ -86,11 +86,57 @@ void Catalog::visit_after(std::uint64_t version, const Node* node, unsigned shif
 }
 
 const Revision* Catalog::find(std::string_view name) const noexcept {
-  thread_local Slot next_read = 0;
-  Slot slot = next_read;
-  const Revision* revision = locate(name, slot);
-  if (revision != nullptr) next_read = slot + 1;
-  return revision;
+  return find_with_keeper(name).first;
+}
+
+std::pair<const Revision*, const Keeper*> Catalog::find_with_keeper(
+    std::string_view name) const noexcept {
+  // A reader mostly asks for the name after its last, or for the same again.
+  thread_local Slot last_read = 0;
+  Slot slot = last_read;
+  const Leaf* leaf = nullptr;
+  const auto has_name = [&](Slot candidate) {
+    leaf = leaf_of(slot = candidate);
+    const Revision* revision = leaf != nullptr ? leaf->entries[slot % fan_out].revision : nullptr;
+    return revision != nullptr && revision->name == name;
+  };
+  if (!has_name(slot) && !has_name(slot + 1) && !(index_ && index_->find(name, has_name)))
+    return {};
+  last_read = slot;
+  const Leaf::Entry& entry = leaf->entries[slot % fan_out];
+  return {entry.revision, &leaf->shares[entry.share].keeper};
+}
+
+void Catalog::find_differences(const Node* earlier, const Node* later, unsigned shift,
+                               std::vector<const Revision*>& found) {
+  if (earlier == nullptr || earlier == later) return;
+  for (std::size_t i = 0; i < fan_out; ++i) {
+    if (shift > 0) {
+      find_differences(
+          static_cast<const Branch*>(earlier)->children[i].get(),
+          later != nullptr ? static_cast<const Branch*>(later)->children[i].get() : nullptr,
+          shift - bits_per_level, found);
+      continue;
+    }
+    const Revision* revision = static_cast<const Leaf*>(earlier)->entries[i].revision;
+    if (revision != nullptr &&
+        (later == nullptr || static_cast<const Leaf*>(later)->entries[i].revision != revision)) {
+      found.push_back(revision);
+    }
+  }
+}
+
+std::vector<const Revision*> Catalog::dropped_from(const Catalog& earlier) const {
+  // Only catalogs with the same index have their names in the same slots.
+  const bool comparable = index_ == earlier.index_;
+  std::vector<const Revision*> found;
+  find_differences(earlier.root_.get(), comparable ? root_.get() : nullptr, earlier.root_shift_,
+                   found);
+  if (!comparable) {
+    std::erase_if(found,
+                  [&](const Revision* revision) { return find(revision->name) == revision; });
+  }
+  return found;
 }
 
 std::vector<const Revision*> Catalog::set_after(std::uint64_t version) const {
@@ -124,14 +170,18 @@ bool Catalog::erase(std::string_view name) {
   return true;
 }
 
-const Revision* Catalog::revision_in(Slot slot) const noexcept {
+const Catalog::Leaf* Catalog::leaf_of(Slot slot) const noexcept {
   if (slot >> root_shift_ >= fan_out) return nullptr;
   const Node* node = root_.get();
   for (unsigned shift = root_shift_; shift > 0 && node != nullptr; shift -= bits_per_level) {
     node = static_cast<const Branch*>(node)->children[(slot >> shift) % fan_out].get();
   }
-  return node == nullptr ? nullptr
-                         : static_cast<const Leaf*>(node)->entries[slot % fan_out].revision;
+  return static_cast<const Leaf*>(node);
+}
+
+const Revision* Catalog::revision_in(Slot slot) const noexcept {
+  const Leaf* leaf = leaf_of(slot);
+  return leaf != nullptr ? leaf->entries[slot % fan_out].revision : nullptr;
 }
 
 /// Sets `slot` to the name's, if it has one. Names mostly come in the order of their slots, so the

@@ -31,6 +31,10 @@ class Catalog {
   std::size_t size() const noexcept { return size_; }
   /// Null if there is no such name.
   const Revision* find(std::string_view name) const noexcept;
+  /// The same, and where its keeper is.
+  std::pair<const Revision*, const Keeper*> find_with_keeper(std::string_view name) const noexcept;
+  /// The revisions of an earlier catalog that this one has replaced or erased.
+  std::vector<const Revision*> dropped_from(const Catalog& earlier) const;
   /// The revisions that were set after `version`, in the order of their slots.
   std::vector<const Revision*> set_after(std::uint64_t version) const;
   std::vector<const Revision*> sorted() const;
@@ -45,6 +49,9 @@ class Catalog {
   struct Branch;
   struct Leaf;
 
+  const Leaf* leaf_of(Slot slot) const noexcept;
+  static void find_differences(const Node* earlier, const Node* later, unsigned shift,
+                               std::vector<const Revision*>& found);
   const Revision* revision_in(Slot slot) const noexcept;
   const Revision* locate(std::string_view name, Slot& slot) const noexcept;
   Slot new_slot(std::string_view name);

@@ -44,7 +44,10 @@ Counters Context::counters() const {
           .mpi_bytes_received = traffic.mpi_bytes_received,
           .nccl_calls = traffic.nccl_calls,
           .nccl_bytes = traffic.nccl_bytes,
-          .shared_bytes = traffic.shared_bytes};
+          .shared_bytes = traffic.shared_bytes,
+          .exported_bytes = traffic.exported_bytes,
+          .delta_bytes_saved = traffic.delta_bytes_saved,
+          .deltas_rejected = traffic.deltas_rejected};
 }
 
 bool Context::failed() const noexcept { return runtime_->job.failed(); }

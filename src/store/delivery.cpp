@@ -5,6 +5,42 @@
 
 namespace repliq::detail {
 
+void share_addresses(Runtime& runtime, Call& call, const Packs& packs, int holder) {
+  if (!runtime.shared.own) return;
+  if (holder == call.rank()) {
+    MessageWriter offsets;
+    call.attempt([&] {
+      for (const auto& pack : packs) {
+        if (pack->bytes > 0) offsets.put(runtime.shared.own->offset_of(pack->replicas[0].data()));
+      }
+    });
+    return call.send(offsets.take(), runtime.topology.companions(holder));
+  }
+
+  const Message message = call.receive(holder);
+  if (message.empty()) return;  // There are no bytes, or the holder has failed.
+  call.attempt([&] {
+    MessageReader offsets(message);
+    for (const auto& pack : packs) {
+      if (pack->bytes == 0) continue;
+      pack->replicas[0].loan =
+          runtime.arena_of(holder).borrow(offsets.get<std::size_t>(), pack->bytes);
+      runtime.traffic.shared_bytes += pack->bytes;
+    }
+  });
+}
+
+void read_sources(Runtime& runtime, Call& call, const Packs& packs, const Progress& progress) {
+  std::size_t total = 0;
+  for (const auto& pack : packs) total += pack->sources.empty() ? 0 : pack->bytes;
+  Feeder feeder(*runtime.pools, packs, runtime.settings.threads);
+  feeder.finish([&] {
+    call.keep_alive();
+    if (progress) progress(feeder.bytes_done(), total);
+  });
+  if (progress) progress(total, total);
+}
+
 Delivery::Delivery(Runtime& runtime, Call& call, const Shipment& shipment, int root,
                    Progress progress)
     : runtime_(runtime),
@@ -23,7 +59,7 @@ void Delivery::run() {
   call_.keep(std::make_shared<Packs>(shipment_.packs));
   const int holder = runtime_.topology.holder(call_.rank(), root_);
   if (holder == call_.rank()) call_.attempt([&] { allocate(); });
-  share_addresses(holder);
+  share_addresses(runtime_, call_, shipment_.packs, holder);
   // Reading starts while the other ranks are still getting ready.
   if (call_.rank() == root_) {
     call_.attempt(
@@ -56,33 +92,6 @@ void Delivery::allocate() {
   }
   transfer_ = runtime_.transport->prepare(std::move(extents), root_);
   call_.keep(transfer_);
-}
-
-/// The holder tells the rest of its group where the packs lie in its arena, and they borrow them.
-void Delivery::share_addresses(int holder) {
-  if (!runtime_.shared.own) return;
-  const Packs& packs = shipment_.packs;
-  if (holder == call_.rank()) {
-    MessageWriter offsets;
-    call_.attempt([&] {
-      for (const auto& pack : packs) {
-        if (pack->bytes > 0) offsets.put(runtime_.shared.own->offset_of(pack->replicas[0].data()));
-      }
-    });
-    return call_.send(offsets.take(), runtime_.topology.companions(holder));
-  }
-
-  const Message message = call_.receive(holder);
-  if (message.empty()) return;  // There are no bytes, or the holder has failed.
-  call_.attempt([&] {
-    MessageReader offsets(message);
-    SharedArena& arena = *runtime_.shared.others.at(holder);
-    for (const auto& pack : packs) {
-      if (pack->bytes > 0)
-        pack->replicas[0].loan = arena.borrow(offsets.get<std::size_t>(), pack->bytes);
-    }
-    runtime_.traffic.shared_bytes += shipment_.bytes;
-  });
 }
 
 void Delivery::finish_locally() {

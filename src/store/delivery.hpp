@@ -14,6 +14,12 @@
 
 namespace repliq::detail {
 
+/// The holder tells the rest of its group where the packs lie in its arena, and they borrow them.
+void share_addresses(Runtime& runtime, Call& call, const Packs& packs, int holder);
+
+/// Reads into the packs what is still in their sources, where that cannot wait for a delivery.
+void read_sources(Runtime& runtime, Call& call, const Packs& packs, const Progress& progress);
+
 /// Gets the bytes of a shipment from the root onto every device of the job.
 class Delivery final : private Supply {
  public:
@@ -27,7 +33,6 @@ class Delivery final : private Supply {
   using PackRange = std::span<const std::shared_ptr<Pack>>;
 
   void allocate();
-  void share_addresses(int holder);
   void finish_locally();
   bool ready(const Slice& slice, Queue queue) override;
   void report_progress(std::size_t done);

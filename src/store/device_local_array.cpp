@@ -7,8 +7,9 @@
 
 namespace repliq {
 
-DeviceLocalArray::DeviceLocalArray(Context& context, std::string_view name)
-    : DeviceLocalArray(Store(context, name), name) {}
+DeviceLocalArray::DeviceLocalArray(Context& context, std::string_view name,
+                                   const StoreOptions& options)
+    : DeviceLocalArray(Store(context, name, options), name) {}
 
 DeviceLocalArray::DeviceLocalArray(Store store, std::string_view name)
     : store_(std::move(store)), name_(name) {}

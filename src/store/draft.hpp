@@ -21,7 +21,7 @@ struct Proposal {
 /// A list of changes that is tied to no version, so that it can be applied to whichever is newest.
 class Draft {
  public:
-  explicit Draft(Runtime& runtime) : packer_(runtime) {}
+  Draft(Runtime& runtime, std::optional<std::uint64_t> lazy_store) : packer_(runtime, lazy_store) {}
 
   Packer& packer() noexcept { return packer_; }
   /// Takes a revision from packer().

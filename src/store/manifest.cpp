@@ -25,12 +25,95 @@ struct ArrayRecord {
 };
 
 bool can_join(const Pack& pack, const Pack& next) {
-  const auto filled_alike = [](const auto& a, const auto& b) { return a.filled == b.filled; };
+  const auto filled_alike = [](const auto& a, const auto& b) {
+    return a.filled.load() == b.filled.load();
+  };
   return pack.home == next.home &&
          pack.replicas[pack.home].block.adjoins(next.replicas[next.home].block) &&
          std::equal(pack.replicas.begin(), pack.replicas.end(), next.replicas.begin(),
                     filled_alike);
 }
+
+struct PatchRecord {
+  PackRecord pack;
+  std::uint64_t base;
+  std::size_t width;
+};
+
+PackRecord record_of(const Pack& pack) {
+  return {pack.id, static_cast<std::uint64_t>(pack.home), pack.bytes, pack.footprint};
+}
+
+std::shared_ptr<Pack> make_pack(const PackRecord& record, const std::shared_ptr<Pools>& pools) {
+  auto pack = std::make_shared<Pack>(pools, record.id, static_cast<int>(record.home));
+  pack->bytes = record.bytes;
+  pack->footprint = record.footprint;
+  return pack;
+}
+
+/// All but the arrays that were set.
+void write_opening(MessageWriter& writer, const Version& version, std::uint64_t base,
+                   const std::vector<std::string_view>& erased) {
+  writer.put(version.number()).put(version.metadata_version);
+  if (version.metadata_version > base) {
+    writer.put(version.metadata->size());
+    for (const auto& [key, value] : *version.metadata) writer.put_text(key).put_text(value);
+  }
+  writer.put(erased.size());
+  for (const std::string_view name : erased) writer.put_text(name);
+}
+
+std::shared_ptr<Version> read_opening(MessageReader& reader, const Version& base) {
+  std::shared_ptr<Version> next = base.successor(reader.get<std::uint64_t>());
+  next->metadata_version = reader.get<std::uint64_t>();
+  if (next->metadata_version > base.number()) {
+    auto metadata = std::make_shared<Metadata>();
+    for (auto count = reader.get<std::size_t>(); count > 0; --count) {
+      const std::string_view key = reader.get_text();
+      metadata->emplace(key, reader.get_text());
+    }
+    next->metadata = std::move(metadata);
+  }
+  for (auto count = reader.get<std::size_t>(); count > 0; --count)
+    next->arrays.erase(reader.get_text());
+  return next;
+}
+
+void write_array_records(MessageWriter& writer, const std::vector<const Revision*>& revisions) {
+  std::size_t bytes = 0;
+  for (const Revision* revision : revisions) {
+    bytes += sizeof(ArrayRecord) + revision->shape.size_bytes() + revision->name.size();
+  }
+  writer.reserve(bytes);
+  for (const Revision* revision : revisions) {
+    writer.put(ArrayRecord{revision->pack->id, revision->offset, revision->bytes,
+                           revision->name.size(),
+                           static_cast<std::uint32_t>(revision->shape.size()),
+                           static_cast<std::uint32_t>(revision->dtype)});
+    writer.put_bytes(revision->shape.data(), revision->shape.size_bytes());
+    writer.put_bytes(revision->name.data(), revision->name.size());
+  }
+}
+
+/// Calls `visit` with each array's pack id, and a revision that has no pack and lasts for the call.
+template <class Visit>
+void read_array_records(MessageReader& reader, Visit visit) {
+  for (std::vector<std::int64_t> shape; !reader.done();) {
+    const auto record = reader.get<ArrayRecord>();
+    reader.get_into(shape, record.dimensions);
+    visit(record.pack,
+          Revision{reader.get_bytes(record.name_bytes), shape, static_cast<DType>(record.dtype),
+                   record.offset, record.bytes, nullptr});
+  }
+}
+
+/// For a pack that is in use already, under another name or in another version.
+void set_alias(Version& version, Pack& pack, const Revision& revision) {
+  const auto [alias, keeper] = pack.alias(revision);
+  version.arrays.set(alias, keeper);
+}
+
+}  // namespace
 
 std::vector<std::size_t> group_into_extents(const Packs& packs, std::size_t longest) {
   std::vector<std::size_t> sizes;
@@ -46,52 +129,24 @@ std::vector<std::size_t> group_into_extents(const Packs& packs, std::size_t long
   return sizes;
 }
 
-void write_metadata(MessageWriter& writer, const Metadata& metadata) {
-  writer.put(metadata.size());
-  for (const auto& [key, value] : metadata) writer.put_text(key).put_text(value);
-}
-
-std::shared_ptr<Metadata> read_metadata(MessageReader& reader) {
-  auto metadata = std::make_shared<Metadata>();
-  for (auto count = reader.get<std::size_t>(); count > 0; --count) {
-    const std::string_view key = reader.get_text();
-    metadata->emplace(key, reader.get_text());
-  }
-  return metadata;
-}
-
-}  // namespace
-
-void PackDirectory::add(const std::shared_ptr<Pack>& pack) {
-  if (packs_.size() >= next_sweep_) {
-    std::erase_if(packs_, [](const auto& entry) { return entry.second.expired(); });
-    next_sweep_ = 2 * packs_.size() + 64;
-  }
-  packs_[pack->id] = pack;
-}
-
-std::shared_ptr<Pack> PackDirectory::at(std::uint64_t id) const {
-  const auto entry = packs_.find(id);
-  std::shared_ptr<Pack> pack = entry == packs_.end() ? nullptr : entry->second.lock();
-  if (!pack) fail(ErrorCode::transport, "a manifest refers to bytes that this rank does not have");
-  return pack;
-}
-
 std::pair<Shipment, Message> write_manifest(const Changes& changes, std::size_t longest_extent,
                                             PackDirectory& directory) {
-  const Version& version = *changes.version;
-  const std::vector<const Revision*> revisions = version.arrays.set_after(changes.base);
+  const std::vector<const Revision*> revisions = changes.version->arrays.set_after(changes.base);
   Shipment shipment{changes.version, {}, {}, revisions.size()};
   std::unordered_set<Pack*> unsent;
   const Pack* last_seen = nullptr;
-  std::size_t record_bytes = 0;
   for (const Revision* revision : revisions) {
-    record_bytes += sizeof(ArrayRecord) + revision->shape.size_bytes() + revision->name.size();
     if (revision->pack->replicated) continue;
     shipment.bytes += revision->bytes;
     if (std::exchange(last_seen, revision->pack) == revision->pack) continue;
-    if (unsent.insert(revision->pack).second) {
-      directory.add(shipment.packs.emplace_back(revision->pack->shared_from_this()));
+    if (!unsent.insert(revision->pack).second) continue;
+    std::shared_ptr<Pack> pack = revision->pack->shared_from_this();
+    directory.add(pack);
+    if (std::shared_ptr<Pack> base = changes.patch ? changes.patch(*revision) : nullptr) {
+      shipment.patches.push_back(
+          {std::move(pack), std::move(base), element_bytes(revision->dtype)});
+    } else {
+      shipment.packs.push_back(std::move(pack));
     }
   }
   std::sort(shipment.packs.begin(), shipment.packs.end(),
@@ -99,63 +154,70 @@ std::pair<Shipment, Message> write_manifest(const Changes& changes, std::size_t 
   shipment.extent_sizes = group_into_extents(shipment.packs, longest_extent);
 
   MessageWriter writer;
-  writer.put(version.number()).put(version.metadata_version);
-  if (version.metadata_version > changes.base) write_metadata(writer, *version.metadata);
-  writer.put(changes.erased.size());
-  for (const std::string_view name : changes.erased) writer.put_text(name);
+  write_opening(writer, *changes.version, changes.base, changes.erased);
   writer.put_list(shipment.extent_sizes).put(shipment.packs.size());
-  for (const auto& pack : shipment.packs) {
-    writer.put(
-        PackRecord{pack->id, static_cast<std::uint64_t>(pack->home), pack->bytes, pack->footprint});
-  }
-  writer.reserve(record_bytes);
-  for (const Revision* revision : revisions) {
-    writer.put(ArrayRecord{revision->pack->id, revision->offset, revision->bytes,
-                           revision->name.size(),
-                           static_cast<std::uint32_t>(revision->shape.size()),
-                           static_cast<std::uint32_t>(revision->dtype)});
-    writer.put_bytes(revision->shape.data(), revision->shape.size_bytes());
-    writer.put_bytes(revision->name.data(), revision->name.size());
-  }
+  for (const auto& pack : shipment.packs) writer.put(record_of(*pack));
+  writer.put(shipment.patches.size());
+  for (const auto& [pack, base, width] : shipment.patches)
+    writer.put(PatchRecord{record_of(*pack), base->id, width});
+  write_array_records(writer, revisions);
   return {std::move(shipment), writer.take()};
 }
 
 Shipment read_manifest(std::string_view manifest, const Version& base,
                        const std::shared_ptr<Pools>& pools, PackDirectory& directory) {
   MessageReader reader(manifest);
-  const std::shared_ptr<Version> next = base.successor(reader.get<std::uint64_t>());
-  next->metadata_version = reader.get<std::uint64_t>();
-  if (next->metadata_version > base.number()) next->metadata = read_metadata(reader);
-  for (auto count = reader.get<std::size_t>(); count > 0; --count) {
-    next->arrays.erase(reader.get_text());
-  }
-
+  const std::shared_ptr<Version> next = read_opening(reader, base);
   Shipment shipment{next, {}, reader.get_list<std::size_t>()};
   for (const PackRecord& record : reader.get_list<PackRecord>()) {
-    auto pack = std::make_shared<Pack>(pools, record.id, static_cast<int>(record.home));
-    pack->bytes = record.bytes;
-    pack->footprint = record.footprint;
-    directory.add(shipment.packs.emplace_back(std::move(pack)));
+    directory.add(shipment.packs.emplace_back(make_pack(record, pools)));
+  }
+  for (const PatchRecord& record : reader.get_list<PatchRecord>()) {
+    shipment.patches.push_back(
+        {make_pack(record.pack, pools), directory.at(record.base), record.width});
+    directory.add(shipment.patches.back().pack);
   }
 
-  std::vector<std::int64_t> shape;
   std::shared_ptr<Pack> pack;
-  for (; !reader.done(); ++shipment.arrays) {
-    const auto record = reader.get<ArrayRecord>();
-    reader.get_into(shape, record.dimensions);
-    const std::string_view name = reader.get_bytes(record.name_bytes);
-    const auto dtype = static_cast<DType>(record.dtype);
-    if (!pack || pack->id != record.pack) pack = directory.at(record.pack);
-    if (pack->replicated) {
-      const auto [alias, keeper] =
-          pack->alias({name, shape, dtype, record.offset, record.bytes, nullptr});
-      next->arrays.set(alias, keeper);
-    } else {
-      next->arrays.set(pack->add_revision(name, shape, dtype, record.offset, record.bytes), pack);
-      shipment.bytes += record.bytes;
-    }
-  }
+  read_array_records(reader, [&](std::uint64_t id, const Revision& array) {
+    ++shipment.arrays;
+    if (!pack || pack->id != id) pack = directory.at(id);
+    if (pack->replicated) return set_alias(*next, *pack, array);
+    next->arrays.set(
+        pack->add_revision(array.name, array.shape, array.dtype, array.offset, array.bytes), pack);
+    shipment.bytes += array.bytes;
+  });
   return shipment;
+}
+
+Message write_description(const Version& version, const Version& base) {
+  std::vector<std::string_view> erased;
+  for (const Revision* revision : version.arrays.dropped_from(base.arrays)) {
+    if (version.arrays.find(revision->name) == nullptr) erased.push_back(revision->name);
+  }
+  MessageWriter writer;
+  write_opening(writer, version, base.number(), erased);
+  write_array_records(writer, version.arrays.set_after(base.number()));
+  return writer.take();
+}
+
+VersionRef read_description(std::string_view description, const Version& base, std::uint64_t store,
+                            const std::shared_ptr<Pools>& pools, PackDirectory& directory) {
+  MessageReader reader(description);
+  const std::shared_ptr<Version> next = read_opening(reader, base);
+  read_array_records(reader, [&](std::uint64_t id, const Revision& array) {
+    if (const std::shared_ptr<Pack> known = directory.find(id))
+      return set_alias(*next, *known, array);
+    const auto pack =
+        make_pack({id, 0, array.bytes, round_up(array.bytes, block_alignment)}, pools);
+    const Revision& revision =
+        pack->add_revision(array.name, array.shape, array.dtype, 0, array.bytes);
+    pack->dedicate(store, revision);
+    if (array.bytes == 0) pack->replicas[0].finish_writing(nullptr);
+    directory.add(pack);
+    next->arrays.set(revision, pack);
+  });
+  return next;
 }
 
 }  // namespace repliq::detail

@@ -72,21 +72,64 @@ void Pack::fill_remaining_replicas() {
         const bool same_gpu = device_of(other).ordinal() == device_of(next).ordinal();
         if (same_gpu && replicas[other].filled) from = other;
       }
-      copy_between(from, next);
+      copy_between(replicas[from], replicas[next], next);
     }
     previous = next;
   }
 }
 
-void Pack::copy_between(std::size_t from, std::size_t to) {
+void Pack::dedicate(std::uint64_t store, const Revision& revision) {
+  lineage = {store, std::hash<std::string_view>()(revision.name)};
+  array_name = revision.name;
+  element_bytes = detail::element_bytes(revision.dtype);
+}
+
+const Pack::Replica* Pack::filled_replica(std::size_t preferred) const noexcept {
+  if (replicas[preferred].filled) return &replicas[preferred];
+  const Replica* found = nullptr;
+  for (std::size_t index = 0; index < replicas.size(); ++index) {
+    const bool same_gpu = device_of(index).ordinal() == device_of(preferred).ordinal();
+    if (replicas[index].filled && (found == nullptr || same_gpu)) found = &replicas[index];
+  }
+  return found;
+}
+
+void Pack::offer(std::size_t replica, Replica& whole) noexcept {
+  Replica& own = replicas[replica];
+  const std::lock_guard lock(offers_);
+  if (own.filled) return;
+  own.loan = std::move(whole.loan);
+  own.lender = whole.lender;
+  if (!own.loan) own.block = std::move(whole.block);
+  own.finish_writing(whole.ready);
+}
+
+void Pack::copy_to(std::size_t replica) {
+  if (replicas[replica].filled) return;
+  Replica copy;
+  const auto hold = [&](const Event& event) {
+    copy.block.hold_until(event);
+    hold_until(event);
+  };
+  try {
+    copy_between(*filled_replica(replica), copy, replica);
+  } catch (...) {
+    if (copy.writer) hold(record_or_never(pools_->backend(), *copy.writer));
+    throw;
+  }
+  offer(replica, copy);
+  if (copy.block) hold(copy.ready);  // Another thread was first.
+}
+
+void Pack::copy_between(const Replica& source, Replica& target, std::size_t replica) {
   Backend& backend = pools_->backend();
-  Replica& target = replicas[to];
   if (bytes == 0) return target.finish_writing(nullptr);
-  const Queue queue = backend.queue(device_of(to), Lane::peer);
+  const Queue queue = backend.queue(device_of(replica), Lane::peer);
   if (!target.block) target.block = pools_->replicas(queue.device).allocate(footprint);
   target.writer = queue;
-  backend.order_after(queue, replicas[from].ready);
-  backend.copy(target.data(), queue.device, {replicas[from].data(), bytes}, device_of(from), queue);
+  backend.order_after(queue, source.ready);
+  backend.copy(target.data(), queue.device, {source.data(), bytes},
+               device_of(&source - replicas.data()), queue);
   target.finish_writing(backend.record(queue));
 }
 
@@ -101,12 +144,11 @@ void allocate_together(Pools& pools, std::span<const std::shared_ptr<Pack>> pack
   }
 }
 
-Array read_revision(Pools& pools, const Revision& revision, const Device& device,
+Array read_revision(Pools& pools, const Revision& revision, Keeper keeper, const Device& device,
                     const Stream* stream) {
   Backend& backend = pools.backend();
-  const std::size_t index = backend.index_of(device);
-  Pack::Replica& replica = revision.pack->replicas[device.is_host() ? 0 : index];
-  std::shared_ptr<Storage> storage = revision.pack->shared_from_this();
+  Pack::Replica& replica = revision.pack->replicas[device.is_host() ? 0 : device.index()];
+  std::shared_ptr<Storage> storage = std::move(keeper);
 
   if (!device.is_host() && stream != nullptr) {
     backend.order_after({device, *stream}, replica.ready);

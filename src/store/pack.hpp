@@ -13,8 +13,10 @@
 
 #include <repliq/array.hpp>
 
+#include "core/spin_lock.hpp"
 #include "memory/pools.hpp"
 #include "memory/storage.hpp"
+#include "store/lazy/holders.hpp"
 #include "store/origin.hpp"
 
 namespace repliq::detail {
@@ -31,23 +33,32 @@ struct Revision {
   Pack* pack;
 };
 
+/// The same for every value of one array of a lazy store: the store, and a hash of the name.
+using Lineage = std::pair<std::uint64_t, std::uint64_t>;
+
+/// The bytes that a delta compares at a time.
+inline std::size_t element_bytes(DType dtype) { return std::max<std::size_t>(bits(dtype) / 8, 1); }
+
 /// Keeps a revision's record alive, and its pack.
 using Keeper = std::shared_ptr<Pack>;
 
 /// The unit that is allocated, sent and freed: one large array, or several small ones. It has a
 /// replica on each of the rank's GPUs, or one that all its host devices read.
 ///
-/// One thread builds it. Once it is in a version, only holds are added.
+/// In a lazy store it has one array, and its replicas are filled as they are needed.
+///
+/// One thread builds it. Once it is in a version, a replica that is filled never changes.
 class Pack final : public Storage, public std::enable_shared_from_this<Pack> {
  public:
   struct Replica {
     Block block;
     /// Instead of a block, for one in another rank's arena.
     std::shared_ptr<std::byte> loan;
+    int lender = 0;
     /// Set while writes may be queued that `ready` does not cover yet.
     std::optional<Queue> writer;
     /// Whether it has the bytes, or will have at `ready`.
-    bool filled = false;
+    std::atomic<bool> filled = false;
     Event ready;
     std::atomic<bool> used_on_default_stream = false;
 
@@ -55,7 +66,7 @@ class Pack final : public Storage, public std::enable_shared_from_this<Pack> {
     void finish_writing(Event event) noexcept {
       ready = std::move(event);
       writer.reset();
-      filled = true;
+      filled.store(true, std::memory_order_release);
     }
   };
 
@@ -83,6 +94,16 @@ class Pack final : public Storage, public std::enable_shared_from_this<Pack> {
   /// In the order of their offsets.
   std::vector<Source> sources;
 
+  // In a lazy store.
+  Lineage lineage;
+  std::string_view array_name;
+  std::size_t element_bytes = 1;
+  /// For the owner's progress thread.
+  Holders holders;
+
+  static constexpr int owner_shift = 44;
+  /// The rank that wrote it.
+  int owner() const noexcept { return static_cast<int>(id >> owner_shift); }
   Device device_of(std::size_t replica) const { return pools_->backend().devices()[replica]; }
 
   /// Describes some of this pack's bytes. The record lives, and dies, with the pack.
@@ -91,17 +112,30 @@ class Pack final : public Storage, public std::enable_shared_from_this<Pack> {
   /// The same under a record of its own, for a pack that may be in use.
   std::pair<const Revision&, Keeper> alias(const Revision& revision);
 
+  /// Makes it the pack of `revision` alone, in a lazy store.
+  void dedicate(std::uint64_t store, const Revision& revision);
+
+  // Any thread may call these three.
+
+  /// That one if it is filled, or else one on the same GPU, or any other, or null.
+  const Replica* filled_replica(std::size_t preferred) const noexcept;
+  /// Takes the memory of `whole` for that replica, unless it is filled already.
+  void offer(std::size_t replica, Replica& whole) noexcept;
+  /// Queues a copy from a filled replica, which there must be, unless that one is filled.
+  void copy_to(std::size_t replica);
+
   /// Queues peer copies to the replicas that are not filled, each from the one before, so that no
   /// GPU sends the pack twice.
   void fill_remaining_replicas();
   void hold_until(Event event) noexcept override { holds_.add(std::move(event)); }
 
  private:
-  void copy_between(std::size_t from, std::size_t to);
+  void copy_between(const Replica& source, Replica& target, std::size_t replica);
 
   std::shared_ptr<Pools> pools_;
   std::pmr::monotonic_buffer_resource records_{128, std::pmr::new_delete_resource()};
   Holds holds_;
+  SpinLock offers_;
 };
 
 using Packs = std::vector<std::shared_ptr<Pack>>;
@@ -110,9 +144,9 @@ using Packs = std::vector<std::shared_ptr<Pack>>;
 void allocate_together(Pools& pools, std::span<const std::shared_ptr<Pack>> packs,
                        std::size_t replica);
 
-/// A read-only array over a revision's replica on `device`. Without a stream it waits for the
-/// bytes.
-Array read_revision(Pools& pools, const Revision& revision, const Device& device,
+/// A read-only array over a revision's filled replica on `device`. Without a stream it waits for
+/// the bytes.
+Array read_revision(Pools& pools, const Revision& revision, Keeper keeper, const Device& device,
                     const Stream* stream);
 
 }  // namespace repliq::detail

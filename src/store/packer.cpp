@@ -97,11 +97,13 @@ Packer::Line& Packer::line_for(const Queue& queue) {
 
 const Revision& Packer::place(Line& line, std::string_view name, DType dtype, const Shape& shape,
                               std::size_t bytes) {
-  if (bytes >= small_array_bytes) {
+  if (bytes >= small_array_bytes || lazy_store_) {
     const std::shared_ptr<Pack> pack = new_pack(line, bytes);
     pack->bytes = bytes;
     close(line, pack);
-    return pack->add_revision(name, shape, dtype, 0, bytes);
+    const Revision& revision = pack->add_revision(name, shape, dtype, 0, bytes);
+    if (lazy_store_) pack->dedicate(*lazy_store_, revision);
+    return revision;
   }
   std::size_t offset =
       line.open && bytes > 0 ? round_up(line.open->bytes, alignment_for(bytes)) : 0;

@@ -22,7 +22,9 @@ inline constexpr std::size_t shared_pack_bytes = 512 * kib;
 /// so the revisions that it returns.
 class Packer {
  public:
-  explicit Packer(Runtime& runtime) : runtime_(runtime) {}
+  /// For a lazy store, each array gets a pack of its own, so that it can be fetched alone.
+  Packer(Runtime& runtime, std::optional<std::uint64_t> lazy_store)
+      : runtime_(runtime), lazy_store_(lazy_store) {}
   Packer(const Packer&) = delete;
   Packer& operator=(const Packer&) = delete;
 
@@ -58,6 +60,7 @@ class Packer {
   void allocate_deferred(Line& line);
 
   Runtime& runtime_;
+  std::optional<std::uint64_t> lazy_store_;
   std::deque<Line> lines_;
   /// The line of the packs that a Feeder will fill.
   Line* deferred_ = nullptr;

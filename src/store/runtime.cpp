@@ -6,6 +6,7 @@
 #include "comm/mpi_transport.hpp"
 #include "comm/nccl_transport.hpp"
 #include "store/device_choice.hpp"
+#include "store/lazy/courier.hpp"
 
 namespace repliq::detail {
 
@@ -16,6 +17,15 @@ Runtime::Runtime(MPI_Comm communicator, const Options& options) : job(communicat
     close();
     throw;
   }
+}
+
+Runtime::~Runtime() = default;
+
+bool Runtime::deltas_pay(bool across_nodes) const noexcept {
+  // About the rate at which one core finds a delta, or applies one.
+  constexpr double as_fast_as_deltas = 3e9;
+  if (settings.deltas != Deltas::automatic) return settings.deltas == Deltas::always;
+  return across_nodes && traffic.link_rate < as_fast_as_deltas;
 }
 
 void Runtime::start(Call& call, const Options& options) {
@@ -30,6 +40,7 @@ void Runtime::start(Call& call, const Options& options) {
   topology = Topology(job.channel().node_of(), shared.group_of);
   call.attempt([&] {
     pools = std::make_shared<Pools>(choice.backend, shared.own, settings, job.log());
+    pools->reclaimers().add(bases);
     memory = std::make_unique<MemoryManager>(pools, settings);
     workspaces = std::make_unique<Workspaces>(pools, settings.workspace_debug);
   });
@@ -71,8 +82,8 @@ void Runtime::choose_transport(Call& call, const std::vector<std::string>& own_g
     return list.size() > (transport ? std::set(list.begin(), list.end()).size() : 1);
   });
   if (!transport) {
-    transport =
-        make_mpi_transport({rank(), topology, *pools, traffic, settings.chunk_bytes, job_has_gpus});
+    transport = make_mpi_transport(
+        {rank(), topology, *pools, backend(), traffic, settings.chunk_bytes, job_has_gpus});
   }
 
   transport_names = transport->names();
@@ -84,8 +95,11 @@ void Runtime::close() noexcept {
   // An exception on its way out should be seen soon, even if the other ranks are busy elsewhere.
   const bool unwinding = std::uncaught_exceptions() > exceptions_at_start_;
   job.close(unwinding ? std::chrono::seconds(5) : job.timeout(), [&](Call& call) {
+    const bool all_have_couriers = call.agree(courier ? 0 : 1) == 0;
+    if (all_have_couriers) courier->drain(call);
     if (transport) transport->close(call);
   });
+  if (courier) courier->stop();
   transport.reset();
   workspaces.reset();
   memory.reset();

@@ -14,13 +14,18 @@
 #include "comm/transport.hpp"
 #include "core/settings.hpp"
 #include "memory/pools.hpp"
+#include "store/delta/bases.hpp"
+#include "store/pack_directory.hpp"
 
 namespace repliq::detail {
+
+class Courier;
 
 /// What a Context is made of. Its stores share it, so that they can be read after it has gone.
 struct Runtime {
   /// Collective.
   Runtime(MPI_Comm communicator, const Options& options);
+  ~Runtime();
   /// Collective. Ends all communication, and leaves the replicas.
   void close() noexcept;
 
@@ -32,8 +37,22 @@ struct Runtime {
     return transport->prefers_long_extents() ? settings.bucket_bytes : 0;
   }
   std::uint64_t next_pack_id() noexcept {
-    return static_cast<std::uint64_t>(rank()) << 44 | ++packs_made_;
+    return static_cast<std::uint64_t>(rank()) << Pack::owner_shift | ++packs_made_;
   }
+  /// Host devices all read one replica.
+  std::size_t replica_count() const noexcept {
+    return backend().is_host() ? 1 : backend().devices().size();
+  }
+  /// Throws unless the device is this rank's.
+  std::size_t replica_of(const Device& device) const {
+    const std::size_t index = backend().index_of(device);
+    return device.is_host() ? 0 : index;
+  }
+  SharedArena& arena_of(int owner) const {
+    return owner == rank() ? *shared.own : *shared.others.at(owner);
+  }
+  /// Whether to look for deltas, for bytes that do or do not cross between nodes by MPI.
+  bool deltas_pay(bool across_nodes) const noexcept;
 
   Job job;
   Settings settings;
@@ -47,6 +66,10 @@ struct Runtime {
   /// Every way in which a broadcast's bytes travel in this job.
   std::vector<std::string> transport_names;
   std::uint64_t stores_made = 0;
+  PackDirectory directory;
+  std::shared_ptr<Bases> bases = std::make_shared<Bases>(rank());
+  /// From the first lazy store on, in a job of several ranks.
+  std::unique_ptr<Courier> courier;
 
  private:
   void start(Call& call, const Options& options);

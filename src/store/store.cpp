@@ -1,8 +1,14 @@
+#include <algorithm>
+#include <set>
+
+#include <fmt/format.h>
+
 #include <repliq/device_local_array.hpp>
 #include <repliq/store.hpp>
 
 #include "store/access.hpp"
 #include "store/broadcast.hpp"
+#include "store/lazy/residency.hpp"
 #include "store/store_state.hpp"
 #include "store/verify.hpp"
 
@@ -11,26 +17,51 @@ namespace repliq {
 using detail::Call;
 
 Store::Store(Context& context, std::string_view name, const StoreOptions& options)
-    : state_(
-          std::make_shared<detail::StoreState>(detail::Access::runtime(context), name, options)) {}
+    : state_(detail::StoreState::make(detail::Access::runtime(context), name, options)) {}
 
 const std::string& Store::name() const noexcept { return state_->name(); }
 
 int Store::writer() const noexcept { return state_->writer(); }
 
-Snapshot Store::snapshot() const { return {state_->runtime(), state_->head()}; }
+Sync Store::mode() const noexcept { return state_->options().mode; }
+
+Snapshot Store::snapshot() const { return {state_->runtime(), state_->head().get()}; }
+
+std::uint64_t Store::version() const { return state_->head().number(); }
+
+bool Store::wait_for(std::uint64_t version, std::chrono::milliseconds timeout) const {
+  using namespace std::chrono_literals;
+  // In slices, since no version will come once the context has failed.
+  for (auto left = timeout; !state_->head().wait_for(version, std::clamp(left, 0ms, 100ms));) {
+    state_->runtime()->job.require_sound();
+    if (left <= 100ms) return false;
+    left -= 100ms;
+  }
+  return true;
+}
 
 Array Store::get(std::string_view name) const {
-  const detail::Runtime& runtime = *state_->runtime();
-  return read_revision(*runtime.pools, state_->head()->at(name), runtime.current_device(), nullptr);
+  return read(name, state_->runtime()->current_device(), nullptr);
 }
 
-Array Store::get(std::string_view name, Device device) const {
-  return read_revision(*state_->runtime()->pools, state_->head()->at(name), device, nullptr);
-}
+Array Store::get(std::string_view name, Device device) const { return read(name, device, nullptr); }
 
 Array Store::get(std::string_view name, Device device, Stream stream) const {
-  return read_revision(*state_->runtime()->pools, state_->head()->at(name), device, &stream);
+  return read(name, device, &stream);
+}
+
+Array Store::read(std::string_view name, const Device& device, const Stream* stream) const {
+  const detail::Runtime& runtime = *state_->runtime();
+  const std::size_t replica = runtime.replica_of(device);
+  // A resident array needs no pin on its version.
+  detail::Keeper keeper;
+  const detail::Revision* resident = state_->head().read([&](const detail::VersionRef& version) {
+    const auto [revision, found] = version->arrays.find_with_keeper(name);
+    if (revision != nullptr && revision->pack->replicas[replica].filled) keeper = *found;
+    return revision;
+  });
+  if (!keeper) return snapshot().read(name, device, stream);
+  return read_revision(*runtime.pools, *resident, std::move(keeper), device, stream);
 }
 
 DeviceLocalArray Store::array(std::string_view name) const { return {*this, name}; }
@@ -57,8 +88,24 @@ std::uint64_t Store::rename(std::string_view from, std::string_view to) {
 
 SyncReport Store::sync() {
   SyncReport report;
-  state_->run("sync", [&](Call& call) { report = state_->sync(call); });
+  state_->run("sync", [&](Call& call) { report = state_->sync(call).report; });
   return report;
+}
+
+SyncReport Store::sync(const std::vector<std::string>& names) {
+  // The ranks may list them in any order.
+  const std::set<std::string_view> listed(names.begin(), names.end());
+  const std::size_t hash = std::hash<std::string>()(fmt::format("{}", fmt::join(listed, "\n")));
+  detail::StoreState::Synced synced;
+  state_->run(
+      fmt::format("sync of {} names (hash {:x})", listed.size(), hash),
+      [&](Call& call) { synced = state_->sync(call); },
+      [&](Call& call) {
+        SyncReport moved =
+            make_resident_everywhere(*state_->runtime(), call, synced.version, names);
+        if (mode() == Sync::lazy) synced.report = std::move(moved);
+      });
+  return synced.report;
 }
 
 SyncReport Store::broadcast(const std::vector<NamedArray>& arrays, int root, Stream stream) {
@@ -70,11 +117,16 @@ void Store::hand_over(int rank) {
               [&](Call& call) { state_->hand_over(call, rank); });
 }
 
-VerifyReport Store::verify() {
+VerifyReport Store::verify() { return compare(false); }
+
+VerifyReport Store::repair() { return compare(true); }
+
+VerifyReport Store::compare(bool repair) {
   VerifyReport report;
-  state_->run("verify", [&](Call& call) {
-    state_->sync(call);
-    report = verify_replicas(call, *state_->runtime(), *state_->head(), writer());
+  state_->run(repair ? "repair" : "verify", [&](Call& call) {
+    const detail::VersionRef version = state_->sync(call).version;
+    report = verify_replicas(call, *state_->runtime(), *version,
+                             mode() == Sync::lazy ? std::nullopt : std::optional(writer()), repair);
   });
   return report;
 }

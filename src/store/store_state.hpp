@@ -5,16 +5,14 @@
 #include <functional>
 #include <memory>
 #include <mutex>
-#include <shared_mutex>
 #include <string>
 #include <string_view>
-#include <unordered_set>
 
 #include <repliq/report.hpp>
 #include <repliq/store.hpp>
 
 #include "store/draft.hpp"
-#include "store/manifest.hpp"
+#include "store/head.hpp"
 #include "store/runtime.hpp"
 
 namespace repliq::detail {
@@ -29,58 +27,67 @@ struct Publication {
   Progress progress{};
 };
 
-/// One rank's side of a store: its newest version, and how that changes.
+/// One rank's side of a store: its newest version, and how that changes. Each mode is a subclass.
 class StoreState {
  public:
   /// Collective.
-  StoreState(std::shared_ptr<Runtime> runtime, std::string_view name, const StoreOptions& options);
+  static std::shared_ptr<StoreState> make(std::shared_ptr<Runtime> runtime, std::string_view name,
+                                          const StoreOptions& options);
+  virtual ~StoreState() = default;
 
   const std::shared_ptr<Runtime>& runtime() const noexcept { return runtime_; }
   const std::string& name() const noexcept { return name_; }
+  const StoreOptions& options() const noexcept { return options_; }
+  const Head& head() const noexcept { return *head_; }
   int writer() const noexcept { return writer_; }
   void require_writer() const;
 
-  VersionRef head() const {
-    const std::shared_lock lock(head_mutex_);
-    return head_;
-  }
-
+  std::unique_ptr<Draft> new_draft() const;
   std::uint64_t commit(Draft& draft);
 
   /// Runs a collective call on this store, named by its `action`, such as "sync". Commits wait
   /// for its `body`, but not for the `rest`.
   void run(std::string_view action, const std::function<void(Call&)>& body,
            const std::function<void(Call&)>& rest = {});
+
   // The steps of such a call.
-  SyncReport sync(Call& call);
+
+  struct Synced {
+    SyncReport report;
+    /// The same on every rank, though the head may have moved on by the time the call returns.
+    VersionRef version;
+  };
+  virtual Synced sync(Call& call) = 0;
   SyncReport publish(Call& call, const Publication& publication);
   void hand_over(Call& call, int rank);
 
+ protected:
+  StoreState(std::shared_ptr<Runtime> runtime, std::string_view name, const StoreOptions& options);
+
+  /// Gets the packs of a local commit ready, before it waits for its turn.
+  virtual void prepare(const Packs& packs) = 0;
+  virtual void accept(Proposal proposal) = 0;
+  /// Makes the root's sealed `draft` every rank's head.
+  virtual SyncReport spread(Call& call, const Publication& publication, Draft& draft) = 0;
+  /// Every rank has just synced.
+  virtual void change_writer(int rank) { writer_ = rank; }
+
+  const std::shared_ptr<Head>& shared_head() const noexcept { return head_; }
+  /// The same on every rank.
+  std::uint64_t id() const noexcept { return id_; }
+
  private:
   void require_rank(int rank, std::string_view role) const;
-  bool others_are_behind(Call& call);
-  /// Makes the root's `proposal` every rank's head.
-  SyncReport spread(Call& call, const Publication& publication, const Proposal& proposal);
-  void install(VersionRef version) noexcept;
 
   std::shared_ptr<Runtime> runtime_;
   std::string name_;
-  std::string label_;
+  StoreOptions options_;
+  std::uint64_t id_;
   std::atomic<int> writer_;
-
-  /// Held by readers for a lookup, and by the writer for a swap.
-  mutable std::shared_mutex head_mutex_;
-  VersionRef head_ = std::make_shared<Version>();
-
-  /// Guards the rest, and makes versions one at a time.
+  std::shared_ptr<Head> head_ = std::make_shared<Head>();
+  /// Makes versions one at a time, and guards the subclasses.
   std::recursive_mutex write_mutex_;
   bool in_call_ = false;
-  /// The version that every rank has, and the names that were erased after it.
-  std::uint64_t synced_ = 0;
-  std::unordered_set<std::string> erased_;
-  PackDirectory directory_;
-  /// The rank whose arena got the last shipment for this rank's group.
-  int holder_ = -1;
 };
 
 }  // namespace repliq::detail

@@ -7,7 +7,7 @@
 namespace repliq {
 
 Transaction::Transaction(std::shared_ptr<detail::StoreState> store)
-    : store_(std::move(store)), draft_(std::make_unique<detail::Draft>(*store_->runtime())) {
+    : store_(std::move(store)), draft_(store_->new_draft()) {
   store_->require_writer();
 }
 

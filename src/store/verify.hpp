@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include <repliq/report.hpp>
 
 #include "store/runtime.hpp"
@@ -7,8 +9,10 @@
 
 namespace repliq::detail {
 
-/// Collective, on a version that every rank has. Compares each replica with the one on the first
-/// device of the `reference` rank.
-VerifyReport verify_replicas(Call& call, Runtime& runtime, const Version& version, int reference);
+/// Collective, on a version that every rank has. Compares the replicas that are resident, and with
+/// `repair` rewrites those that differ. `writer` must have every array; in a lazy store
+/// there is none that does.
+VerifyReport verify_replicas(Call& call, Runtime& runtime, const Version& version,
+                             std::optional<int> writer, bool repair);
 
 }  // namespace repliq::detail

@@ -25,10 +25,11 @@ struct Version {
   /// Throws if there is no such array.
   const Revision& at(std::string_view name) const {
     const Revision* revision = arrays.find(name);
-    if (revision == nullptr) {
-      fail(ErrorCode::not_found, "there is no array {} in version {}", quote(name), number());
-    }
+    if (revision == nullptr) fail_to_find(name);
     return *revision;
+  }
+  [[noreturn]] void fail_to_find(std::string_view name) const {
+    fail(ErrorCode::not_found, "there is no array {} in version {}", quote(name), number());
   }
 };
 

@@ -6,9 +6,16 @@ from conftest import BUILD, MPIRUN, on_ranks, succeeded
 EXITS = BUILD / "bin/exits"
 
 
-@pytest.mark.parametrize("way", ["return", "static", "finalize"])
+@pytest.mark.parametrize("way", ["return", "static", "finalize", "finalize_lazy"])
 def test_a_clean_end(way):
     assert succeeded(on_ranks(2, EXITS, way)) == ""
+
+
+def test_lazy_mode_needs_mpi_threads_only_across_ranks():
+    result = on_ranks(2, EXITS, "single_thread")
+    assert result.returncode == 1
+    assert "MPI_THREAD_MULTIPLE" in result.stderr
+    assert succeeded(on_ranks(1, EXITS, "single_thread")) == ""
 
 
 def test_an_array_may_outlive_the_cuda_runtime(simulator):

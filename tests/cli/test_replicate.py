@@ -50,10 +50,10 @@ def test_every_rank_saves_gpt2_as_it_was(tmp_path):
         saved.unlink()
 
 
-def check_round_trip(model, ranks, transports, **options):
+def check_round_trip(model, ranks, transports, *flags, **options):
     out = model.parent / "out-{rank}.safetensors"
     report = json.loads(
-        succeeded(replicate(model, "--json", "--save", out, ranks=ranks, **options))
+        succeeded(replicate(model, *flags, "--json", "--save", out, ranks=ranks, **options))
     )
     expected = contents(model)
     assert report["transports"] == transports
@@ -72,8 +72,17 @@ def test_every_dtype_and_name_survives_on_simulated_gpus(model, simulator):
     check_round_trip(model, 2, ["NCCL"], env=simulator)
 
 
-def test_host_and_gpu_ranks_can_share_a_job(model, simulator):
-    command = [REPLIQ, "replicate", model, "--json", "--devices"]
+def test_lazy_replication_gives_the_same_on_the_host(model):
+    check_round_trip(model, 3, ["shared memory"], "--lazy")
+
+
+def test_lazy_replication_gives_the_same_on_simulated_gpus(model, simulator):
+    check_round_trip(model, 2, ["NCCL", "exported GPU memory"], "--lazy", env=simulator)
+
+
+@pytest.mark.parametrize("flags", [[], ["--lazy"]])
+def test_host_and_gpu_ranks_can_share_a_job(model, simulator, flags):
+    command = [REPLIQ, "replicate", model, *flags, "--json", "--devices"]
     result = on_ranks(1, *command, "cuda", ":", "-np", 2, *command, "host", env=simulator)
     report = json.loads(succeeded(result))
     assert (report["replicas"], report["digest"]) == (6, store_digest(contents(model)))

@@ -104,6 +104,36 @@ TEST_F(SimulatedFaults, AThreadThatIsStuckInTheDriverDoesNotStopTheDeadline) {
       ErrorCode::timeout);
 }
 
+TEST_F(SimulatedFaults, AFreshReadMakesNoCudaCallAndAFetchFollowsTheWritersStream) {
+  Context context;
+  Store store(context, "test", {.mode = Sync::lazy});
+  UserStream producer(context, context.devices().back());
+  const Array source =
+      context.memory().allocate(DType::u8, {mebibyte}, context.devices().back(), producer.get());
+  producer.stall(100ms);
+  producer.fill(source, 7);
+  if (context.rank() == 0) store.set("w", source, producer.get());
+  store.sync();
+  EXPECT_TRUE(holds(context, store, "w", Bytes(mebibyte, 7)));
+  store.sync();
+  const std::uint64_t before = sim::calls();
+  for (const Device device : context.devices()) store.get("w", device);
+  EXPECT_EQ(sim::calls(), before);
+}
+
+TEST_F(SimulatedFaults, AGpuThatFailsDuringAFetchFailsItsReader) {
+  Context context({.timeout = 2s});
+  Store store(context, "test", {.mode = Sync::lazy});
+  publish(store);
+  if (unlucky()) {
+    sim::fail("cudaMemcpyAsync", cudaErrorIllegalAddress);
+    EXPECT_THAT(message_of<FatalError>([&] { store.get("w"); }),
+                HasSubstr("illegal memory access"));
+  }
+  EXPECT_THAT(message_of<FatalError>([&] { store.sync(); }), HasSubstr("a fetch failed on rank 1"));
+  sim::heal();
+}
+
 TEST_F(SimulatedFaults, AFailedAllocationOrUploadIsAgreedAndCanBeRetried) {
   Context context;
   Store store(context, "test");

@@ -191,12 +191,12 @@ TEST_F(Broadcasts, VerifyNamesTheReplicaThatDiffers) {
   EXPECT_THAT(sound.mismatches, IsEmpty());
   EXPECT_EQ(sound.replicas, sum_over_ranks(context.devices().size()));
 
-  // A replica in another rank's arena cannot be written, and the writer's first is the reference.
+  // A replica in another rank's arena cannot be written, and the writer's first settles a tie.
   const bool can_spoil = context.counters().shared_bytes == 0 &&
                          (!is_writer() || (!last_device().is_host() && last_device().index() > 0));
   if (sum_over_ranks(can_spoil ? 1 : 0) == 0) GTEST_SKIP() << "this job has only one physical copy";
   if (can_spoil) {
-    const std::uint8_t wrong = values.back() ^ 1;
+    const std::uint8_t wrong = values.back() ^ (1 + context.rank());
     auto* last =
         static_cast<std::uint8_t*>(const_cast<void*>(store.get("w", last_device()).data())) +
         values.size() - 1;

@@ -31,5 +31,23 @@ TEST_F(Huge, ArraysPastTwoAndFourGibibytesArrive) {
   }
 }
 
+TEST(HugeDelta, ChangesAnElementPastTwoGibibytes) {
+  if (sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) < 15L << 30)
+    GTEST_SKIP() << "needs 16 GB of memory";
+  constexpr std::int64_t size = (1L << 31) + 8;
+  Context context({.deltas = Deltas::always});
+  Store store(context, "test", {.mode = Sync::lazy});
+  auto* source = static_cast<std::uint8_t*>(mmap(
+      nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+  madvise(source, size, MADV_HUGEPAGE);
+  for (const std::uint8_t last : {1, 2}) {
+    source[size - 1] = last;
+    store.broadcast({{"w", Array::borrow(source, DType::u8, {size})}}, 0);
+    EXPECT_THAT(read_back(context, store.get("w").slice(0, size - 2, size)), ElementsAre(0, last));
+  }
+  munmap(source, size);
+  EXPECT_GT(sum_over_ranks(context.counters().delta_bytes_saved), size * 99 / 100);
+}
+
 }  // namespace
 }  // namespace repliq::test

@@ -42,12 +42,14 @@ void run(const std::string& way) {
 int main(int argc, char** argv) {
   try {
     const std::string way = argc > 1 ? argv[1] : "";
-    if (way != "finalize") {
+    if (way != "finalize" && way != "finalize_lazy" && way != "single_thread") {
       run(way);
       return 0;
     }
-    MPI_Init(&argc, &argv);
-    const repliq::Context context;
+    int level = way == "finalize_lazy" ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE;
+    MPI_Init_thread(&argc, &argv, level, &level);
+    repliq::Context context;
+    if (way != "finalize") repliq::Store(context, "weights", {.mode = repliq::Sync::lazy}).sync();
     MPI_Finalize();
     return 0;
   } catch (const std::exception& error) {

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "device/cuda/delta_bodies.hpp"
 #include "device/cuda/kernel_bodies.hpp"
 #include "sim/runtime_call.hpp"
 
@@ -73,6 +74,36 @@ Twin convert_twin(Machine& machine, Stream& stream, Conversion args, std::int64_
   };
 }
 
+Twin delta_twin(Machine& machine, Stream& stream, DeltaArgs args, std::size_t threads) {
+  using Pass = DeltaArgs::Pass;
+  const auto use = [&]<class T>(T*& start, std::size_t bytes, bool writes) {
+    start =
+        reinterpret_cast<T*>(claim(machine, stream, start, bytes, writes ? Use::write : Use::read));
+  };
+  const std::size_t tiles = args.shape.tiles();
+  const std::size_t bytes = args.shape.elements * args.shape.width;
+  require_aligned(machine, args.values, 16);
+  require_aligned(machine, args.base, 16);
+  std::size_t delta_bytes = tiles;
+  if (args.pass == Pass::emit || args.pass == Pass::patch) {
+    // The last tile says how long the delta is, so it must have arrived before that can be checked.
+    const std::byte* codes = args.delta;
+    use(codes, tiles, false);
+    use(args.offsets, 4 * tiles, false);
+    machine.scheduler.wait(sim::Point(machine.scheduler.tail(stream)));
+    delta_bytes = args.offsets[tiles - 1] +
+                  args.shape.body_bytes(tiles - 1, static_cast<std::uint8_t>(codes[tiles - 1]));
+  }
+  if (args.pass != Pass::count) use(args.values, bytes, args.pass == Pass::patch);
+  if (args.pass == Pass::compare) use(args.base, bytes, false);
+  if (args.pass != Pass::patch) use(args.masks, 32 * tiles, args.pass == Pass::compare);
+  if (args.pass != Pass::compare) use(args.delta, delta_bytes, args.pass != Pass::patch);
+  return [args, threads] {
+    for (std::size_t thread = threads; thread-- > 0;) delta_thread(args, thread);
+    return true;
+  };
+}
+
 Twin digest_twin(Machine& machine, Stream& stream, DigestArgs args, std::size_t blocks) {
   const auto* table = reinterpret_cast<const DigestPiece*>(
       claim(machine, stream, args.pieces, blocks * sizeof(DigestPiece), Use::read));
@@ -126,6 +157,8 @@ cudaError_t cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void** a
       twin = strided_twin(machine, stream, *static_cast<StridedArgs*>(arguments[0]), threads);
     } else if (name.find("convert_kernel") != std::string::npos) {
       twin = convert_twin(machine, stream, *static_cast<Conversion*>(arguments[0]), threads);
+    } else if (name.find("delta_kernel") != std::string::npos) {
+      twin = delta_twin(machine, stream, *static_cast<DeltaArgs*>(arguments[0]), threads);
     } else if (name.find("digest_kernel") != std::string::npos) {
       twin = digest_twin(machine, stream, *static_cast<DigestArgs*>(arguments[0]), grid.x);
     } else {

@@ -71,4 +71,22 @@ bool BroadcastKernel::step() {
   return moved_ == collective_.bytes;
 }
 
+bool TransferKernel::step() {
+  Fabric::Rank& sender = fabric_->ranks[sender_];
+  if (sender.addressee != (sends_ ? 0 : receiver_ + 1)) return false;
+  if (moved_ == bytes_) return true;
+  const std::size_t chunk = std::min(sender.outbox.size(), bytes_ - moved_);
+  if (sends_) {
+    std::memcpy(sender.outbox.data(), buffer_ + moved_, chunk);
+    sender.send_bytes = bytes_;
+  } else {
+    if (sender.send_bytes != bytes_)
+      Machine::get().violation("an NCCL send and its receive differ in size");
+    std::memcpy(buffer_ + moved_, sender.outbox.data(), chunk);
+  }
+  sender.addressee = sends_ ? receiver_ + 1 : 0;
+  moved_ += chunk;
+  return !sends_ && moved_ == bytes_;
+}
+
 }  // namespace sim

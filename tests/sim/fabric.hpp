@@ -25,6 +25,10 @@ struct Fabric {
     /// No rank can be two collectives ahead of another.
     std::array<Collective, 2> recent;
     std::atomic<std::uint64_t> chunks_taken;
+    /// One more than the rank that the chunk in `outbox` is for, or 0, and the size of its send.
+    std::atomic<int> addressee;
+    std::size_t send_bytes;
+    std::array<std::byte, 256 << 10> outbox;
   };
 
   std::array<Rank, most_ranks> ranks;
@@ -64,6 +68,30 @@ class BroadcastKernel {
   const std::byte* source_;
   std::byte* target_;
   enum class Phase { new_kernel, meeting, moving, stuck } phase_ = Phase::new_kernel;
+  std::size_t moved_ = 0;
+};
+
+/// One side of a send. Neither finishes before the other has begun.
+class TransferKernel {
+ public:
+  TransferKernel(std::shared_ptr<Fabric> fabric, int sender, int receiver, bool sends,
+                 std::byte* buffer, std::size_t bytes)
+      : fabric_(std::move(fabric)),
+        sender_(sender),
+        receiver_(receiver),
+        sends_(sends),
+        buffer_(buffer),
+        bytes_(bytes) {}
+
+  bool step();
+
+ private:
+  std::shared_ptr<Fabric> fabric_;
+  int sender_;
+  int receiver_;
+  bool sends_;
+  std::byte* buffer_;
+  std::size_t bytes_;
   std::size_t moved_ = 0;
 };
 

@@ -65,6 +65,7 @@ void Memory::remove_region(const void* start, Region::Kind kind) {
   Region& region = entry->second;
   if (kind != Region::Kind::reserved) unmap(start, region.bytes);
   if (!region.mappings.empty()) throw Status{cudaErrorInvalidValue};
+  region.file = nullptr;
   // The addresses stay taken and inaccessible, so a later use can only fault or be refused.
   mprotect(shadow_of(region, start), region.bytes, PROT_NONE);
   if (kind == Region::Kind::reserved) {

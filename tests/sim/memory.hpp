@@ -4,9 +4,11 @@
 #include <cstdint>
 #include <deque>
 #include <map>
+#include <memory>
 #include <set>
 #include <string>
 
+#include "core/unique_handle.hpp"
 #include "sim/scheduler.hpp"
 
 namespace sim {
@@ -19,7 +21,7 @@ enum class Use { read, write };
 /// One allocation, or one reserved range. A GPU's addresses are inaccessible to the host; the bytes
 /// lie in a shadow that only simulated operations reach.
 struct Region {
-  enum class Kind { device, reserved, pinned };
+  enum class Kind { device, reserved, pinned, imported };
 
   struct Mapping {
     std::size_t bytes;
@@ -41,6 +43,8 @@ struct Region {
   std::map<const std::byte*, Mapping> mappings{};
   /// Those that the host does not know to be over.
   std::map<Stream*, std::deque<Access>> accesses{};
+  /// For one that has been exported.
+  std::shared_ptr<repliq::detail::Descriptor> file{};
 };
 
 /// Device and pinned memory. It checks each queued use against the others by their vector clocks,

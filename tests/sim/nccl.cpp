@@ -26,8 +26,10 @@ struct ncclComm {
   std::vector<std::function<void()>> unlaunched{};
   int polls_until_launch = 0;
   bool in_open_group = false;
-  std::uint64_t collectives_asked = 0;
-  std::uint64_t collectives_done = 0;
+  std::uint64_t collectives = 0;
+  /// Of any kind. They run in order.
+  std::uint64_t kernels_asked = 0;
+  std::uint64_t kernels_done = 0;
 };
 
 namespace {
@@ -92,24 +94,52 @@ void try_to_join(ncclComm& comm) {
   if (std::ssize(places) < comm.ranks) comm.error = ncclInvalidUsage;  // Two ranks on one GPU.
 }
 
-void launch_broadcast(Machine& machine, ncclComm& comm, const void* source, void* target,
-                      sim::Fabric::Collective collective, sim::Stream& stream) {
-  const auto claim = [&](const void* buffer, sim::Use use) {
-    require(machine.memory.mapping_at(buffer).gpu == comm.gpu,
-            "NCCL was given another GPU's memory");
-    return machine.memory.claim(stream, buffer, collective.bytes, use, "an NCCL broadcast");
-  };
-  std::byte* from = comm.rank == collective.root ? claim(source, sim::Use::read) : nullptr;
-  std::byte* to = from != nullptr && source == target ? from : claim(target, sim::Use::write);
+std::byte* claim(Machine& machine, ncclComm& comm, sim::Stream& stream, const void* buffer,
+                 std::size_t bytes, sim::Use use) {
+  require(machine.memory.mapping_at(buffer).gpu == comm.gpu, "NCCL was given another GPU's memory");
+  return machine.memory.claim(stream, buffer, bytes, use, "an NCCL kernel");
+}
+
+template <class Kernel>
+void launch(Machine& machine, ncclComm& comm, sim::Stream& stream, Kernel kernel) {
   const std::optional<int> fault = machine.intercept("NCCL kernel");
-  const std::uint64_t number = comm.collectives_asked++;
-  sim::BroadcastKernel kernel(comm.fabric, comm.rank, comm.ranks, number, collective, from, to);
-  machine.scheduler.enqueue(stream, [&comm, kernel, number, fault]() mutable {
-    if (comm.state == State::gone) return true;
-    if (fault) comm.error = static_cast<ncclResult_t>(*fault);
-    if (fault || comm.collectives_done < number || !kernel.step()) return false;
-    ++comm.collectives_done;
-    return true;
+  machine.scheduler.enqueue(stream,
+                            [&comm, kernel, number = comm.kernels_asked++, fault]() mutable {
+                              if (comm.state == State::gone) return true;
+                              if (fault) comm.error = static_cast<ncclResult_t>(*fault);
+                              if (fault || comm.kernels_done < number || !kernel.step())
+                                return false;
+                              ++comm.kernels_done;
+                              return true;
+                            });
+}
+
+/// Checks a call, and has `start` run once the communicator has been polled a few times.
+ncclResult_t ask(Machine& machine, ncclComm& comm, std::size_t count, ncclDataType_t type,
+                 int other, cudaStream_t handle, const std::function<void(sim::Stream&)>& start) {
+  require_idle(comm);
+  require(type == ncclUint8, "only bytes are simulated");
+  require(count > 0, "an empty call is dropped, and may leave other ranks waiting");
+  require(other >= 0 && other < comm.ranks, "a bad NCCL root or peer");
+  sim::Stream& stream = machine.scheduler.stream(handle);
+  require(stream.gpu == comm.gpu, "NCCL was given another GPU's stream");
+  enlist(comm);
+  if (comm.unlaunched.empty()) ++machine.launches_in_progress;
+  comm.polls_until_launch = static_cast<int>(machine.random() % 4);
+  comm.unlaunched.emplace_back([start, &stream] { start(stream); });
+  return group_depth > 0 ? ncclSuccess : ncclInProgress;
+}
+
+ncclResult_t transfer(const char* function, bool sends, const void* buffer, std::size_t count,
+                      ncclDataType_t type, int peer, ncclComm_t comm, cudaStream_t handle) {
+  return nccl_call(function, [&](Machine& machine) {
+    return ask(machine, *comm, count, type, peer, handle, [=, &machine](sim::Stream& stream) {
+      std::byte* bytes =
+          claim(machine, *comm, stream, buffer, count, sends ? sim::Use::read : sim::Use::write);
+      launch(machine, *comm, stream,
+             sim::TransferKernel(comm->fabric, sends ? comm->rank : peer, sends ? peer : comm->rank,
+                                 sends, bytes, count));
+    });
   });
 }
 
@@ -178,20 +208,28 @@ ncclResult_t ncclGroupEnd() {
 ncclResult_t ncclBroadcast(const void* source, void* target, std::size_t count, ncclDataType_t type,
                            int root, ncclComm_t comm, cudaStream_t handle) {
   return nccl_call(__func__, [&](Machine& machine) {
-    require_idle(*comm);
-    require(type == ncclUint8, "only bytes are simulated");
-    require(count > 0, "an empty collective is dropped, and may leave other ranks waiting");
-    require(root >= 0 && root < comm->ranks, "a bad NCCL root");
-    sim::Stream& stream = machine.scheduler.stream(handle);
-    require(stream.gpu == comm->gpu, "NCCL was given another GPU's stream");
-    enlist(*comm);
-    if (comm->unlaunched.empty()) ++machine.launches_in_progress;
-    comm->polls_until_launch = static_cast<int>(machine.random() % 4);
-    comm->unlaunched.emplace_back([=, &machine, &stream] {
-      launch_broadcast(machine, *comm, source, target, {count, root}, stream);
+    return ask(machine, *comm, count, type, root, handle, [=, &machine](sim::Stream& stream) {
+      std::byte* from = comm->rank == root
+                            ? claim(machine, *comm, stream, source, count, sim::Use::read)
+                            : nullptr;
+      std::byte* to = from != nullptr && source == target
+                          ? from
+                          : claim(machine, *comm, stream, target, count, sim::Use::write);
+      launch(machine, *comm, stream,
+             sim::BroadcastKernel(comm->fabric, comm->rank, comm->ranks, comm->collectives++,
+                                  {count, root}, from, to));
     });
-    return group_depth > 0 ? ncclSuccess : ncclInProgress;
   });
+}
+
+ncclResult_t ncclSend(const void* source, std::size_t count, ncclDataType_t type, int peer,
+                      ncclComm_t comm, cudaStream_t stream) {
+  return transfer(__func__, true, source, count, type, peer, comm, stream);
+}
+
+ncclResult_t ncclRecv(void* target, std::size_t count, ncclDataType_t type, int peer,
+                      ncclComm_t comm, cudaStream_t stream) {
+  return transfer(__func__, false, target, count, type, peer, comm, stream);
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
@@ -200,9 +238,9 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
     if (comm->state == State::joining) try_to_join(*comm);
     if (!comm->unlaunched.empty() && !comm->in_open_group && comm->polls_until_launch-- <= 0) {
       --machine.launches_in_progress;
-      for (const auto& launch : std::exchange(comm->unlaunched, {})) launch();
+      for (const auto& start : std::exchange(comm->unlaunched, {})) start();
     }
-    if (comm->state == State::finalizing && comm->collectives_done == comm->collectives_asked) {
+    if (comm->state == State::finalizing && comm->kernels_done == comm->kernels_asked) {
       comm->state = State::finalized;
     }
     const bool busy = comm->state == State::joining || comm->state == State::finalizing ||

@@ -45,6 +45,7 @@ void NcclBroadcast::run(Call& call, Supply& supply) {
     return in_flight.empty();
   };
 
+  const GpuLinks::Turn turn = clique_.wait_for_turn(call);
   try {
     for (const Bucket& bucket : buckets_) {
       for (const Slice& slice : bucket) {

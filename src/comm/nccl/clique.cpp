@@ -1,5 +1,6 @@
 #include "comm/nccl/clique.hpp"
 
+#include <algorithm>
 #include <future>
 #include <thread>
 #include <utility>
@@ -14,6 +15,69 @@ void check_nccl(ncclResult_t status, std::string_view call) {
   const std::string_view details = ncclGetLastError(nullptr);
   fail(ErrorCode::transport, "{} failed: {}{}{}", call, ncclGetErrorString(status),
        details.empty() ? "" : ": ", details);
+}
+
+Clique::Clique(Backend& backend, int rank, std::vector<std::vector<int>> numbering)
+    : backend_(backend), rank_(rank), numbering_(std::move(numbering)) {
+  for (const Device device : backend.devices()) {
+    const int number = numbering_[rank][device.index()];
+    if (members_.empty() || number > members_.back().nccl_rank) {
+      members_.push_back({backend.queue(device, Lane::collective), number});
+    }
+  }
+}
+
+GpuLinks::Turn Clique::try_turn() {
+  if (collective_waits_ || aborted_ || turn_taken_.exchange(true)) return nullptr;
+  return {&turn_taken_, [](std::atomic<bool>* taken) { *taken = false; }};
+}
+
+GpuLinks::Turn Clique::wait_for_turn(Call& call) {
+  collective_waits_ = true;
+  call.wait("an NCCL transfer", [&] { return !turn_taken_.exchange(true); });
+  collective_waits_ = false;
+  Turn turn(&turn_taken_, [](std::atomic<bool>* taken) { *taken = false; });
+  if (aborted_) fail(ErrorCode::transport, "NCCL was aborted after a transfer failed");
+  return turn;
+}
+
+void Clique::run(const Exchange& exchange, Clock::duration timeout) {
+  const int own = numbering_[rank_][exchange.device.index()];
+  const int peer = numbering_[exchange.peer].at(exchange.peer_device);
+  const Member& member = *std::ranges::find(members_, own, &Member::nccl_rank);
+  const Clock::time_point start = Clock::now();
+  const auto poll = [&](const auto& finished) {
+    for (;; back_off(Clock::now() - start)) {
+      const bool over = finished();
+      if (settled() && over) return;
+      if (Clock::now() - start < timeout && !aborted_) continue;
+      fail(ErrorCode::timeout, "an NCCL transfer with rank {} timed out", exchange.peer);
+    }
+  };
+  const auto enqueue = [&](const Member& each) {
+    if (&each != &member) return;
+    cudaStream_t stream = member.queue.stream.handle();
+    for (const Bytes buffer : exchange.buffers) {
+      check_nccl(exchange.sends ? ncclSend(buffer.data(), buffer.size(), ncclUint8, peer,
+                                           member.communicator, stream)
+                                : ncclRecv(buffer.data(), buffer.size(), ncclUint8, peer,
+                                           member.communicator, stream),
+                 exchange.sends ? "ncclSend" : "ncclRecv");
+    }
+  };
+  try {
+    {
+      const DriverGate::Closure no_driver_calls(backend_.driver_gate());
+      poll([&] { return no_driver_calls.drained(); });
+      start_group(enqueue);
+      poll([] { return true; });
+    }
+    const Event landed = backend_.record(member.queue);
+    poll([&] { return done(landed); });
+  } catch (...) {
+    abort();
+    throw;
+  }
 }
 
 void Clique::connect(Call& call, const ncclUniqueId& id, int nccl_ranks) {
@@ -49,6 +113,7 @@ void Clique::wait(Call& call, std::string_view what, const std::function<bool()>
 }
 
 void Clique::close(Call& call) {
+  const Turn turn = wait_for_turn(call);
   as_group(call, "NCCL to finish", [](Member& member) {
     check_nccl(ncclCommFinalize(member.communicator), "ncclCommFinalize");
   });
@@ -58,6 +123,7 @@ void Clique::close(Call& call) {
 }
 
 void Clique::abort() noexcept {
+  aborted_ = true;
   // An abort can block, on the process's other members too, so each gets a thread that can be left
   // behind.
   std::vector<std::future<void>> aborts;
@@ -80,6 +146,11 @@ void Clique::abort() noexcept {
 }
 
 void Clique::as_group(Call& call, std::string_view what, const std::function<void(Member&)>& each) {
+  start_group(each);
+  wait(call, what, [] { return true; });
+}
+
+void Clique::start_group(const std::function<void(Member&)>& each) {
   // NCCL switches to each member's GPU and then back to whichever was current.
   const CurrentGpu gpu(members_.front().queue.device.ordinal());
   check_nccl(ncclGroupStart(), "ncclGroupStart");
@@ -90,7 +161,6 @@ void Clique::as_group(Call& call, std::string_view what, const std::function<voi
     throw;
   }
   check_nccl(ncclGroupEnd(), "ncclGroupEnd");
-  wait(call, what, [] { return true; });
 }
 
 bool Clique::settled() const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <functional>
 #include <string>
@@ -7,7 +8,7 @@
 
 #include <nccl.h>
 
-#include "comm/call.hpp"
+#include "comm/transport.hpp"
 #include "device/backend.hpp"
 
 namespace repliq::detail {
@@ -19,7 +20,7 @@ void check_nccl(ncclResult_t status, std::string_view call);
 class Alarm : public std::exception {};
 
 /// This rank's part of one nonblocking NCCL communicator: a member for each of its GPUs.
-class Clique {
+class Clique final : public GpuLinks {
  public:
   struct Member {
     Queue queue;
@@ -27,13 +28,21 @@ class Clique {
     ncclComm_t communicator = nullptr;
   };
 
-  Clique(Backend& backend, std::vector<Member> members)
-      : backend_(backend), members_(std::move(members)) {}
-  ~Clique() { abort(); }
+  /// `numbering` has the NCCL rank of each device of each rank.
+  Clique(Backend& backend, int rank, std::vector<std::vector<int>> numbering);
+  ~Clique() override { abort(); }
   Clique(const Clique&) = delete;
   Clique& operator=(const Clique&) = delete;
 
   const std::vector<Member>& members() const noexcept { return members_; }
+
+  const std::vector<int>& nccl_ranks_of(int rank) const { return numbering_[rank]; }
+
+  Turn try_turn() override;
+  void run(const Exchange& exchange, Clock::duration timeout) override;
+  void cancel() noexcept override { aborted_ = true; }
+  /// For collectives, which must hold it from their first launch until they are done.
+  Turn wait_for_turn(Call& call);
 
   // Each of these throws on an NCCL error, at the deadline, or when another rank raises the alarm.
   // After that the only thing left to do is abort.
@@ -52,10 +61,16 @@ class Clique {
  private:
   /// Runs `each` for every member inside one group, and waits until NCCL has acted on it.
   void as_group(Call& call, std::string_view what, const std::function<void(Member&)>& each);
+  void start_group(const std::function<void(Member&)>& each);
   bool settled() const;
 
   Backend& backend_;
+  int rank_;
+  std::vector<std::vector<int>> numbering_;
   std::vector<Member> members_;
+  std::atomic<bool> turn_taken_ = false;
+  std::atomic<bool> collective_waits_ = false;
+  std::atomic<bool> aborted_ = false;
 };
 
 }  // namespace repliq::detail

@@ -52,25 +52,14 @@ Numbering number_gpus(Call& call, const std::vector<std::vector<std::string>>& g
   return numbering;
 }
 
-std::vector<Clique::Member> members_of(const Backend& backend, const std::vector<int>& numbers) {
-  std::vector<Clique::Member> members;
-  for (const Device device : backend.devices()) {
-    const int number = numbers[device.index()];
-    if (members.empty() || number > members.back().nccl_rank) {
-      members.push_back({backend.queue(device, Lane::collective), number});
-    }
-  }
-  return members;
-}
-
 class NcclTransport final : public Transport {
  public:
   NcclTransport(const NcclTransportSetup& setup, Numbering numbering, int rank)
       : pools_(setup.pools),
         traffic_(setup.traffic),
         bucket_bytes_(setup.bucket_bytes),
-        numbering_(std::move(numbering)),
-        clique_(pools_.backend(), members_of(pools_.backend(), numbering_.nccl_rank[rank])) {}
+        nccl_ranks_(numbering.count),
+        clique_(pools_.backend(), rank, std::move(numbering.nccl_rank)) {}
 
   /// NCCL makes its connections at the first collective, which is where most set-ups fail.
   void connect(Call& call, const ncclUniqueId& id) {
@@ -79,7 +68,7 @@ class NcclTransport final : public Transport {
       (*buffers)[member.nccl_rank] = pools_.on(member.queue.device).allocate(block_alignment);
     }
     try {
-      clique_.connect(call, id, numbering_.count);
+      clique_.connect(call, id, nccl_ranks_);
       const std::vector<Event> events = clique_.launch(call, [&](const Clique::Member& member) {
         const Bytes buffer = buffers->at(member.nccl_rank).bytes();
         check_nccl(ncclBroadcast(buffer.data(), buffer.data(), buffer.size(), ncclUint8, 0,
@@ -100,10 +89,11 @@ class NcclTransport final : public Transport {
                        [&](const Clique::Member& member) { return member.queue.device == device; });
   }
   bool prefers_long_extents() const override { return true; }
+  GpuLinks* gpu_links() override { return &clique_; }
 
   std::shared_ptr<Transfer> prepare(std::vector<Extent> extents, int root) override {
     return std::make_shared<NcclBroadcast>(clique_, pools_, std::move(extents),
-                                           numbering_.nccl_rank[root], bucket_bytes_, traffic_);
+                                           clique_.nccl_ranks_of(root), bucket_bytes_, traffic_);
   }
   void close(Call& call) override { clique_.close(call); }
 
@@ -111,7 +101,7 @@ class NcclTransport final : public Transport {
   Pools& pools_;
   Traffic& traffic_;
   std::size_t bucket_bytes_;
-  Numbering numbering_;
+  int nccl_ranks_;
   Clique clique_;
 };
 

@@ -3,6 +3,7 @@
 #include <set>
 
 #include "core/fail.hpp"
+#include "device/cuda/export.hpp"
 #include "device/cuda/kernels.hpp"
 #include "device/cuda/runtime.hpp"
 #include "device/cuda/upstreams.hpp"
@@ -142,13 +143,34 @@ class CudaBackend final : public Backend {
     const CurrentGpu gpu(queue.device.ordinal());
     convert_on_gpu(conversion, queue.stream.handle());
   }
-  std::size_t digest_scratch_bytes(std::span<const ConstBytes> runs) const override {
-    return gpu_digest_scratch_bytes(runs);
+  std::size_t digest_scratch_bytes(std::size_t bytes, std::size_t runs) const override {
+    return gpu_digest_scratch_bytes(bytes, runs);
   }
   std::vector<std::uint64_t> digest(std::span<const ConstBytes> runs, Bytes scratch,
                                     Bytes pinned_scratch, Queue queue) override {
     const CurrentGpu gpu(queue.device.ordinal());
     return digest_on_gpu(runs, scratch, pinned_scratch, queue.stream.handle());
+  }
+
+  std::pair<std::size_t, std::size_t> delta_scratch_bytes(std::size_t bytes) const override {
+    return gpu_delta_scratch_bytes(bytes);
+  }
+  std::size_t find_delta(const std::byte* now, const std::byte* base, DeltaShape shape, Bytes out,
+                         const DeltaScratch& scratch, Queue queue) override {
+    const CurrentGpu gpu(queue.device.ordinal());
+    return find_delta_on_gpu(now, base, shape, out, scratch, queue.stream.handle());
+  }
+  void apply_delta(std::byte* target, const std::byte* base, DeltaShape shape, ConstBytes delta,
+                   const DeltaScratch& scratch, Queue queue) override {
+    const CurrentGpu gpu(queue.device.ordinal());
+    apply_delta_on_gpu(target, base, shape, delta, scratch, queue.stream.handle());
+  }
+
+  ExportedMemory export_memory(Device device, std::size_t bytes) override {
+    return export_gpu_memory(device.ordinal(), bytes, shared_gate());
+  }
+  std::shared_ptr<std::byte> import_memory(Device device, std::string_view handle) override {
+    return import_gpu_memory(device.ordinal(), handle, shared_gate());
   }
 
   int activate(int ordinal) override {

@@ -12,14 +12,6 @@ namespace {
 
 constexpr std::size_t digest_piece_bytes = 128 * kib;
 
-template <class Args>
-void launch(const void* kernel, std::size_t blocks, Args& args, cudaStream_t stream) {
-  void* argument = &args;
-  check(cudaLaunchKernel(kernel, dim3(static_cast<unsigned>(blocks)), dim3(threads_per_block),
-                         &argument, 0, stream),
-        "cudaLaunchKernel");
-}
-
 std::size_t blocks_for(std::size_t items) {
   constexpr std::size_t most_blocks = 8192;
   return std::min(ceil_div(items, threads_per_block), most_blocks);
@@ -47,7 +39,7 @@ void launch_strided(StridedArgs::Action action, const std::byte* packed, const s
   };
   add_axis(static_cast<std::int64_t>(layout.run_bytes) / unit_bytes, unit_bytes);
   for (const ByteLayout::Axis& axis : layout.axes) add_axis(axis.count, axis.stride);
-  launch(strided_entry(), blocks_for(args.units), args, stream);
+  launch_kernel(strided_entry(), blocks_for(args.units), &args, stream);
 }
 
 std::size_t count_pieces(std::span<const ConstBytes> runs) {
@@ -58,8 +50,14 @@ std::size_t count_pieces(std::span<const ConstBytes> runs) {
 
 }  // namespace
 
+void launch_kernel(const void* kernel, std::size_t blocks, void* argument, cudaStream_t stream) {
+  check(cudaLaunchKernel(kernel, dim3(static_cast<unsigned>(blocks)), dim3(threads_per_block),
+                         &argument, 0, stream),
+        "cudaLaunchKernel");
+}
+
 void load_kernels() {
-  for (const void* kernel : {strided_entry(), convert_entry(), digest_entry()}) {
+  for (const void* kernel : {strided_entry(), convert_entry(), digest_entry(), delta_entry()}) {
     cudaFuncAttributes attributes{};
     check(cudaFuncGetAttributes(&attributes, kernel), "loading repliq's kernels");
   }
@@ -86,11 +84,11 @@ void fill_on_gpu(std::byte* target, const ByteLayout& layout, std::size_t bytes,
 }
 
 void convert_on_gpu(Conversion conversion, cudaStream_t stream) {
-  launch(convert_entry(), blocks_for(conversion.count), conversion, stream);
+  launch_kernel(convert_entry(), blocks_for(conversion.count), &conversion, stream);
 }
 
-std::size_t gpu_digest_scratch_bytes(std::span<const ConstBytes> runs) {
-  return count_pieces(runs) * (sizeof(DigestPiece) + sizeof(std::uint64_t));
+std::size_t gpu_digest_scratch_bytes(std::size_t bytes, std::size_t runs) {
+  return (bytes / digest_piece_bytes + runs) * (sizeof(DigestPiece) + sizeof(std::uint64_t));
 }
 
 std::vector<std::uint64_t> digest_on_gpu(std::span<const ConstBytes> runs, Bytes scratch,
@@ -114,7 +112,7 @@ std::vector<std::uint64_t> digest_on_gpu(std::span<const ConstBytes> runs, Bytes
   check(cudaMemcpyAsync(scratch.data(), pinned_scratch.data(), table_bytes, cudaMemcpyHostToDevice,
                         stream),
         "cudaMemcpyAsync");
-  launch(digest_entry(), pieces, args, stream);
+  launch_kernel(digest_entry(), pieces, &args, stream);
   check(cudaMemcpyAsync(sum, args.sums, pieces * sizeof *sum, cudaMemcpyDeviceToHost, stream),
         "cudaMemcpyAsync");
   check(cudaStreamSynchronize(stream), "cudaStreamSynchronize");

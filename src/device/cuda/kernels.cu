@@ -1,3 +1,4 @@
+#include "device/cuda/delta_bodies.hpp"
 #include "device/cuda/kernel_bodies.hpp"
 
 namespace repliq::detail {
@@ -31,6 +32,11 @@ __global__ void digest_kernel(const DigestArgs args) {
   }
 }
 
+__global__ void delta_kernel(const DeltaArgs args) {
+  delta_thread(args, std::size_t{blockIdx.x} * blockDim.x + threadIdx.x);
+}
+
+const void* delta_entry() { return reinterpret_cast<const void*>(&delta_kernel); }
 const void* strided_entry() { return reinterpret_cast<const void*>(&strided_kernel); }
 const void* convert_entry() { return reinterpret_cast<const void*>(&convert_kernel); }
 const void* digest_entry() { return reinterpret_cast<const void*>(&digest_kernel); }

@@ -8,6 +8,7 @@
 
 #include "core/byte_layout.hpp"
 #include "device/backend.hpp"
+#include "device/cuda/kernel_bodies.hpp"
 
 // The host's side of each kernel. The stream's GPU must be current.
 namespace repliq::detail {
@@ -16,6 +17,10 @@ namespace repliq::detail {
 const void* strided_entry();
 const void* convert_entry();
 const void* digest_entry();
+const void* delta_entry();
+
+/// Every kernel takes one argument, and blocks of threads_per_block.
+void launch_kernel(const void* kernel, std::size_t blocks, void* argument, cudaStream_t stream);
 
 /// A kernel's first use loads it, which can wait for the whole GPU, so that is done at start-up.
 void load_kernels();
@@ -28,8 +33,14 @@ void fill_on_gpu(std::byte* target, const ByteLayout& layout, std::size_t bytes,
                  std::uint64_t pattern, cudaStream_t stream);
 void convert_on_gpu(Conversion conversion, cudaStream_t stream);
 
-std::size_t gpu_digest_scratch_bytes(std::span<const ConstBytes> runs);
+std::size_t gpu_digest_scratch_bytes(std::size_t bytes, std::size_t runs);
 std::vector<std::uint64_t> digest_on_gpu(std::span<const ConstBytes> runs, Bytes scratch,
                                          Bytes pinned_scratch, cudaStream_t stream);
+
+std::pair<std::size_t, std::size_t> gpu_delta_scratch_bytes(std::size_t bytes);
+std::size_t find_delta_on_gpu(const std::byte* now, const std::byte* base, DeltaShape shape,
+                              Bytes out, const DeltaScratch& scratch, cudaStream_t stream);
+void apply_delta_on_gpu(std::byte* target, const std::byte* base, DeltaShape shape,
+                        ConstBytes delta, const DeltaScratch& scratch, cudaStream_t stream);
 
 }  // namespace repliq::detail

@@ -42,7 +42,7 @@ class HostBackend final : public Backend {
   void convert(const Conversion& conversion, Queue /*queue*/) override {
     convert_elements(conversion, 0, 1);
   }
-  std::size_t digest_scratch_bytes(std::span<const ConstBytes> /*runs*/) const override {
+  std::size_t digest_scratch_bytes(std::size_t /*bytes*/, std::size_t /*runs*/) const override {
     return 0;
   }
   std::vector<std::uint64_t> digest(std::span<const ConstBytes> runs, Bytes /*scratch*/,
@@ -51,6 +51,18 @@ class HostBackend final : public Backend {
     digests.reserve(runs.size());
     for (const ConstBytes run : runs) digests.push_back(digest_bytes(run));
     return digests;
+  }
+
+  std::pair<std::size_t, std::size_t> delta_scratch_bytes(std::size_t /*bytes*/) const override {
+    return {};
+  }
+  std::size_t find_delta(const std::byte* now, const std::byte* base, DeltaShape shape, Bytes out,
+                         const DeltaScratch& /*scratch*/, Queue /*queue*/) override {
+    return find_delta_bytes(now, base, shape, out);
+  }
+  void apply_delta(std::byte* target, const std::byte* base, DeltaShape shape, ConstBytes delta,
+                   const DeltaScratch& /*scratch*/, Queue /*queue*/) override {
+    apply_delta_bytes(target, base, shape, delta);
   }
 
   int activate(int ordinal) override { return ordinal; }

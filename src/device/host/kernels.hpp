@@ -5,6 +5,7 @@
 #include <span>
 
 #include "core/byte_layout.hpp"
+#include "core/delta_format.hpp"
 
 // The host's inner loops. They pick their vector instructions at run time.
 namespace repliq::detail {
@@ -20,5 +21,14 @@ void scatter_bytes(std::byte* target, const ByteLayout& layout, const std::byte*
 void fill_bytes(std::byte* target, const ByteLayout& layout, std::uint64_t pattern);
 
 std::uint64_t digest_bytes(std::span<const std::byte> bytes);
+
+/// Sets a bit for each of `bytes` that differs, and clears the rest of `bits`.
+void compare_bytes(const std::byte* a, const std::byte* b, std::size_t bytes,
+                   std::span<std::uint64_t> bits);
+/// As Backend::find_delta and apply_delta.
+std::size_t find_delta_bytes(const std::byte* now, const std::byte* base, DeltaShape shape,
+                             std::span<std::byte> out);
+void apply_delta_bytes(std::byte* target, const std::byte* base, DeltaShape shape,
+                       std::span<const std::byte> delta);
 
 }  // namespace repliq::detail

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cstring>
 #include <numeric>
 
@@ -66,6 +67,21 @@ std::uint64_t digest_words(const std::byte* data, std::size_t words) {
 #endif
 }
 
+/// Does as many of `bytes` as make whole words of bits, and returns that number.
+std::size_t compare_words(const std::byte* a, const std::byte* b, std::size_t bytes,
+                          std::uint64_t* bits) {
+  const hn::CappedTag<std::uint8_t, 64> lanes;
+  const std::size_t whole = hn::Lanes(lanes) < 8 ? 0 : bytes - bytes % 64;
+  for (std::size_t i = 0; i < whole; i += hn::Lanes(lanes)) {
+    const auto differ = hn::Ne(hn::LoadU(lanes, reinterpret_cast<const std::uint8_t*>(a) + i),
+                               hn::LoadU(lanes, reinterpret_cast<const std::uint8_t*>(b) + i));
+    std::uint8_t mask[8] = {};  // NOLINT(modernize-avoid-c-arrays)
+    hn::StoreMaskBits(lanes, differ, mask);
+    std::memcpy(reinterpret_cast<std::uint8_t*>(bits) + i / 8, mask, hn::Lanes(lanes) / 8);
+  }
+  return whole;
+}
+
 }  // namespace repliq::detail::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
@@ -74,6 +90,7 @@ namespace repliq::detail {
 
 HWY_EXPORT(stream_copy);
 HWY_EXPORT(digest_words);
+HWY_EXPORT(compare_words);
 
 constexpr std::size_t widest_vector = 256;
 
@@ -89,6 +106,13 @@ void copy_bytes(std::byte* target, std::span<const std::byte> source) {
   std::memcpy(target, source.data(), head);
   HWY_DYNAMIC_DISPATCH(stream_copy)(target + head, source.data() + head, tail - head);
   std::memcpy(target + tail, source.data() + tail, source.size() - tail);
+}
+
+void compare_bytes(const std::byte* a, const std::byte* b, std::size_t bytes,
+                   std::span<std::uint64_t> bits) {
+  const std::size_t done = HWY_DYNAMIC_DISPATCH(compare_words)(a, b, bytes, bits.data());
+  std::ranges::fill(bits.subspan(done / 64), 0);
+  for (std::size_t i = done; i < bytes; ++i) bits[i / 64] |= std::uint64_t{a[i] != b[i]} << i % 64;
 }
 
 std::uint64_t digest_bytes(std::span<const std::byte> bytes) {

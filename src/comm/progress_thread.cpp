@@ -1,0 +1,60 @@
+#include "comm/progress_thread.hpp"
+
+#include <utility>
+
+#include <pthread.h>
+
+#include "comm/mpi_library.hpp"
+#include "core/backoff.hpp"
+
+namespace repliq::detail {
+
+using namespace std::chrono_literals;
+
+ProgressThread::ProgressThread(std::function<bool()> step) : step_(std::move(step)) {
+  // MPI_Finalize deletes the attributes of MPI_COMM_SELF before anything else.
+  const auto on_finalize = [](MPI_Comm, int, void* self, void*) {
+    static_cast<ProgressThread*>(self)->stop();
+    return MPI_SUCCESS;
+  };
+  check_mpi(MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, on_finalize, &finalize_hook_, nullptr),
+            "MPI_Comm_create_keyval");
+  thread_ = std::thread([this] { run(); });
+  pthread_setname_np(thread_.native_handle(), "repliq-progress");
+  MPI_Comm_set_attr(MPI_COMM_SELF, finalize_hook_, this);
+}
+
+ProgressThread::~ProgressThread() {
+  stop();
+  if (mpi_is_finalized()) return;
+  MPI_Comm_delete_attr(MPI_COMM_SELF, finalize_hook_);
+  MPI_Comm_free_keyval(&finalize_hook_);
+}
+
+void ProgressThread::wake() {
+  const std::lock_guard lock(mutex_);
+  awake_ = true;
+  woken_.notify_one();
+}
+
+void ProgressThread::stop() noexcept {
+  std::unique_lock lock(mutex_);
+  awake_ = stopping_ = true;
+  woken_.notify_one();
+  lock.unlock();
+  if (thread_.joinable()) thread_.join();
+}
+
+void ProgressThread::run() {
+  for (Clock::time_point last_work = Clock::now();;) {
+    if (step_()) last_work = Clock::now();
+    const Clock::duration idle = Clock::now() - last_work;
+    if (idle < 1ms) std::this_thread::yield();
+    std::unique_lock lock(mutex_);
+    if (idle >= 1ms) woken_.wait_for(lock, idle < 100ms ? 100us : 2000us, [&] { return awake_; });
+    if (stopping_) return;
+    if (std::exchange(awake_, false)) last_work = Clock::now();
+  }
+}
+
+}  // namespace repliq::detail

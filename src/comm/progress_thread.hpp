@@ -1,0 +1,38 @@
+#pragma once
+
+#include <condition_variable>
+#include <functional>
+#include <mutex>
+#include <thread>
+
+#include <mpi.h>
+
+namespace repliq::detail {
+
+/// Calls `step` over and over, which says whether it did anything. MPI has nothing to sleep on, so
+/// it polls: at once while there is work, and less often the longer there has been none.
+class ProgressThread {
+ public:
+  explicit ProgressThread(std::function<bool()> step);
+  ~ProgressThread();
+  ProgressThread(const ProgressThread&) = delete;
+  ProgressThread& operator=(const ProgressThread&) = delete;
+
+  /// Makes the next step come now. Any thread may call it.
+  void wake();
+  /// Waits for the step in progress, and runs no more. MPI_Finalize does this too.
+  void stop() noexcept;
+
+ private:
+  void run();
+
+  std::function<bool()> step_;
+  std::mutex mutex_;
+  std::condition_variable woken_;
+  bool awake_ = false;
+  bool stopping_ = false;
+  int finalize_hook_ = MPI_KEYVAL_INVALID;
+  std::thread thread_;
+};
+
+}  // namespace repliq::detail

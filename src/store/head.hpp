@@ -1,0 +1,55 @@
+#pragma once
+
+#include <array>
+#include <chrono>
+#include <condition_variable>
+#include <mutex>
+
+#include "core/spin_lock.hpp"
+#include "core/thread_serial.hpp"
+#include "store/version.hpp"
+
+namespace repliq::detail {
+
+/// The newest version of a store on this rank. Readers are spread over several locks, so that they
+/// seldom meet, and a new version takes them all.
+class Head {
+ public:
+  /// Calls `look`, which must be quick, while the version cannot change.
+  template <class Look>
+  auto read(Look look) const {
+    const std::lock_guard lock(shards_[thread_serial() % shards_.size()].lock);
+    return look(version_);
+  }
+  VersionRef get() const {
+    return read([](const VersionRef& version) { return version; });
+  }
+
+  std::uint64_t number() const {
+    return read([](const VersionRef& version) { return version->number(); });
+  }
+
+  void set(VersionRef version) noexcept {
+    const std::lock_guard waiters(mutex_);
+    for (Shard& shard : shards_) shard.lock.lock();
+    version_.swap(version);  // The old one is freed after the locks have gone.
+    for (Shard& shard : shards_) shard.lock.unlock();
+    changed_.notify_all();
+  }
+  bool wait_for(std::uint64_t number, std::chrono::milliseconds timeout) const {
+    std::unique_lock lock(mutex_);
+    return changed_.wait_for(lock, timeout, [&] { return version_->number() >= number; });
+  }
+
+ private:
+  struct alignas(64) Shard {
+    SpinLock lock;
+  };
+
+  mutable std::array<Shard, 8> shards_;
+  VersionRef version_ = std::make_shared<Version>();
+  mutable std::mutex mutex_;
+  mutable std::condition_variable changed_;
+};
+
+}  // namespace repliq::detail

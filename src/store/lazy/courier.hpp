@@ -1,0 +1,70 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <exception>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "comm/progress_thread.hpp"
+#include "store/lazy/order.hpp"
+#include "store/runtime.hpp"
+
+namespace repliq::detail {
+
+class History;
+
+/// A context's progress thread, which speaks for all its lazy stores. Any thread may call it.
+///
+/// An error that is not one fetch's own ends the thread and fails the context.
+class Courier {
+ public:
+  explicit Courier(Runtime& runtime);
+  ~Courier();
+
+  void add(std::shared_ptr<History> history);
+  void submit(std::shared_ptr<FetchOrder> order);
+  void wake() { thread_->wake(); }
+  /// Throws if the order has failed, or the thread is stuck.
+  bool wait_for(const FetchOrder& order, std::chrono::milliseconds time) const;
+
+  /// Collective. Fails what is on order, and waits until no message is on its way to any rank.
+  void drain(Call& call);
+  /// Ends the thread. Unless it was drained, what MPI may still use is never freed.
+  void stop() noexcept;
+
+ private:
+  struct Engine;
+  /// How things stood after a step.
+  struct Tally {
+    std::int64_t letters_on_their_way;
+    bool quiet;
+  };
+
+  bool step() noexcept;
+  bool work();
+  void deliver(int from, MessageReader reader);
+  void refuse_orders(std::exception_ptr error);
+
+  Runtime& runtime_;
+  /// The thread's own.
+  std::shared_ptr<Engine> engine_;
+  bool broken_ = false;
+  bool drained_ = false;
+  std::atomic<Clock::time_point> last_step_ = Clock::now();
+
+  mutable std::mutex mutex_;
+  std::vector<std::shared_ptr<History>> new_histories_;
+  std::vector<std::shared_ptr<FetchOrder>> new_orders_;
+  /// Why orders are no longer taken.
+  std::exception_ptr refusal_;
+  bool closing_ = false;
+  std::optional<Tally> tally_;
+
+  std::optional<ProgressThread> thread_;
+};
+
+}  // namespace repliq::detail

@@ -1,0 +1,174 @@
+#include "store/lazy/fetcher.hpp"
+
+#include <algorithm>
+#include <utility>
+
+namespace repliq::detail {
+
+Link& Fetcher::link(int rank) {
+  return links_.try_emplace(rank, depot_, static_cast<Listener&>(*this), rank).first->second;
+}
+
+void Fetcher::add(const std::shared_ptr<FetchOrder>& order) {
+  for (const std::shared_ptr<Pack>& pack : order->take_packs()) {
+    if (pack->filled_replica(0) != nullptr) {
+      settle(*pack, *order, nullptr);
+    } else if (const std::shared_ptr<Fetch> begun = fetch_of(pack->id)) {
+      begun->orders.push_back(order);
+      if (order->urgent) hurry(begun);
+    } else {
+      const auto fetch = fetches_[pack->id] = std::make_shared<Fetch>();
+      fetch->pack = pack;
+      fetch->replica = order->replicas.front();
+      fetch->orders = {order};
+      fetch->urgent = order->urgent;
+      fetch->base = base_for(*fetch);
+      locate(fetch, no_rank);
+    }
+  }
+}
+
+std::shared_ptr<Pack> Fetcher::base_for(const Fetch& fetch) const {
+  std::shared_ptr<Pack> base = depot_.runtime.bases->own(fetch.pack->lineage);
+  const bool usable = base && base->bytes == fetch.pack->bytes &&
+                      base->replicas[fetch.replica].filled &&
+                      done(base->replicas[fetch.replica].ready);
+  return usable && depot_.runtime.deltas_pay(!depot_.on_this_node(fetch.pack->owner())) ? base
+                                                                                        : nullptr;
+}
+
+void Fetcher::locate(const std::shared_ptr<Fetch>& fetch, std::int64_t avoid) {
+  const int owner = fetch->pack->owner();
+  if (depot_.on_this_node(owner)) return link(owner).take_on(fetch);
+  fetch->source = no_rank;
+  ++fetch->attempt;
+  queries_[owner].push_back({fetch->pack->id, fetch->base ? fetch->base->id : no_pack, avoid});
+}
+
+void Fetcher::hear(int from, LetterKind kind, MessageReader& reader) {
+  link(from).note_life();
+  if (kind == LetterKind::reply) link(from).hear(FetchReply::read(reader));
+  if (kind != LetterKind::sources) return;
+  link(from).expect(-1);
+  for (const Assignment& assignment : reader.get_list<Assignment>()) {
+    const std::shared_ptr<Fetch> fetch = fetch_of(assignment.pack);
+    if (!fetch || fetch->source != no_rank) continue;
+    const auto source = static_cast<int>(assignment.source);
+    // A loan is of a whole pack.
+    const bool suits = link(source).silence() < depot_.patience() &&
+                       (fetch->data == nullptr || !depot_.runtime.shared.others.contains(source));
+    if (suits && !depot_.runtime.deltas_pay(!depot_.on_this_node(source))) fetch->base = nullptr;
+    link(suits ? source : from).take_on(fetch);
+  }
+}
+
+bool Fetcher::step() {
+  bool landed = false;
+  for (auto& [rank, each] : links_) landed |= each.step();
+  send_letters();
+  while (!spent_bases_.empty() && spent_bases_.front().first < Clock::now())
+    spent_bases_.pop_front();
+  if (!fetches_.empty() && Clock::now() >= next_check_) check_silence();
+  return landed;
+}
+
+void Fetcher::send_letters() {
+  for (const auto& [owner, queries] : std::exchange(queries_, {})) {
+    link(owner).expect(1);
+    depot_.send(owner, letter(LetterKind::locate).put_list(queries).take());
+  }
+  for (const auto& [owner, packs] : std::exchange(receipts_, {})) {
+    depot_.send(owner, letter(LetterKind::received).put_list(packs).take());
+  }
+  for (const auto& [fetch, error] : std::exchange(ended_, {})) {
+    for (const auto& order : std::exchange(fetch->orders, {})) settle(*fetch->pack, *order, error);
+  }
+}
+
+void Fetcher::check_silence() {
+  next_check_ = Clock::now() + depot_.patience() / 16;
+  const Job& job = depot_.runtime.job;
+  for (const auto& [id, fetch] : fetches_) {
+    const int owner = fetch->pack->owner();
+    const int source = fetch->source == no_rank ? owner : static_cast<int>(fetch->source);
+    const Clock::duration silence = link(source).silence();
+    if (source != owner && silence > depot_.patience()) link(owner).take_on(fetch);
+    if (source != owner || silence < job.timeout()) continue;
+    fail(ErrorCode::timeout,
+         "a fetch timed out after {} s (REPLIQ_TIMEOUT) while rank {} was waiting for array {}: no "
+         "answer from rank {} (on {})",
+         std::chrono::duration<double>(job.timeout()).count(), job.channel().rank(),
+         quote(fetch->pack->array_name), owner, job.channel().host_name(owner));
+  }
+}
+
+void Fetcher::on_arrival(const std::shared_ptr<Fetch>& fetch) {
+  Runtime& runtime = depot_.runtime;
+  Pack& pack = *fetch->pack;
+  const bool crossed = !depot_.on_this_node(static_cast<int>(fetch->source));
+  if (crossed && !fetch->base) runtime.traffic.note_rate(pack.bytes, Clock::now() - fetch->start);
+  pack.offer(fetch->replica, fetch->arrival);
+  if (fetch->base && fetch->dense_chunks == 0 && runtime.job.channel().nodes() > 2) {
+    spent_bases_.emplace_back(Clock::now() + std::chrono::seconds(1), fetch->base);
+  }
+  // Whichever rank of a node asks first gets the next value, so each keeps its base.
+  if (runtime.deltas_pay(!depot_.on_this_node(pack.owner())) &&
+      !runtime.shared.others.contains(pack.owner())) {
+    runtime.bases->note(runtime.rank(), fetch->pack);
+    receipts_[pack.owner()].push_back(pack.id);
+  }
+  on_end(fetch, nullptr);
+}
+
+void Fetcher::on_missing(const std::shared_ptr<Fetch>& fetch) {
+  if (fetch->source != fetch->pack->owner()) return locate(fetch, fetch->source);
+  const std::string message = fmt::format("rank {} no longer has its array {}", fetch->source,
+                                          quote(fetch->pack->array_name));
+  on_end(fetch, std::make_exception_ptr(Error(ErrorCode::transport, message)));
+}
+
+void Fetcher::on_end(const std::shared_ptr<Fetch>& fetch, std::exception_ptr error) {
+  if (std::exchange(fetch->ended, true)) return;
+  ended_.emplace_back(fetch, std::move(error));
+  fetch->base = nullptr;
+  fetches_.erase(fetch->pack->id);
+}
+
+void Fetcher::settle(Pack& pack, FetchOrder& order, std::exception_ptr error) const {
+  try {
+    for (const std::size_t replica : order.replicas) {
+      if (!error) pack.copy_to(replica);
+    }
+  } catch (const std::exception&) {
+    error = std::current_exception();
+  }
+  order.settle(std::move(error));
+}
+
+void Fetcher::cancel(const std::exception_ptr& error) {
+  for (const auto& [id, fetch] : std::exchange(fetches_, {})) on_end(fetch, error);
+  queries_.clear();
+  receipts_.clear();
+  send_letters();
+}
+
+std::shared_ptr<Fetch> Fetcher::fetch_of(std::uint64_t pack) const {
+  const auto found = fetches_.find(pack);
+  return found != fetches_.end() ? found->second : nullptr;
+}
+
+void Fetcher::hurry(const std::shared_ptr<Fetch>& fetch) {
+  if (!std::exchange(fetch->urgent, true) && fetch->source != no_rank) {
+    link(static_cast<int>(fetch->source)).hurry(fetch);
+  }
+}
+
+bool Fetcher::landing() const {
+  return std::ranges::any_of(links_, [](const auto& entry) { return entry.second.landing(); });
+}
+
+void Fetcher::close_imports() noexcept {
+  for (auto& [rank, each] : links_) each.close_import();
+}
+
+}  // namespace repliq::detail

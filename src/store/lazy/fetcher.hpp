@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <unordered_map>
+#include <vector>
+
+#include "store/lazy/link.hpp"
+
+namespace repliq::detail {
+
+/// The half of a progress thread that gets packs: it finds each one a source, and another if that
+/// fails. A pack that several orders want is fetched once.
+class Fetcher final : private Link::Listener {
+ public:
+  explicit Fetcher(Depot& depot) : depot_(depot) {}
+  virtual ~Fetcher() = default;
+
+  void add(const std::shared_ptr<FetchOrder>& order);
+  void hear(int from, LetterKind kind, MessageReader& reader);
+  /// Says whether any payload landed. Throws once an owner has been silent for the timeout.
+  bool step();
+  /// Fails every order.
+  void cancel(const std::exception_ptr& error);
+
+  /// Null unless the pack is on its way here.
+  std::shared_ptr<Fetch> fetch_of(std::uint64_t pack) const;
+  void hurry(const std::shared_ptr<Fetch>& fetch);
+  bool landing() const;
+  void close_imports() noexcept;
+
+ private:
+  void on_arrival(const std::shared_ptr<Fetch>& fetch) override;
+  void on_missing(const std::shared_ptr<Fetch>& fetch) override;
+  void on_end(const std::shared_ptr<Fetch>& fetch, std::exception_ptr error) override;
+
+  Link& link(int rank);
+  std::shared_ptr<Pack> base_for(const Fetch& fetch) const;
+  void locate(const std::shared_ptr<Fetch>& fetch, std::int64_t avoid);
+  void settle(Pack& pack, FetchOrder& order, std::exception_ptr error) const;
+  void send_letters();
+  void check_silence();
+
+  Depot& depot_;
+  std::unordered_map<std::uint64_t, std::shared_ptr<Fetch>> fetches_;
+  std::map<int, Link> links_;
+  /// For each owner, what this step has to ask it and to tell it.
+  std::map<int, std::vector<Query>> queries_;
+  std::map<int, std::vector<std::uint64_t>> receipts_;
+  /// Orders that are settled only after those receipts, which their pins must outlast.
+  std::vector<std::pair<std::shared_ptr<Fetch>, std::exception_ptr>> ended_;
+  /// Kept a little longer, to relay deltas to the ranks that are just behind this one.
+  std::deque<std::pair<Clock::time_point, std::shared_ptr<Pack>>> spent_bases_;
+  Clock::time_point next_check_;
+};
+
+}  // namespace repliq::detail

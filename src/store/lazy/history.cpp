@@ -1,0 +1,189 @@
+#include "store/lazy/history.hpp"
+
+#include <map>
+#include <unordered_set>
+
+#include "comm/rank_list.hpp"
+#include "store/lazy/courier.hpp"
+#include "store/manifest.hpp"
+
+namespace repliq::detail {
+namespace {
+
+const Version& as_version(const Protocol::Contents& contents) {
+  return *static_cast<const Version*>(contents.get());
+}
+
+}  // namespace
+
+History::History(Runtime& runtime, std::uint64_t store, int writer, std::shared_ptr<Head> head)
+    : store_(store),
+      head_(std::move(head)),
+      bases_(runtime.bases),
+      keeps_bases_(runtime.deltas_pay(runtime.job.channel().nodes() > 1) &&
+                   runtime.topology.groups() > 1),
+      courier_(runtime.courier.get()),
+      newest_(head_->get()),
+      protocol_(runtime.rank(), runtime.job.channel().ranks(), writer, newest_) {}
+
+void History::start() {
+  const Lock lock(mutex_);
+  install(newest_);
+  if (courier_ != nullptr) courier_->add(shared_from_this());
+}
+
+/// The head, and each snapshot of it, is a pin: a pointer of its own that says when it has gone.
+void History::install(VersionRef version) {
+  if (keeps_bases_) {
+    for (const Revision* old : version->arrays.dropped_from(newest_->arrays)) {
+      const Revision* now = version->arrays.find(old->name);
+      bases_->note_change(*old->pack,
+                          now != nullptr ? std::optional(now->pack->owner()) : std::nullopt);
+    }
+  }
+  newest_ = version;
+  const Version* pinned = version.get();
+  head_->set(
+      {pinned, [version = std::move(version), self = weak_from_this()](const Version*) mutable {
+         const std::uint64_t number = std::exchange(version, nullptr)->number();
+         if (const auto history = self.lock()) history->unpin(number);
+       }});
+}
+
+void History::unpin(std::uint64_t version) noexcept {
+  const Lock lock(mutex_);
+  protocol_.unpin(version);
+  notify();
+}
+
+void History::notify() {
+  if (courier_ != nullptr) {
+    courier_->wake();
+  } else {
+    protocol_.take_outbox();
+  }
+}
+
+void History::check_pins(const Version& next, std::size_t limit,
+                         const std::string& store_name) const {
+  if (limit == unlimited) return;
+  // A read pins its version for a moment, and word of the end of that may be on its way.
+  const Clock::time_point start = Clock::now();
+  auto [bytes, oldest] = pinned_beside(next);
+  while (bytes > limit && Clock::now() - start < std::chrono::milliseconds(200)) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(2));
+    std::tie(bytes, oldest) = pinned_beside(next);
+  }
+  if (bytes > limit) {
+    fail(ErrorCode::pin_limit,
+         "cannot commit to store {}: snapshots would pin {}, and the limit is {}; the oldest is of "
+         "{}",
+         quote(store_name), format_size(bytes), format_size(limit), oldest);
+  }
+}
+
+std::pair<std::size_t, std::string> History::pinned_beside(const Version& next) const {
+  const Lock lock(mutex_);
+  std::map<std::uint64_t, std::vector<int>> pinners;
+  for (const auto& [rank, version] : protocol_.old_pins()) pinners[version].push_back(rank);
+
+  std::unordered_set<const Pack*> counted;
+  std::size_t bytes = 0;
+  std::string culprit;
+  for (const auto& [version, ranks] : pinners) {
+    // One from before this rank became the writer may be known only by an earlier one, or not at
+    // all.
+    const auto after = protocol_.kept().upper_bound(version);
+    if (after == protocol_.kept().begin()) continue;
+    for (const Revision* revision :
+         next.arrays.dropped_from(as_version(std::prev(after)->second).arrays)) {
+      if (counted.insert(revision->pack).second) bytes += revision->bytes;
+    }
+    if (culprit.empty() && bytes > 0)
+      culprit = fmt::format("version {}, on {}", version, name_ranks(ranks));
+  }
+  return {bytes, culprit};
+}
+
+void History::commit(VersionRef version) {
+  const Lock lock(mutex_);
+  protocol_.commit(version->number(), version);
+  install(std::move(version));
+  notify();
+}
+
+void History::hand_over(int writer, VersionRef version) {
+  const Lock lock(mutex_);
+  const VersionRef& next = version ? version : newest_;
+  protocol_.hand_over(writer, next->number(), next);
+  if (version) install(std::move(version));
+  notify();
+}
+
+void History::leave() noexcept {
+  const Lock lock(mutex_);
+  protocol_.leave();
+  newest_ = nullptr;
+  head_->set(nullptr);
+  bases_->forget_store(store_);
+  notify();
+}
+
+void History::hear(Depot& depot, int from, LetterKind kind, MessageReader& reader) {
+  const auto number = [&] { return reader.get<std::uint64_t>(); };
+  const Lock lock(mutex_);
+  if (kind == LetterKind::report) {
+    return protocol_.receive(
+        from, {number(), number(), number(), reader.get<bool>(), reader.get_list<std::uint64_t>()});
+  }
+  Announcement announcement{number(), number(), number(), number()};
+  if (reader.get<bool>()) announcement.wanted = {number(), reader.get_list<std::uint64_t>()};
+  VersionRef version;
+  if (protocol_.brings_version(announcement)) {
+    version = read_description(reader.get_text(), *newest_, store_, depot.runtime.pools,
+                               depot.runtime.directory);
+  }
+  protocol_.receive(announcement, version);
+  if (version) install(std::move(version));
+}
+
+bool History::speak(Depot& depot) {
+  const Lock lock(mutex_);
+  const Protocol::Outbox outbox = protocol_.take_outbox();
+  if (const auto& report = outbox.report) {
+    MessageWriter writer = letter(LetterKind::report);
+    writer.put(store_).put(report->epoch).put(report->serial).put(report->head).put(report->left);
+    depot.send(protocol_.writer(), writer.put_list(report->pins).take());
+  }
+  std::map<std::uint64_t, Message> changes_since;
+  for (const auto& [rank, announcement] : outbox.announcements) {
+    MessageWriter writer = letter(LetterKind::announcement);
+    writer.put(store_).put(announcement.epoch).put(announcement.serial).put(announcement.base);
+    writer.put(announcement.version).put(announcement.wanted.has_value());
+    if (announcement.wanted)
+      writer.put(announcement.wanted->below).put_list(announcement.wanted->versions);
+    if (announcement.version > announcement.base) {
+      Message& changes = changes_since[announcement.base];
+      if (changes.empty()) {
+        changes = write_description(as_version(protocol_.kept().at(announcement.version)),
+                                    as_version(protocol_.kept().at(announcement.base)));
+      }
+      writer.put_text(changes);
+    }
+    depot.send(rank, writer.take());
+  }
+  return outbox.report || !outbox.announcements.empty();
+}
+
+bool History::finished() const {
+  const Lock lock(mutex_);
+  return protocol_.finished();
+}
+
+void History::detach() {
+  const Lock lock(mutex_);
+  courier_ = nullptr;
+  bases_->forget_store(store_);
+}
+
+}  // namespace repliq::detail

@@ -1,0 +1,101 @@
+#include "store/lazy/lazy_store.hpp"
+
+#include <utility>
+
+#include "comm/mpi_library.hpp"
+#include "store/delivery.hpp"
+#include "store/lazy/courier.hpp"
+#include "store/lazy/history.hpp"
+
+namespace repliq::detail {
+namespace {
+
+class LazyStore final : public StoreState {
+ public:
+  LazyStore(const std::shared_ptr<Runtime>& runtime, std::string_view name,
+            const StoreOptions& options)
+      : StoreState(runtime, name, options) {
+    if (runtime->job.channel().ranks() > 1 && !runtime->courier) {
+      if (!mpi_allows_threads()) {
+        reject(
+            "store {} is lazy, which needs a progress thread: start MPI with MPI_Init_thread and "
+            "MPI_THREAD_MULTIPLE, or let the context start it",
+            quote(name));
+      }
+      runtime->courier = std::make_unique<Courier>(*runtime);
+    }
+    history_ = std::make_shared<History>(*runtime, id(), options.writer, shared_head());
+    history_->start();
+  }
+  ~LazyStore() override { history_->leave(); }
+
+  Synced sync(Call& call) override {
+    const std::uint64_t newest = call.agree(head().number());
+    call.wait("the writer's announcement", [&] { return head().number() >= newest; });
+    VersionRef version = head().get();
+    call.agree();  // Until then the writer does not commit.
+    return {{newest, 0, 0, {}}, std::move(version)};
+  }
+
+ private:
+  void prepare(const Packs& packs) override {
+    for (const auto& pack : packs) runtime()->directory.add(pack);
+  }
+
+  void accept(Proposal proposal) override {
+    history_->check_pins(*proposal.version, options().pinned_limit, name());
+    history_->commit(std::move(proposal.version));
+  }
+
+  SyncReport spread(Call& call, const Publication& publication, Draft& draft) override {
+    Runtime& runtime = *this->runtime();
+    const int root = publication.root;
+    VersionRef next;
+    Message description;
+    {
+      const VersionRef base = sync(call).version;
+      if (call.rank() == root) {
+        call.attempt([&] {
+          read_sources(runtime, call, draft.packer().seal(), publication.progress);
+          prepare(draft.packer().seal());
+          next = draft.apply_to(*base).version;
+          description = write_description(*next, *base);
+        });
+      }
+      description = call.broadcast(std::move(description), root);
+      if (description.empty()) call.agree();  // The root has failed, so this throws.
+      call.attempt([&] {
+        if (!next)
+          next = read_description(description, *base, id(), runtime.pools, runtime.directory);
+        if (call.rank() != root && publication.check) publication.check(*next);
+        if (call.rank() == writer()) history_->check_pins(*next, options().pinned_limit, name());
+      });
+    }
+    call.agree();
+
+    SyncReport report{next->number(), 0, 0, {}};
+    for (const Revision* revision : next->arrays.set_after(next->number() - 1)) {
+      ++report.arrays;
+      report.bytes += revision->bytes;
+    }
+    StoreState::change_writer(root);
+    history_->hand_over(root, std::move(next));
+    return report;
+  }
+
+  void change_writer(int rank) override {
+    StoreState::change_writer(rank);
+    history_->hand_over(rank, nullptr);
+  }
+
+  std::shared_ptr<History> history_;
+};
+
+}  // namespace
+
+std::shared_ptr<StoreState> make_lazy_store(const std::shared_ptr<Runtime>& runtime,
+                                            std::string_view name, const StoreOptions& options) {
+  return std::make_shared<LazyStore>(runtime, name, options);
+}
+
+}  // namespace repliq::detail

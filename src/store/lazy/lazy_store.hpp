@@ -1,0 +1,11 @@
+#pragma once
+
+#include "store/store_state.hpp"
+
+namespace repliq::detail {
+
+/// A store whose versions are only announced, and whose arrays are fetched by those who read them.
+std::shared_ptr<StoreState> make_lazy_store(const std::shared_ptr<Runtime>& runtime,
+                                            std::string_view name, const StoreOptions& options);
+
+}  // namespace repliq::detail

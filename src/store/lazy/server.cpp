@@ -1,0 +1,119 @@
+#include "store/lazy/server.hpp"
+
+#include <algorithm>
+
+#include "store/delta/coder.hpp"
+
+namespace repliq::detail {
+
+void Server::hear(int from, LetterKind kind, MessageReader& reader) {
+  Runtime& runtime = depot_.runtime;
+  if (kind == LetterKind::request) {
+    waiting_.push_back({from, FetchRequest::read(reader), Clock::now(), Clock::now()});
+  } else if (kind == LetterKind::slot_free) {
+    free_slots_.push_back(reader.get<int>());
+  } else if (kind == LetterKind::received) {
+    for (const std::uint64_t id : reader.get_list<std::uint64_t>()) {
+      if (const auto pack = runtime.directory.find(id)) runtime.bases->note(from, pack);
+    }
+  } else {
+    std::vector<Assignment> sources;
+    for (const Query& query : reader.get_list<Query>())
+      sources.push_back({query.pack, source_for(from, query)});
+    depot_.send(from, letter(LetterKind::sources).put_list(sources).take());
+  }
+}
+
+int Server::source_for(int reader, const Query& query) {
+  Runtime& runtime = depot_.runtime;
+  const int self = runtime.rank();
+  const std::shared_ptr<Pack> pack = runtime.directory.find(query.pack);
+  if (!pack) return self;
+  const std::vector<int>& node_of = runtime.job.channel().node_of();
+  pack->holders.forget(static_cast<int>(query.avoid));
+  const int source = pack->holders.source_for(reader, self, node_of);
+
+  // A relay may have let go of the base, so the owner sends deltas until they add up to one copy.
+  if (source == self || node_of[source] == node_of[reader]) return source;
+  const FetchRequest::Part sample{pack->id, 0, std::min(pack->bytes, 64 * kib), query.base};
+  const Found found = find({}, sample);
+  std::shared_ptr<Pack> keeper;
+  const std::byte* base = found.ready ? base_of(found, sample, keeper) : nullptr;
+  try {
+    if (base == nullptr) return source;
+    const Block out = runtime.pools->pinned().allocate(sample.bytes);
+    const auto delta = DeltaCoder(*runtime.pools, pack->device_of(found.replica), sample.bytes)
+                           .encode(found.bytes, base, pack->element_bytes, out.data());
+    return delta && delta->bytes * pack->holders.nodes_reached() < sample.bytes ? self : source;
+  } catch (const OutOfMemory&) {
+    return source;
+  }
+}
+
+bool Server::step(bool receiving) {
+  const std::size_t before = waiting_.size();
+  waiting_.remove_if([&](const Waiting& waiting) { return answer(waiting); });
+  // Only while bytes come in, so that relays which wait for each other do fall silent.
+  for (Waiting& waiting : waiting_) {
+    if (!receiving || Clock::now() - waiting.reassured < depot_.patience() / 4) continue;
+    depot_.send(waiting.from, letter(LetterKind::patience).take());
+    waiting.reassured = Clock::now();
+  }
+  return waiting_.size() < before;
+}
+
+Server::Found Server::find(const FetchRequest& request, const FetchRequest::Part& part) {
+  std::shared_ptr<Pack> pack = depot_.runtime.directory.find(part.pack);
+  if (!pack || part.offset + part.bytes > pack->bytes) return {};
+  if (const Pack::Replica* replica = pack->filled_replica(pack->home)) {
+    const auto index = static_cast<std::size_t>(replica - pack->replicas.data());
+    return {std::move(pack),
+            nullptr,
+            index,
+            {replica->data() + part.offset, part.bytes},
+            done(replica->ready)};
+  }
+  std::shared_ptr<Fetch> fetch = fetcher_.fetch_of(part.pack);
+  if (!fetch) return {};
+  if (request.urgent) fetcher_.hurry(fetch);
+  const bool ready = fetch->arrived >= part.offset + part.bytes;
+  const Bytes bytes = ready ? Bytes(fetch->data + part.offset, part.bytes) : Bytes();
+  return {std::move(pack), fetch, fetch->replica, bytes, ready};
+}
+
+const std::byte* Server::base_of(const Found& found, const FetchRequest::Part& part,
+                                 std::shared_ptr<Pack>& keeper) const {
+  keeper = part.base == no_pack ? nullptr : depot_.runtime.directory.find(part.base);
+  if (!keeper || keeper->bytes != found.pack->bytes) return nullptr;
+  // A writer may commit from another device each time.
+  if (keeper->filled_replica(0) == nullptr) return nullptr;
+  keeper->copy_to(found.replica);
+  const Pack::Replica& base = keeper->replicas[found.replica];
+  return done(base.ready) ? base.data() + part.offset : nullptr;
+}
+
+bool Server::answer(const Waiting& waiting) {
+  const FetchRequest& request = waiting.request;
+  const auto finds = std::make_shared<std::vector<Found>>();
+  FetchReply reply{request.ticket};
+  for (const FetchRequest::Part& part : request.parts) {
+    const Found& found = finds->emplace_back(find(request, part));
+    // A reader that waits for NCCL holds its turn, and so is not kept waiting.
+    if (!found.ready && request.path != Path::nccl) return false;
+    reply.parts.push_back({found.pack ? FetchReply::Form::declined : FetchReply::Form::missing});
+  }
+  try {
+    if (request.path == Path::mpi) send_parcel(waiting, finds, reply);
+    if (request.path == Path::nccl) send_by_nccl(waiting, finds, reply);
+    if (request.path == Path::mpi || request.path == Path::nccl) return true;
+    if (request.path == Path::loan) lend(finds, reply);
+    if (request.path == Path::exported && !copy_to_slot(waiting, finds, reply)) return false;
+  } catch (const OutOfMemory& error) {
+    reply.text = error.what();
+    std::ranges::fill(reply.parts, FetchReply::Part{FetchReply::Form::failed});
+  }
+  depot_.send(waiting.from, reply.write());
+  return true;
+}
+
+}  // namespace repliq::detail

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "store/runtime.hpp"
+
+namespace repliq::detail {
+
+/// For each of this rank's replicas and each revision, a digest of the bytes that are really there,
+/// or none if it is not resident.
+using Digests = std::vector<std::vector<std::optional<std::uint64_t>>>;
+
+Digests digest_replicas(Call& call, Runtime& runtime,
+                        const std::vector<const Revision*>& revisions);
+
+}  // namespace repliq::detail

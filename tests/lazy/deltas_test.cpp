@@ -1,0 +1,127 @@
+#include <random>
+
+#include "lazy/fixture.hpp"
+#include "support/corrupt.hpp"
+
+namespace repliq::test {
+namespace {
+
+constexpr std::int64_t size = 3 * mebibyte + 8 * 77;
+
+/// In both modes, with every rank holding a copy of its own.
+class DeltaTest : public LazyTest, public ::testing::WithParamInterface<Sync> {
+ protected:
+  DeltaTest()
+      : LazyTest({.deltas = Deltas::always, .shared_memory = false}, {.mode = GetParam()}) {}
+  void SetUp() override { NEEDS_RANKS(2); }
+
+  void change(std::int64_t one_byte_in) {
+    for (std::int64_t i = 0; i < size / one_byte_in; ++i)
+      values[random() % size] ^= 1 + random() % 255;
+  }
+  /// Returns how many bytes deltas saved this rank, if it `reads`.
+  std::uint64_t publish(DType dtype = DType::bf16, bool reads = true) {
+    const std::uint64_t before = context.counters().delta_bytes_saved;
+    const Array array = Array::borrow(std::as_const(values).data(), dtype,
+                                      {static_cast<std::int64_t>(8 * size / bits(dtype))});
+    if (is_writer()) store.set("w", array);
+    store.sync();
+    if (reads) EXPECT_TRUE(holds(context, store, "w", array));
+    store.sync();
+    return context.counters().delta_bytes_saved - before;
+  }
+
+  /// A lazy reader may get its copy from a neighbour, which has let go of the base by then.
+  void expect_to_save(std::uint64_t saved, std::uint64_t least) {
+    const bool with_writer = sum_over_ranks(is_writer() ? context.node() : 0) ==
+                             static_cast<std::uint64_t>(context.node());
+    const bool sure =
+        GetParam() == Sync::immediate || context.nodes() == context.ranks() || with_writer;
+    if (sure && !is_writer()) EXPECT_GT(saved, least);
+    EXPECT_GT(sum_over_ranks(saved), least);
+  }
+
+  Bytes values = pattern(size, 1);
+  std::mt19937 random{1};
+};
+
+INSTANTIATE_TEST_SUITE_P(Deltas, DeltaTest, ::testing::Values(Sync::immediate, Sync::lazy));
+
+TEST_P(DeltaTest, CarryOnlyTheChangedElementsOfAnyWidth) {
+  EXPECT_EQ(publish(), 0);
+  for (const DType dtype : {DType::f4, DType::bf16, DType::f32, DType::f64}) {
+    change(500);
+    values.back() ^= 0x80;
+    std::fill_n(values.begin() + 5000, 3000, static_cast<std::uint8_t>(dtype));
+    expect_to_save(publish(dtype), size * 97 / 100);
+  }
+  EXPECT_EQ(context.counters().deltas_rejected, 0);
+}
+
+TEST_P(DeltaTest, GiveWayToTheWholeArrayWhenMostOfItChanged) {
+  publish();
+  values = pattern(size, 2);
+  EXPECT_EQ(publish(), 0);
+  change(500);
+  std::copy_n(pattern(size, 3).begin(), 8 * 77, values.begin() + 3 * mebibyte);
+  expect_to_save(publish(), 2 * mebibyte);
+}
+
+TEST_P(DeltaTest, StartFromWhatEachRankReallyHas) {
+  publish();
+  for (int round = 0; round < 4; ++round) {
+    change(2000);
+    publish(DType::bf16, !is_last());
+  }
+  change(2000);
+  expect_to_save(publish(), size * 95 / 100);
+
+  store.hand_over(last_rank());
+  change(2000);
+  expect_to_save(publish(), 0);
+}
+
+TEST_P(DeltaTest, AreSentWholeOnceTheirBaseHasGone) {
+  if (GetParam() == Sync::immediate) GTEST_SKIP() << "the base is a version that every rank holds";
+  publish();
+  barrier();
+  change(2000);
+  publish(DType::bf16, false);
+  context.memory().purge();
+  barrier();
+  EXPECT_EQ(publish(), 0);
+}
+
+TEST_P(DeltaTest, AreDiscardedWhenTheirResultIsWrong) {
+  publish();
+  if (is_last()) corrupt(context, store.get("w"), mebibyte + 3);
+  barrier();
+  values[7] ^= 1;
+  publish();
+  EXPECT_GE(sum_over_ranks(context.counters().deltas_rejected), 1);
+  values[9] ^= 1;
+  expect_to_save(publish(), 0);
+  EXPECT_THAT(store.verify().mismatches, IsEmpty());
+}
+
+TEST(DeltasByDefault, CrossBetweenNodesAndNowhereElse) {
+  for (const Sync mode : {Sync::immediate, Sync::lazy}) {
+    Context context({.nccl = false});
+    Store store(context, "test", {.mode = mode});
+    Bytes values = pattern(size, 1);
+    for (int round = 0; round < 2; ++round) {
+      values[100] ^= 1;
+      store.broadcast({{"w", Array::borrow(values)}}, 0);
+      // One rank of a node goes first, so that the same one fetches each time.
+      if (context.local_rank() == 0) store.get("w");
+      barrier();
+      EXPECT_TRUE(holds(context, store, "w", values));
+    }
+    const std::uint64_t saved = sum_over_ranks(context.counters().delta_bytes_saved);
+    EXPECT_GE(saved, (context.nodes() - 1) * size * 99 / 100);
+    if (context.nodes() == 1) EXPECT_EQ(saved, 0);
+  }
+}
+
+}  // namespace
+}  // namespace repliq::test

@@ -1,0 +1,57 @@
+#include "lazy/fixture.hpp"
+#include "support/corrupt.hpp"
+
+namespace repliq::test {
+namespace {
+
+using Mismatch = VerifyReport::Mismatch;
+
+class Repair : public LazyTest, public ::testing::WithParamInterface<Sync> {
+ protected:
+  Repair() : LazyTest({.shared_memory = false}, {.mode = GetParam()}) {
+    commit({"a", "b", "unread"}, values);
+    store.sync({"a", "b"});
+  }
+
+  /// Host devices share their rank's replica, and so its damage.
+  std::vector<Mismatch> damage(const std::string& name, int rank, bool repaired) {
+    const Device last = context.devices().back();
+    if (context.rank() == rank) corrupt(context, store.get(name, last), values.size() - 1);
+    auto devices =
+        static_cast<int>(sum_over_ranks(context.rank() == rank ? context.devices().size() : 0));
+    std::vector<Mismatch> expected;
+    for (int device = last.is_host() ? 0 : devices - 1; device < devices; ++device) {
+      expected.push_back({name, rank, device, repaired});
+    }
+    return expected;
+  }
+
+  const Bytes values = pattern(100'001, 1);
+};
+
+INSTANTIATE_TEST_SUITE_P(Modes, Repair, ::testing::Values(Sync::immediate, Sync::lazy));
+
+TEST_P(Repair, RestoresWhatVerifyNames) {
+  NEEDS_RANKS(2);
+  const VerifyReport sound = store.verify();
+  EXPECT_THAT(sound.mismatches, IsEmpty());
+  std::vector<Mismatch> expected = damage("b", last_rank(), false);
+  EXPECT_EQ(store.verify().mismatches, expected);
+  for (Mismatch& mismatch : expected) mismatch.repaired = true;
+  const VerifyReport report = store.repair();
+  EXPECT_EQ(report.mismatches, expected);
+  EXPECT_EQ(report.digest, sound.digest);
+  EXPECT_TRUE(holds(context, store, "b", values));
+  EXPECT_EQ(store.snapshot().is_resident("unread", context.device(0)),
+            is_writer() || GetParam() == Sync::immediate);
+}
+
+TEST_P(Repair, TrustsTheMajorityOverTheWriter) {
+  NEEDS_RANKS(3);
+  const std::vector<Mismatch> expected = damage("a", 0, true);
+  EXPECT_EQ(store.repair().mismatches, expected);
+  EXPECT_TRUE(holds(context, store, "a", values));
+}
+
+}  // namespace
+}  // namespace repliq::test
