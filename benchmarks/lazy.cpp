@@ -123,24 +123,38 @@ void fresh_read() {
     arrays.push_back({part.name, repliq::Array::borrow(&value, repliq::DType::f32, {1, 1})});
   }
   store.broadcast(arrays, ranks() - 1);
-  const repliq::DeviceLocalArray array = store.array("h.5.mlp.c_fc.weight");
+  std::vector<repliq::DeviceLocalArray> handles;
+  for (const Model::Part& part : model.parts) handles.push_back(store.array(part.name));
 
   // Only rank 0 reads, so that it has a core to itself.
-  const int reads = check_only() || rank() != 0 ? 10 : 1'000'000;
-  float sum = 0;
-  const auto check = [&] { require(std::exchange(sum, 0) == 7.F * reads, "the value"); };
-  const auto with_store = [&] {
-    for (int i = 0; i < reads; ++i) sum += *static_cast<const float*>(array.get().data());
+  const std::size_t passes = check_only() || rank() != 0 ? 1 : 5000;
+  const std::size_t reads = passes * handles.size();
+  double sum = 0;
+  const auto each_array = [&](auto read) {
+    const auto run = [&, read] {
+      float local = 0;
+      for (std::size_t pass = 0; pass < passes; ++pass) {
+        for (std::size_t i = 0; i < handles.size(); ++i) local += read(i);
+      }
+      sum = local;
+    };
+    return Contender{"", run, [&] { require(std::exchange(sum, 0) == 7.0 * reads, "the values"); }};
+  };
+  const auto first = [](const repliq::Array& array) {
+    return *static_cast<const float*>(array.data());
   };
   std::shared_mutex mutex;
-  const auto shared = std::make_shared<float>(value);
-  const auto with_lock = [&] {
-    for (int i = 0; i < reads; ++i) sum += *(std::shared_lock(mutex), std::shared_ptr(shared));
-  };
-  const auto times =
-      nanoseconds_each(reads, {{"repliq", with_store, check}, {"lock", with_lock, check}});
-  report({"lazy.fresh_read", times[0], times[1], "a shared_mutex read lock and a shared_ptr copy",
-          "ns"});
+  std::vector<std::shared_ptr<float>> shared(handles.size());
+  for (auto& pointer : shared) pointer = std::make_shared<float>(value);
+  const auto times = nanoseconds_each(
+      reads, {each_array([&](std::size_t i) { return first(handles[i].get()); }),
+              each_array([&](std::size_t i) { return first(store.get(model.parts[i].name)); }),
+              each_array([&](std::size_t i) {
+                return *(std::shared_lock(mutex), std::shared_ptr(shared[i]));
+              })});
+  const std::string baseline = "a shared_mutex read lock and a shared_ptr copy";
+  report({"lazy.fresh_read", times[0], times[2], baseline, "ns"});
+  report({"lazy.fresh_read.by_name", times[1], times[2], baseline, "ns"});
 }
 
 void idle() {

@@ -102,6 +102,9 @@ target_link_libraries(repliq_objects
 set_target_properties(repliq_objects PROPERTIES POSITION_INDEPENDENT_CODE ON
   CXX_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
 
+# Calls within the library, and to the C library, skip the linker's stubs.
+target_compile_options(repliq_objects PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-fno-plt;-fno-semantic-interposition>")
+
 if(REPLIQ_HAS_CUDA)
   target_sources(repliq_objects PRIVATE
     device/cuda/cuda_backend.cpp

@@ -22,10 +22,10 @@ class REPLIQ_API DeviceLocalArray {
   Store store() const { return store_; }
   bool has_value() const { return store_.contains(name_); }
 
-  /// As Store::get. Throws while the array has no value.
-  Array get() const { return store_.get(name_); }
-  Array get(Device device) const { return store_.get(name_, device); }
-  Array get(Device device, Stream stream) const { return store_.get(name_, device, stream); }
+  /// As Store::get, and faster while the version stays the same. Throws while there is no value.
+  Array get() const;
+  Array get(Device device) const { return read(device, nullptr); }
+  Array get(Device device, Stream stream) const { return read(device, &stream); }
 
   /// Commits a new value, in any dtype and shape, on the writer. Other ranks see it after sync.
   std::uint64_t update(const Array& value, Stream stream = {}) {
@@ -39,9 +39,12 @@ class REPLIQ_API DeviceLocalArray {
  private:
   friend class Store;
   DeviceLocalArray(Store store, std::string_view name);
+  Array read(const Device& device, const Stream* stream) const;
 
   Store store_;
   std::string name_;
+  /// Its copies have the same.
+  std::uint64_t handle_;
 };
 
 }  // namespace repliq

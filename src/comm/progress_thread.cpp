@@ -51,7 +51,7 @@ void ProgressThread::run() {
     const Clock::duration idle = Clock::now() - last_work;
     if (idle < 1ms) std::this_thread::yield();
     std::unique_lock lock(mutex_);
-    if (idle >= 1ms) woken_.wait_for(lock, idle < 100ms ? 100us : 2000us, [&] { return awake_; });
+    if (idle >= 1ms) woken_.wait_for(lock, idle < 100ms ? 100us : 3000us, [&] { return awake_; });
     if (stopping_) return;
     if (std::exchange(awake_, false)) last_work = Clock::now();
   }

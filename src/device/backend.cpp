@@ -21,7 +21,7 @@ void Backend::reject_foreign(Device device) const {
          devices_.size(), is_host() ? "host" : "cuda");
 }
 
-const Device& Backend::current_device() const noexcept {
+const Device& Backend::chosen_device() const noexcept {
   for (const Choice* choice = last_choice; choice != nullptr; choice = choice->earlier) {
     if (choice->backend == this) return devices_[choice->index];
   }

@@ -54,7 +54,9 @@ class Backend {
   }
 
   /// The one that the calling thread pushed last, or else the first.
-  const Device& current_device() const noexcept;
+  const Device& current_device() const noexcept {
+    return devices_.size() == 1 ? devices_.front() : chosen_device();
+  }
   void push_current_device(std::size_t index) const;
   void pop_current_device() const noexcept;
 
@@ -120,6 +122,7 @@ class Backend {
   const std::shared_ptr<DriverGate>& shared_gate() const noexcept { return gate_; }
 
  private:
+  const Device& chosen_device() const noexcept;
   [[noreturn]] void reject_foreign(Device device) const;
 
   std::vector<Device> devices_;

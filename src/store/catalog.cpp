@@ -93,16 +93,18 @@ std::pair<const Revision*, const Keeper*> Catalog::find_with_keeper(
     std::string_view name) const noexcept {
   // A reader mostly asks for the name after its last, or for the same again.
   thread_local Slot last_read = 0;
-  Slot slot = last_read;
+  Slot& hint = last_read;
+  Slot slot = hint;
   const Leaf* leaf = nullptr;
   const auto has_name = [&](Slot candidate) {
     leaf = leaf_of(slot = candidate);
     const Revision* revision = leaf != nullptr ? leaf->entries[slot % fan_out].revision : nullptr;
-    return revision != nullptr && revision->name == name;
+    return revision != nullptr && revision->name.size() == name.size() &&
+           std::equal(name.begin(), name.end(), revision->name.begin());
   };
   if (!has_name(slot) && !has_name(slot + 1) && !(index_ && index_->find(name, has_name)))
     return {};
-  last_read = slot;
+  hint = slot;
   const Leaf::Entry& entry = leaf->entries[slot % fan_out];
   return {entry.revision, &leaf->shares[entry.share].keeper};
 }
