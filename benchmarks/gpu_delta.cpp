@@ -60,7 +60,9 @@ void kernels() {
         }},
        {"digest",
         [&] {
-          digest = backend.digest({&values, 1}, scratch.device, scratch.pinned, queue)[0];
+          const auto read = backend.digest({&values, 1}, scratch.device, scratch.pinned, queue);
+          wait(backend.record(queue));
+          digest = read()[0];
         },
         [&] {
           require(digest == digest_bytes(new_values.bytes().first(bytes)), "the host's digest");

@@ -22,6 +22,7 @@ add_library(repliq_objects OBJECT
   memory/array_copy.cpp
   memory/block.cpp
   memory/caching_allocator.cpp
+  memory/digests.cpp
   memory/elementwise.cpp
   memory/heap.cpp
   memory/memory_manager.cpp

@@ -49,8 +49,8 @@ class REPLIQ_API Context {
   explicit Context(const Options& options = {});
   /// Runs on a duplicate of `communicator`, which the caller may free afterwards.
   explicit Context(MPI_Comm communicator, const Options& options = {});
-  /// Waits for the other ranks until the deadline, after which the job has failed.
-  /// Stores and arrays stay readable afterwards.
+  /// Waits for the other ranks until the deadline, which their fetches put off, and after which the
+  /// job has failed. Resident arrays stay readable afterwards.
   ~Context();
   Context(const Context&) = delete;
   Context& operator=(const Context&) = delete;

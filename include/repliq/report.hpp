@@ -35,7 +35,8 @@ struct VerifyReport {
   std::uint64_t digest = 0;
   /// The number of devices in the job.
   std::size_t replicas = 0;
-  /// Replicas that differ from most copies of their array or, in a tie, from its writer's.
+  /// Replicas that differ from what was committed, in a lazy store. Otherwise, those that differ
+  /// from most copies of their array or, in a tie, from its writer's.
   std::vector<Mismatch> mismatches;
 };
 

@@ -30,7 +30,8 @@ struct StoreOptions {
   Sync mode = Sync::immediate;
   /// The rank that may commit, until a collective call hands the role over.
   int writer = 0;
-  /// In lazy mode, the most that snapshots of old versions may pin. Past it, a commit fails.
+  /// In lazy mode, the most that snapshots of old versions may pin. Past it, a commit waits
+  /// 200 ms for pins to go, and then fails.
   std::size_t pinned_limit = unlimited;
 };
 
@@ -58,12 +59,13 @@ class REPLIQ_API Store {
   std::size_t size() const { return snapshot().size(); }
   bool contains(std::string_view name) const { return snapshot().contains(name); }
   std::vector<ArrayInfo> list() const { return snapshot().list(); }
-  /// Says whether this rank has that version, or a later one, within `timeout`.
+  /// Says whether this rank has that version, or a later one, within `timeout`. Throws a
+  /// FatalError if none can come any more.
   bool wait_for(std::uint64_t version, std::chrono::milliseconds timeout) const;
 
   /// The replica on the thread's current device, or on `device`, fetched first if need be. Its
   /// bytes are there on return and never change. Keep the array until GPU work on it is done, or is
-  /// queued on the default stream.
+  /// queued on the default stream. To keep a whole version through a failed fetch, hold a snapshot.
   Array get(std::string_view name) const;
   Array get(std::string_view name, Device device) const;
   /// The replica for work queued on `stream` from now on. It blocks only for a fetch. The array may

@@ -21,6 +21,7 @@ void Deadline::note_work() {
 void Deadline::serve() {
   job_.require_sound();
   if (job_.channel_.ranks() == 1) return;
+  if (job_.service_is_progress_ && job_.last_service_.load() > last_sign_of_life_) note_work();
   while (const std::optional<Notice> notice = job_.notices_.poll()) {
     switch (notice->kind) {
       case Notice::Kind::roll_call: {

@@ -41,6 +41,7 @@ void Job::run(std::string description, const std::function<void(Call&)>& body) {
 bool Job::close(std::chrono::milliseconds patience,
                 const std::function<void(Call&)>& last_step) noexcept {
   const std::lock_guard lock(mutex_);
+  service_is_progress_ = patience >= timeout_;
   timeout_ = std::min(timeout_, patience);
   const Clock::time_point give_up = Clock::now() + timeout_;
   while (!closed_ && !failure_ && !mpi_is_finalized()) {

@@ -38,6 +38,9 @@ class Job {
   /// Throws the job's failure, if it has one. Any thread may call it.
   void require_sound() const;
 
+  /// This rank has served another outside a collective call. Any thread may call it.
+  void note_service() noexcept { last_service_ = std::chrono::steady_clock::now(); }
+
   /// Runs one collective call, whose `description` every rank must word alike. An AgreedError
   /// passes through. Anything else that escapes `body` has left the ranks out of step, and so
   /// becomes a FatalError for all of them.
@@ -69,6 +72,9 @@ class Job {
   mutable std::mutex cause_mutex_;
   std::optional<FatalError> cause_;
   std::atomic<bool> failed_ = false;
+  std::atomic<std::chrono::steady_clock::time_point> last_service_{};
+  /// Only while closing, when the ranks that are being served are the ones that are awaited.
+  bool service_is_progress_ = false;
   bool closed_ = false;
 };
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -25,6 +26,9 @@ using ConstBytes = std::span<const std::byte>;
 
 /// The library's own streams on each device. They are apart so that they can overlap.
 enum class Lane { upload, download, peer, background, collective };
+
+/// Gives digests once their queue has got past them, for as long as their pinned scratch lasts.
+using DigestReader = std::function<std::vector<std::uint64_t>()>;
 
 struct DeltaScratch {
   Bytes device;
@@ -92,9 +96,9 @@ class Backend {
   virtual void convert(const Conversion& conversion, Queue queue) = 0;
   /// The scratch memory, on the device and pinned, that digest needs for `bytes` in `runs`.
   virtual std::size_t digest_scratch_bytes(std::size_t bytes, std::size_t runs) const = 0;
-  /// The digest of each of `runs`, which lie on the queue's device, aligned to 16 bytes. Blocks.
-  virtual std::vector<std::uint64_t> digest(std::span<const ConstBytes> runs, Bytes scratch,
-                                            Bytes pinned_scratch, Queue queue) = 0;
+  /// Queues the digest of each of `runs`, which lie on the queue's device, aligned to 16 bytes.
+  virtual DigestReader digest(std::span<const ConstBytes> runs, Bytes scratch, Bytes pinned_scratch,
+                              Queue queue) = 0;
 
   /// The scratch memory, on the device and pinned, for deltas of up to half of `bytes`.
   virtual std::pair<std::size_t, std::size_t> delta_scratch_bytes(std::size_t bytes) const = 0;

@@ -15,6 +15,10 @@ namespace repliq::detail {
 /// seldom meet, and a new version takes them all.
 class Head {
  public:
+  explicit Head(std::string_view store_name)
+      : version_(std::make_shared<Version>(
+            Version{.arrays = {}, .store_name = std::make_shared<std::string>(store_name)})) {}
+
   /// Calls `look`, which must be quick, while the version cannot change.
   template <class Look>
   auto read(Look look) const {
@@ -48,7 +52,7 @@ class Head {
   };
 
   mutable std::array<Shard, 8> shards_;
-  VersionRef version_ = std::make_shared<Version>();
+  VersionRef version_;
   std::atomic<std::uint64_t> number_ = 0;
   mutable std::mutex mutex_;
   mutable std::condition_variable changed_;

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <memory_resource>
 #include <optional>
@@ -98,6 +99,8 @@ class Pack final : public Storage, public std::enable_shared_from_this<Pack> {
   Lineage lineage;
   std::string_view array_name;
   std::size_t element_bytes = 1;
+  /// On the owner. Copies are made from copies, at any time, so a vote cannot say which are right.
+  std::function<std::uint64_t()> digest_at_commit;
   /// For the owner's progress thread.
   Holders holders;
 

@@ -5,7 +5,9 @@
 #include <utility>
 
 #include "core/array_access.hpp"
+#include "device/host/kernels.hpp"
 #include "memory/array_copy.hpp"
+#include "store/replica_digests.hpp"
 
 namespace repliq::detail {
 namespace {
@@ -51,6 +53,9 @@ const Revision& Packer::copy_in(std::string_view name, const Array& value, Strea
   if (upload) {
     if (!line.uploader) line.uploader = std::make_unique<Uploader>(*runtime_.pools, queue.device);
     upload_values(*runtime_.pools, *line.uploader, target, value);
+  } else if (lazy_store_ && backend.is_host() && value.contiguous()) {
+    const std::uint64_t digest = copy_and_digest(target, {bytes_of(value), value.bytes()});
+    revision.pack->digest_at_commit = [digest] { return digest; };
   } else {
     pack_values(backend, target, value, queue);
     note_use(backend, value, queue);
@@ -151,6 +156,7 @@ void Packer::close(Line& line, std::shared_ptr<Pack> pack) {
 void Packer::mark_written(Line& line) {
   const Event written = runtime_.backend().record(line.queue);
   for (const auto& pack : line.closed) pack->replicas[pack->home].finish_writing(written);
+  if (lazy_store_) record_digests(*runtime_.pools, line.closed, line.queue);
   line.closed.clear();
   line.closed_bytes = 0;
 }

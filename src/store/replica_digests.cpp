@@ -1,23 +1,8 @@
 #include "store/replica_digests.hpp"
 
+#include "memory/digests.hpp"
+
 namespace repliq::detail {
-namespace {
-
-std::vector<std::uint64_t> digest_batch(Pools& pools, const std::vector<ConstBytes>& batch,
-                                        std::size_t bytes, Queue queue) {
-  Backend& backend = pools.backend();
-  const std::size_t scratch_bytes = backend.digest_scratch_bytes(bytes, batch.size());
-  Block scratch = pools.on(queue.device).allocate(scratch_bytes);
-  Block pinned = pools.pinned().allocate(scratch_bytes);
-  try {
-    return backend.digest(batch, scratch.bytes(), pinned.bytes(), queue);
-  } catch (...) {
-    for (Block* block : {&scratch, &pinned}) block->hold_until(record_or_never(backend, queue));
-    throw;
-  }
-}
-
-}  // namespace
 
 Digests digest_replicas(Call& call, Runtime& runtime,
                         const std::vector<const Revision*>& revisions) {
@@ -37,11 +22,33 @@ Digests digest_replicas(Call& call, Runtime& runtime,
         members.push_back(next);
         bytes += batch.emplace_back(copy.data() + revision.offset, revision.bytes).size();
       }
-      const std::vector<std::uint64_t> found = digest_batch(*runtime.pools, batch, bytes, queue);
+      const std::vector<std::uint64_t> found = PendingDigests(*runtime.pools, batch, queue).get();
       for (std::size_t i = 0; i < members.size(); ++i) digests[replica][members[i]] = found[i];
     }
   }
   return digests;
+}
+
+void record_digests(Pools& pools, const Packs& packs, Queue queue) {
+  std::vector<Pack*> lacking;
+  std::vector<ConstBytes> runs;
+  for (const auto& pack : packs) {
+    if (pack->digest_at_commit) continue;
+    lacking.push_back(pack.get());
+    runs.emplace_back(pack->replicas[pack->home].data(), pack->bytes);
+  }
+  if (runs.empty()) return;
+  std::shared_ptr<PendingDigests> digests;
+  try {
+    digests = std::make_shared<PendingDigests>(pools, runs, queue);
+  } catch (...) {
+    for (Pack* pack : lacking) pack->hold_until(record_or_never(pools.backend(), queue));
+    throw;
+  }
+  for (std::size_t i = 0; i < lacking.size(); ++i) {
+    lacking[i]->hold_until(digests->finished());
+    lacking[i]->digest_at_commit = [digests, i] { return digests->get()[i]; };
+  }
 }
 
 }  // namespace repliq::detail

@@ -16,6 +16,25 @@ namespace repliq {
 
 using detail::Call;
 
+namespace {
+
+/// The same for any order, and different for any other names.
+std::string summarize(const std::vector<std::string>& names) {
+  constexpr std::size_t most_shown = 4;
+  const std::set<std::string_view> sorted(names.begin(), names.end());
+  std::vector<std::string> quoted;
+  std::ranges::transform(sorted, std::back_inserter(quoted), detail::quote);
+  if (sorted.size() > most_shown) {
+    quoted.resize(most_shown);
+    quoted.push_back(
+        fmt::format("and {} more (hash {:x})", sorted.size() - most_shown,
+                    std::hash<std::string>()(fmt::format("{}", fmt::join(sorted, "\n")))));
+  }
+  return fmt::format("[{}]", fmt::join(quoted, ", "));
+}
+
+}  // namespace
+
 Store::Store(Context& context, std::string_view name, const StoreOptions& options)
     : state_(detail::StoreState::make(detail::Access::runtime(context), name, options)) {}
 
@@ -93,13 +112,9 @@ SyncReport Store::sync() {
 }
 
 SyncReport Store::sync(const std::vector<std::string>& names) {
-  // The ranks may list them in any order.
-  const std::set<std::string_view> listed(names.begin(), names.end());
-  const std::size_t hash = std::hash<std::string>()(fmt::format("{}", fmt::join(listed, "\n")));
   detail::StoreState::Synced synced;
   state_->run(
-      fmt::format("sync of {} names (hash {:x})", listed.size(), hash),
-      [&](Call& call) { synced = state_->sync(call); },
+      "sync of " + summarize(names), [&](Call& call) { synced = state_->sync(call); },
       [&](Call& call) {
         SyncReport moved =
             make_resident_everywhere(*state_->runtime(), call, synced.version, names);

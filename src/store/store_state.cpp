@@ -10,9 +10,12 @@ namespace repliq::detail {
 std::shared_ptr<StoreState> StoreState::make(std::shared_ptr<Runtime> runtime,
                                              std::string_view name, const StoreOptions& options) {
   const bool lazy = options.mode == Sync::lazy;
+  const std::string limit = options.pinned_limit == unlimited
+                                ? ""
+                                : fmt::format(" and pinned_limit {}", options.pinned_limit);
   std::shared_ptr<StoreState> store;
-  runtime->job.run(fmt::format("the making of {}store {} with writer {}", lazy ? "lazy " : "",
-                               quote(name), options.writer),
+  runtime->job.run(fmt::format("the making of {}store {} with writer {}{}", lazy ? "lazy " : "",
+                               quote(name), options.writer, limit),
                    [&](Call& call) {
                      // Letters about a store that could not be made must not reach the next.
                      call.agree();

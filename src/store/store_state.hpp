@@ -84,7 +84,7 @@ class StoreState {
   StoreOptions options_;
   std::uint64_t id_;
   std::atomic<int> writer_;
-  std::shared_ptr<Head> head_ = std::make_shared<Head>();
+  std::shared_ptr<Head> head_ = std::make_shared<Head>(name_);
   /// Makes versions one at a time, and guards the subclasses.
   std::recursive_mutex write_mutex_;
   bool in_call_ = false;

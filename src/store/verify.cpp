@@ -37,9 +37,11 @@ class Comparison {
     share_references();
     votes_ = gather(own_votes(doubted_arrays()));
 
-    // The writer's copy can go bad like any other, so it only breaks a tie.
+    // Without a digest from the commit, the writer's copy only breaks a tie, as it can go bad too.
     std::map<std::uint64_t, std::map<std::uint64_t, int>> support;
-    for (const Vote& vote : votes_) support[vote.array][vote.digest] += vote.weight;
+    for (const Vote& vote : votes_) {
+      if (writer_) support[vote.array][vote.digest] += vote.weight;
+    }
     for (auto& [array, counts] : support) {
       for (const auto& [digest, count] : counts) {
         if (count > counts[right_[array]]) right_[array] = digest;
@@ -53,9 +55,10 @@ class Comparison {
   /// Collective. Sends the array from a good replica, and writes it over this rank's bad ones.
   void restore(std::uint64_t array) {
     const Revision& revision = *revisions_[array];
-    const Vote& good = *std::ranges::find_if(votes_, [&](const Vote& vote) {
+    const auto good = std::ranges::find_if(votes_, [&](const Vote& vote) {
       return vote.array == array && vote.digest == right_[array];
     });
+    if (good == votes_.end()) return;
     for (std::size_t at = 0; at < revision.bytes; at += 16 * mib) {
       const Shape shape{static_cast<std::int64_t>(std::min(16 * mib, revision.bytes - at))};
       const auto part_of = [&](std::size_t replica) {
@@ -68,10 +71,10 @@ class Comparison {
       };
       Message bytes(shape[0], '\0');
       const auto in_message = [&] { return Array::borrow(bytes.data(), DType::u8, shape); };
-      const std::size_t source = good.device % digests_.size();
-      if (call_.rank() == good.rank) copy(in_message(), part_of(source), source);
+      const std::size_t source = good->device % digests_.size();
+      if (call_.rank() == good->rank) copy(in_message(), part_of(source), source);
       call_.agree();
-      bytes = call_.broadcast(std::move(bytes), good.rank);
+      bytes = call_.broadcast(std::move(bytes), good->rank);
       for (std::size_t replica = 0; replica < digests_.size(); ++replica) {
         const bool bad = digests_[replica][array].value_or(right_[array]) != right_[array];
         if (bad && !revision.pack->replicas[replica].loan)
@@ -115,7 +118,7 @@ class Comparison {
     own.put(runtime_.backend().devices().size());
     for (std::size_t i = 0; i < revisions_.size(); ++i) {
       if (reference_rank(*revisions_[i]) != call_.rank()) continue;
-      own.put(*digests_[writer_ ? 0 : revisions_[i]->pack->home][i]);
+      own.put(writer_ ? *digests_[0][i] : revisions_[i]->pack->digest_at_commit());
     }
     const std::vector<Message> messages = call_.all_gather(own.take());
     std::vector<MessageReader> readers(messages.begin(), messages.end());
@@ -161,7 +164,7 @@ class Comparison {
   std::vector<const Revision*> revisions_;
   Digests digests_;
   std::size_t devices_ = 0;
-  /// For each array, the digest that most copies have.
+  /// For each array, the digest that is taken for right.
   std::vector<std::uint64_t> right_;
   std::vector<Vote> votes_;
 };

@@ -16,11 +16,13 @@ struct Version {
   std::shared_ptr<const Metadata> metadata = std::make_shared<Metadata>();
   /// The version that last changed the metadata.
   std::uint64_t metadata_version = 0;
+  std::shared_ptr<const std::string> store_name{};
 
   std::uint64_t number() const noexcept { return arrays.version(); }
   /// A copy to edit.
   std::shared_ptr<Version> successor(std::uint64_t number) const {
-    return std::make_shared<Version>(Version{{arrays, number}, metadata, metadata_version});
+    return std::make_shared<Version>(
+        Version{{arrays, number}, metadata, metadata_version, store_name});
   }
   /// Throws if there is no such array.
   const Revision& at(std::string_view name) const {
@@ -29,7 +31,8 @@ struct Version {
     return *revision;
   }
   [[noreturn]] void fail_to_find(std::string_view name) const {
-    fail(ErrorCode::not_found, "there is no array {} in version {}", quote(name), number());
+    fail(ErrorCode::not_found, "there is no array {} in version {} of store {}", quote(name),
+         number(), quote(*store_name));
   }
 };
 

@@ -104,6 +104,41 @@ TEST_P(DeltaTest, AreDiscardedWhenTheirResultIsWrong) {
   EXPECT_THAT(store.verify().mismatches, IsEmpty());
 }
 
+TEST_P(DeltaTest, KeepNoBaseForAnArrayThatHasGone) {
+  const Array value = Array::borrow(values).slice(0, 0, mebibyte);
+  commit({"w"}, values);
+  for (int step = 0; step < 30; ++step) {
+    store.sync();
+    const Snapshot before = store.snapshot();
+    barrier();
+    if (is_writer()) {
+      const std::string name = random() % 2 == 0 ? "w" : "new" + std::to_string(step);
+      Transaction change = store.begin();
+      change.erase("w");
+      change.set(name, value);
+      change.rename(name, "w");
+      change.commit();
+    }
+    store.sync();
+    (step % 3 == 0 ? before : store.snapshot()).get("w");
+    if (step % 7 == 0) store.hand_over(step % context.ranks());
+  }
+  if (is_writer()) store.erase("w");
+  store.sync();
+  EXPECT_TRUE(eventually([&] { return live_bytes() == 0; })) << live_bytes();
+}
+
+TEST_P(DeltaTest, FollowAWriterThatCommitsFromEachDeviceInTurn) {
+  if (GetParam() != Sync::lazy) GTEST_SKIP() << "needs lazy mode";
+  for (std::size_t step = 0; step < 5; ++step) {
+    const DeviceScope scope(context,
+                            context.devices()[is_writer() ? step % context.devices().size() : 0]);
+    change(1000);
+    const std::uint64_t saved = publish();
+    if (step > 0) expect_to_save(saved, size / 2);
+  }
+}
+
 TEST(DeltasByDefault, CrossBetweenNodesAndNowhereElse) {
   for (const Sync mode : {Sync::immediate, Sync::lazy}) {
     Context context({.nccl = false});

@@ -16,7 +16,7 @@ TEST_F(LazyFaults, NameTheWriterAndAnUnknownArray) {
     EXPECT_THAT(message_of([&] { store.set("w", Array::borrow(values)); }),
                 HasSubstr("its writer is rank 0"));
   }
-  const std::string unknown = "there is no array \"x\" in version 1";
+  const std::string unknown = "there is no array \"x\" in version 1 of store \"test\"";
   EXPECT_EQ(message_of([&] { store.get("x"); }), unknown);
   EXPECT_EQ(message_of([&] { store.snapshot().prefetch({"w", "x"}); }), unknown);
   EXPECT_EQ(message_of<AgreedError>([&] { store.sync({"w", "x"}); }), unknown);
@@ -29,8 +29,8 @@ TEST_F(LazyFaults, ShowRanksThatDisagree) {
   NEEDS_RANKS(2);
   const Bytes values(4);
   commit({"a", "b"}, values);
-  EXPECT_EQ(thrown_by<AgreedError>([&] { store.sync({is_last() ? "a" : "b"}); }).code(),
-            ErrorCode::mismatch);
+  EXPECT_THAT(message_of<AgreedError>([&] { store.sync({is_last() ? "a" : "b"}); }),
+              AllOf(HasSubstr("in sync of [\"a\"]"), HasSubstr("in sync of [\"b\"]")));
   EXPECT_THAT(message_of<AgreedError>(
                   [&] { Store(context, "s", {.mode = is_last() ? Sync::lazy : Sync::immediate}); }),
               HasSubstr("the making of lazy store"));
@@ -63,6 +63,7 @@ TEST(FrozenRanks, AWriterGivesItsReaderAnErrorAtTheDeadline) {
   NEEDS_RANKS(2);
   Context context({.timeout = 1500ms});
   Store store(context, "test", {.mode = Sync::lazy});
+  Store own(context, "own", {.mode = Sync::lazy, .writer = last_rank()});
   const Bytes old = pattern(mebibyte, 1);
   store.broadcast({{"w", Array::borrow(old)}}, 0);
   const Snapshot held = store.snapshot();
@@ -74,6 +75,7 @@ TEST(FrozenRanks, AWriterGivesItsReaderAnErrorAtTheDeadline) {
     EXPECT_THAT(error.what(), HasSubstr("waiting for array \"w\": no answer from rank 0 (on "));
     EXPECT_TRUE(read_back(context, held.get("w")) == old);
     EXPECT_THROW(store.get("w"), FatalError);
+    EXPECT_THROW(own.set("w", Array::borrow(old)), FatalError);
   });
   EXPECT_THAT(message_of<FatalError>([&] { store.sync(); }), HasSubstr("no answer from rank 0"));
 }
@@ -117,6 +119,21 @@ TEST(LazyMemory, ARankThatLacksItFailsAloneAndCanTryAgain) {
   EXPECT_TRUE(
       eventually([&] { return context.rank() == 0 || replica_stats(context).live_bytes == 0; }));
   EXPECT_TRUE(read_back(context, store.get("b")) == values);
+}
+
+TEST(LazyShutdown, WaitsPastTheTimeoutForAReaderThatIsFetching) {
+  NEEDS_RANKS(2);
+  Context context({.timeout = 1s});
+  Store store(context, "test", {.mode = Sync::lazy});
+  const Bytes values = pattern(100, 1);
+  std::vector<NamedArray> arrays;
+  for (int i = 0; i < 15; ++i) arrays.push_back({std::to_string(i), Array::borrow(values)});
+  store.broadcast(arrays, 0);
+  if (context.rank() != last_rank()) return;
+  for (const NamedArray& array : arrays) {
+    std::this_thread::sleep_for(100ms);
+    EXPECT_TRUE(holds(context, store, array.name, values));
+  }
 }
 
 TEST(LazyShutdown, IsCleanWithFetchesInFlight) {

@@ -53,5 +53,22 @@ TEST_P(Repair, TrustsTheMajorityOverTheWriter) {
   EXPECT_TRUE(holds(context, store, "a", values));
 }
 
+using LazyRepair = LazyTest;
+
+TEST_F(LazyRepair, IsNotOutvotedByCopiesOfABadCopy) {
+  const Bytes values = pattern(100'001, 1);
+  const Array strided = Array::borrow(values).slice(0, 0, 100'001, 2);
+  if (is_writer()) {
+    store.set("good", strided);
+    store.set("bad", Array::borrow(values));
+    corrupt(context, store.get("bad"), 7);
+  }
+  store.sync({"good", "bad"});
+  const VerifyReport report = store.repair();
+  EXPECT_EQ(report.mismatches.size(), report.replicas);
+  for (const Mismatch& mismatch : report.mismatches)
+    EXPECT_EQ(std::pair(mismatch.name, mismatch.repaired), std::pair(std::string("bad"), false));
+}
+
 }  // namespace
 }  // namespace repliq::test

@@ -67,6 +67,19 @@ class PinLimit : public LazyTest {
                  {.mode = Sync::lazy, .pinned_limit = mebibyte + mebibyte / 2}) {}
 };
 
+TEST_F(PinLimit, DoesNotCountARenamedArray) {
+  commit({"a"}, pattern(2 * mebibyte, 1));
+  store.sync();
+  const Snapshot pinned = store.snapshot();
+  barrier();
+  if (is_writer()) {
+    store.rename("a", "b");
+    EXPECT_EQ(store.rename("b", "c"), 3);
+  }
+  store.sync();
+  EXPECT_EQ(pinned.get("a").data(), store.get("c").data());
+}
+
 TEST_F(PinLimit, StopsNoWriterForAnIdleRankAndNamesOneThatPins) {
   for (int version = 1; version <= 10; ++version) commit({"a", "b"}, pattern(mebibyte, version));
   store.sync();

@@ -146,8 +146,8 @@ class CudaBackend final : public Backend {
   std::size_t digest_scratch_bytes(std::size_t bytes, std::size_t runs) const override {
     return gpu_digest_scratch_bytes(bytes, runs);
   }
-  std::vector<std::uint64_t> digest(std::span<const ConstBytes> runs, Bytes scratch,
-                                    Bytes pinned_scratch, Queue queue) override {
+  DigestReader digest(std::span<const ConstBytes> runs, Bytes scratch, Bytes pinned_scratch,
+                      Queue queue) override {
     const CurrentGpu gpu(queue.device.ordinal());
     return digest_on_gpu(runs, scratch, pinned_scratch, queue.stream.handle());
   }

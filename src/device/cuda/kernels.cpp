@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <numeric>
 
 #include "core/units.hpp"
 #include "device/cuda/kernel_bodies.hpp"
@@ -40,12 +41,6 @@ void launch_strided(StridedArgs::Action action, const std::byte* packed, const s
   add_axis(static_cast<std::int64_t>(layout.run_bytes) / unit_bytes, unit_bytes);
   for (const ByteLayout::Axis& axis : layout.axes) add_axis(axis.count, axis.stride);
   launch_kernel(strided_entry(), blocks_for(args.units), &args, stream);
-}
-
-std::size_t count_pieces(std::span<const ConstBytes> runs) {
-  std::size_t pieces = 0;
-  for (const ConstBytes run : runs) pieces += ceil_div(run.size(), digest_piece_bytes);
-  return pieces;
 }
 
 }  // namespace
@@ -91,11 +86,12 @@ std::size_t gpu_digest_scratch_bytes(std::size_t bytes, std::size_t runs) {
   return (bytes / digest_piece_bytes + runs) * (sizeof(DigestPiece) + sizeof(std::uint64_t));
 }
 
-std::vector<std::uint64_t> digest_on_gpu(std::span<const ConstBytes> runs, Bytes scratch,
-                                         Bytes pinned_scratch, cudaStream_t stream) {
-  std::vector<std::uint64_t> digests(runs.size());
-  const std::size_t pieces = count_pieces(runs);
-  if (pieces == 0) return digests;
+DigestReader digest_on_gpu(std::span<const ConstBytes> runs, Bytes scratch, Bytes pinned_scratch,
+                           cudaStream_t stream) {
+  std::vector<std::size_t> counts;
+  for (const ConstBytes run : runs) counts.push_back(ceil_div(run.size(), digest_piece_bytes));
+  const std::size_t pieces = std::reduce(counts.begin(), counts.end());
+  if (pieces == 0) return [size = runs.size()] { return std::vector<std::uint64_t>(size); };
 
   // Both scratch areas hold the table of pieces, then their sums.
   auto* piece = reinterpret_cast<DigestPiece*>(pinned_scratch.data());
@@ -115,12 +111,16 @@ std::vector<std::uint64_t> digest_on_gpu(std::span<const ConstBytes> runs, Bytes
   launch_kernel(digest_entry(), pieces, &args, stream);
   check(cudaMemcpyAsync(sum, args.sums, pieces * sizeof *sum, cudaMemcpyDeviceToHost, stream),
         "cudaMemcpyAsync");
-  check(cudaStreamSynchronize(stream), "cudaStreamSynchronize");
 
-  for (std::size_t i = 0; i < runs.size(); ++i) {
-    for (std::size_t at = 0; at < runs[i].size(); at += digest_piece_bytes) digests[i] += *sum++;
-  }
-  return digests;
+  return [counts = std::move(counts), sum] {
+    std::vector<std::uint64_t> digests;
+    digests.reserve(counts.size());
+    for (const std::uint64_t* next = sum; const std::size_t count : counts) {
+      digests.push_back(std::reduce(next, next + count));
+      next += count;
+    }
+    return digests;
+  };
 }
 
 }  // namespace repliq::detail

@@ -34,8 +34,8 @@ void fill_on_gpu(std::byte* target, const ByteLayout& layout, std::size_t bytes,
 void convert_on_gpu(Conversion conversion, cudaStream_t stream);
 
 std::size_t gpu_digest_scratch_bytes(std::size_t bytes, std::size_t runs);
-std::vector<std::uint64_t> digest_on_gpu(std::span<const ConstBytes> runs, Bytes scratch,
-                                         Bytes pinned_scratch, cudaStream_t stream);
+DigestReader digest_on_gpu(std::span<const ConstBytes> runs, Bytes scratch, Bytes pinned_scratch,
+                           cudaStream_t stream);
 
 std::pair<std::size_t, std::size_t> gpu_delta_scratch_bytes(std::size_t bytes);
 std::size_t find_delta_on_gpu(const std::byte* now, const std::byte* base, DeltaShape shape,

@@ -45,12 +45,12 @@ class HostBackend final : public Backend {
   std::size_t digest_scratch_bytes(std::size_t /*bytes*/, std::size_t /*runs*/) const override {
     return 0;
   }
-  std::vector<std::uint64_t> digest(std::span<const ConstBytes> runs, Bytes /*scratch*/,
-                                    Bytes /*pinned_scratch*/, Queue /*queue*/) override {
+  DigestReader digest(std::span<const ConstBytes> runs, Bytes /*scratch*/, Bytes /*pinned_scratch*/,
+                      Queue /*queue*/) override {
     std::vector<std::uint64_t> digests;
     digests.reserve(runs.size());
     for (const ConstBytes run : runs) digests.push_back(digest_bytes(run));
-    return digests;
+    return [digests = std::move(digests)] { return digests; };
   }
 
   std::pair<std::size_t, std::size_t> delta_scratch_bytes(std::size_t /*bytes*/) const override {

@@ -21,6 +21,8 @@ void scatter_bytes(std::byte* target, const ByteLayout& layout, const std::byte*
 void fill_bytes(std::byte* target, const ByteLayout& layout, std::uint64_t pattern);
 
 std::uint64_t digest_bytes(std::span<const std::byte> bytes);
+/// Both in one pass. `target` is aligned to 256 bytes.
+std::uint64_t copy_and_digest(std::byte* target, std::span<const std::byte> source);
 
 /// Sets a bit for each of `bytes` that differs, and clears the rest of `bits`.
 void compare_bytes(const std::byte* a, const std::byte* b, std::size_t bytes,

@@ -31,9 +31,10 @@ void stream_copy(std::byte* target, const std::byte* source, std::size_t bytes) 
   hwy::FlushStream();
 }
 
-/// digest_term, a vector at a time, over a multiple of 32 words.
-std::uint64_t digest_words(const std::byte* data, std::size_t words) {
+/// digest_term, a vector at a time, over a multiple of 32 words. Streams them to `copy`, if given.
+std::uint64_t digest_words(const std::byte* data, std::size_t words, std::byte* copy) {
 #if HWY_TARGET == HWY_SCALAR
+  if (copy != nullptr) std::memcpy(copy, data, 8 * words);
   std::uint64_t sum = 0;
   for (std::size_t i = 0; i < words; ++i) sum += digest_term(padded_word(data + 8 * i, 8), i);
   return sum;
@@ -53,7 +54,9 @@ std::uint64_t digest_words(const std::byte* data, std::size_t words) {
   auto sum = hn::Zero(whole);
   for (std::size_t i = 0; i < words; i += width) {
     const auto* at = reinterpret_cast<const std::uint8_t*>(data) + 8 * i;
-    auto x = hn::Add(hn::BitCast(whole, hn::LoadU(bytes, at)), key);
+    const auto loaded = hn::LoadU(bytes, at);
+    if (copy != nullptr) hn::Stream(loaded, bytes, reinterpret_cast<std::uint8_t*>(copy) + 8 * i);
+    auto x = hn::Add(hn::BitCast(whole, loaded), key);
     x = hn::Xor(x, hn::ShiftRight<32>(x));
     x = hn::Add(x, hn::MulEven(hn::BitCast(halves, x), factor_a));
     x = hn::Xor(x, hn::ShiftRight<29>(x));
@@ -61,6 +64,7 @@ std::uint64_t digest_words(const std::byte* data, std::size_t words) {
     sum = hn::Add(sum, hn::Xor(x, hn::ShiftRight<32>(x)));
     key = hn::Add(key, key_step);
   }
+  if (copy != nullptr) hwy::FlushStream();
   // GCC's AVX-512 reduction adds as signed numbers, which overflow.
   hn::StoreU(sum, whole, lanes);
   return std::accumulate(lanes, lanes + width, std::uint64_t{0});
@@ -116,12 +120,17 @@ void compare_bytes(const std::byte* a, const std::byte* b, std::size_t bytes,
 }
 
 std::uint64_t digest_bytes(std::span<const std::byte> bytes) {
-  const std::size_t vector_bytes = bytes.size() - bytes.size() % widest_vector;
-  std::uint64_t sum = HWY_DYNAMIC_DISPATCH(digest_words)(bytes.data(), vector_bytes / 8);
-  for (std::size_t at = vector_bytes; at < bytes.size(); at += 8) {
-    const std::size_t left = std::min<std::size_t>(8, bytes.size() - at);
-    sum += digest_term(padded_word(bytes.data() + at, left), at / 8);
+  return copy_and_digest(nullptr, bytes);
+}
+
+std::uint64_t copy_and_digest(std::byte* target, std::span<const std::byte> source) {
+  const std::size_t vector_bytes = source.size() - source.size() % widest_vector;
+  std::uint64_t sum = HWY_DYNAMIC_DISPATCH(digest_words)(source.data(), vector_bytes / 8, target);
+  for (std::size_t at = vector_bytes; at < source.size(); at += 8) {
+    const std::size_t left = std::min<std::size_t>(8, source.size() - at);
+    sum += digest_term(padded_word(source.data() + at, left), at / 8);
   }
+  if (target != nullptr) std::ranges::copy(source.subspan(vector_bytes), target + vector_bytes);
   return sum;
 }
 

@@ -4,7 +4,6 @@
 #include <map>
 #include <memory>
 #include <mutex>
-#include <optional>
 #include <vector>
 
 #include "memory/reclaimers.hpp"
@@ -21,7 +20,9 @@ class Bases final : public Reclaimable {
   /// `rank` has received `pack`, and so has no more use for what it had before.
   void note(int rank, const std::shared_ptr<Pack>& pack) {
     const std::lock_guard lock(mutex_);
-    Kept& kept = kept_[pack->lineage];
+    const auto found = kept_.find(pack->lineage);
+    if (found == kept_.end()) return;
+    Kept& kept = found->second;
     if (rank == rank_) {
       kept.own = pack;
       return;
@@ -39,16 +40,26 @@ class Bases final : public Reclaimable {
     return found != kept_.end() ? found->second.own : nullptr;
   }
 
-  /// `old` has been replaced by a value from `writer`, or erased.
-  void note_change(Pack& old, std::optional<int> writer) {
+  /// The newest version has gained a name for `pack`. Only such lineages have bases.
+  void note_added(const Pack& pack) {
     const std::lock_guard lock(mutex_);
-    // A former writer starts from what it wrote.
-    if (old.owner() == rank_ && writer.value_or(rank_) != rank_)
-      kept_[old.lineage].own = old.shared_from_this();
-    const auto found = kept_.find(old.lineage);
+    Kept& kept = kept_[pack.lineage];
+    ++kept.names;
+    kept.writer = pack.owner();
+  }
+  /// It has lost one. Call this after note_added.
+  void note_dropped(Pack& pack) {
+    const std::lock_guard lock(mutex_);
+    const auto found = kept_.find(pack.lineage);
     if (found == kept_.end()) return;
-    if (writer != rank_) found->second.others.clear();
-    if (!writer) kept_.erase(found);
+    Kept& kept = found->second;
+    if (--kept.names == 0) {
+      kept_.erase(found);
+    } else if (kept.writer != rank_) {
+      kept.others.clear();
+      // A former writer starts from what it wrote.
+      if (pack.owner() == rank_) kept.own = pack.shared_from_this();
+    }
   }
   void forget_store(std::uint64_t store) {
     const std::lock_guard lock(mutex_);
@@ -56,7 +67,7 @@ class Bases final : public Reclaimable {
   }
   void purge() override {
     const std::lock_guard lock(mutex_);
-    kept_.clear();
+    for (auto& [lineage, kept] : kept_) kept = {kept.names, kept.writer};
   }
 
  private:
@@ -65,8 +76,10 @@ class Bases final : public Reclaimable {
     std::vector<int> ranks;
   };
   struct Kept {
-    std::shared_ptr<Pack> own;
-    std::vector<Held> others;
+    int names = 0;
+    int writer = 0;
+    std::shared_ptr<Pack> own{};
+    std::vector<Held> others{};
   };
 
   static constexpr std::size_t most_for_others = 4;

@@ -43,7 +43,10 @@ bool DeltaCoder::apply(Bytes target, const std::byte* base, std::size_t width, C
 }
 
 std::uint64_t DeltaCoder::digest_of(ConstBytes values) {
-  return backend_.digest({&values, 1}, device_scratch_.bytes(), pinned_scratch_.bytes(), queue_)[0];
+  const DigestReader read =
+      backend_.digest({&values, 1}, device_scratch_.bytes(), pinned_scratch_.bytes(), queue_);
+  wait(backend_.record(queue_));
+  return read()[0];
 }
 
 }  // namespace repliq::detail

@@ -24,6 +24,8 @@ struct Courier::Engine {
   Fetcher fetcher{depot};
   Server server{depot, fetcher};
   std::map<std::uint64_t, std::shared_ptr<History>> histories;
+  /// The stores to speak for in this step.
+  std::set<std::uint64_t> changed;
 };
 
 Courier::Courier(Runtime& runtime) : runtime_(runtime), engine_(std::make_shared<Engine>(runtime)) {
@@ -37,13 +39,19 @@ void Courier::add(std::shared_ptr<History> history) {
   new_histories_.push_back(std::move(history));
 }
 
+void Courier::note_change(std::uint64_t store) {
+  const std::lock_guard lock(mutex_);
+  changed_stores_.insert(store);
+  thread_->wake();
+}
+
 void Courier::submit(std::shared_ptr<FetchOrder> order) {
   runtime_.job.require_sound();
   const std::lock_guard lock(mutex_);
   if (refusal_) std::rethrow_exception(refusal_);
   if (mpi_is_finalized()) reject("cannot fetch an array after MPI_Finalize");
   new_orders_.push_back(std::move(order));
-  wake();
+  thread_->wake();
 }
 
 bool Courier::wait_for(const FetchOrder& order, std::chrono::milliseconds time) const {
@@ -83,13 +91,14 @@ bool Courier::step() noexcept {
 }
 
 bool Courier::work() {
-  auto& [depot, fetcher, server, histories] = *engine_;
+  auto& [depot, fetcher, server, histories, changed] = *engine_;
   bool busy = depot.mailbox.advance();
   const std::vector<Mailbox::Letter> letters = depot.mailbox.take_letters();
 
   // After the letters, so that a store which one of them is about is known by now.
   std::unique_lock lock(mutex_);
   for (auto& history : std::exchange(new_histories_, {})) histories[history->store()] = history;
+  changed.merge(std::exchange(changed_stores_, {}));
   const auto orders = std::exchange(new_orders_, {});
   const bool starts_closing = closing_ && !depot.closing;
   lock.unlock();
@@ -103,12 +112,14 @@ bool Courier::work() {
   for (const auto& [from, text] : letters) deliver(from, MessageReader(text));
   const bool landed = fetcher.step();
   busy |= server.step(landed) || landed || !letters.empty();
-  std::erase_if(histories, [&, &depot = depot](const auto& entry) {
-    busy |= entry.second->speak(depot);
-    if (!entry.second->finished()) return false;
-    entry.second->detach();
-    return true;
-  });
+  for (const std::uint64_t store : std::exchange(changed, {})) {
+    const auto entry = histories.find(store);
+    if (entry == histories.end()) continue;
+    busy |= entry->second->speak(depot);
+    if (!entry->second->finished()) continue;
+    entry->second->detach();
+    histories.erase(entry);
+  }
   const bool exchanging = depot.poll_exchanges();
 
   if (depot.closing) {
@@ -123,12 +134,14 @@ void Courier::deliver(int from, MessageReader reader) {
   if (engine_->depot.closing && kind != LetterKind::reply) return;
   if (kind == LetterKind::announcement || kind == LetterKind::report) {
     const auto history = engine_->histories.find(reader.get<std::uint64_t>());
-    if (history != engine_->histories.end())
-      history->second->hear(engine_->depot, from, kind, reader);
+    if (history == engine_->histories.end()) return;
+    history->second->hear(engine_->depot, from, kind, reader);
+    engine_->changed.insert(history->first);
   } else if (kind == LetterKind::sources || kind == LetterKind::reply ||
              kind == LetterKind::patience) {
     engine_->fetcher.hear(from, kind, reader);
   } else {
+    runtime_.job.note_service();
     engine_->server.hear(from, kind, reader);
   }
 }
@@ -148,7 +161,7 @@ void Courier::drain(Call& call) {
   const auto tally = [&] {
     const std::lock_guard lock(mutex_);
     closing_ = true;
-    wake();
+    thread_->wake();
     return std::exchange(tally_, std::nullopt);
   };
   for (const Clock::time_point start = Clock::now(); !drained_;) {

@@ -7,6 +7,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <vector>
 
 #include "comm/progress_thread.hpp"
@@ -27,7 +28,8 @@ class Courier {
 
   void add(std::shared_ptr<History> history);
   void submit(std::shared_ptr<FetchOrder> order);
-  void wake() { thread_->wake(); }
+  /// That store's history may have something to say.
+  void note_change(std::uint64_t store);
   /// Throws if the order has failed, or the thread is stuck.
   bool wait_for(const FetchOrder& order, std::chrono::milliseconds time) const;
 
@@ -58,6 +60,7 @@ class Courier {
 
   mutable std::mutex mutex_;
   std::vector<std::shared_ptr<History>> new_histories_;
+  std::set<std::uint64_t> changed_stores_;
   std::vector<std::shared_ptr<FetchOrder>> new_orders_;
   /// Why orders are no longer taken.
   std::exception_ptr refusal_;

@@ -66,6 +66,12 @@ bool Fetcher::step() {
   bool landed = false;
   for (auto& [rank, each] : links_) landed |= each.step();
   send_letters();
+  settle_ended();
+  // After a pause of this process's own, the sources need a chance to answer.
+  const Clock::time_point now = Clock::now();
+  if (now - std::exchange(last_step_, now) > depot_.patience()) {
+    for (auto& [rank, each] : links_) each.note_life();
+  }
   while (!spent_bases_.empty() && spent_bases_.front().first < Clock::now())
     spent_bases_.pop_front();
   if (!fetches_.empty() && Clock::now() >= next_check_) check_silence();
@@ -80,6 +86,9 @@ void Fetcher::send_letters() {
   for (const auto& [owner, packs] : std::exchange(receipts_, {})) {
     depot_.send(owner, letter(LetterKind::received).put_list(packs).take());
   }
+}
+
+void Fetcher::settle_ended() {
   for (const auto& [fetch, error] : std::exchange(ended_, {})) {
     for (const auto& order : std::exchange(fetch->orders, {})) settle(*fetch->pack, *order, error);
   }
@@ -149,7 +158,7 @@ void Fetcher::cancel(const std::exception_ptr& error) {
   for (const auto& [id, fetch] : std::exchange(fetches_, {})) on_end(fetch, error);
   queries_.clear();
   receipts_.clear();
-  send_letters();
+  settle_ended();
 }
 
 std::shared_ptr<Fetch> Fetcher::fetch_of(std::uint64_t pack) const {

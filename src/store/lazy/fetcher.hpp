@@ -40,6 +40,7 @@ class Fetcher final : private Link::Listener {
   void locate(const std::shared_ptr<Fetch>& fetch, std::int64_t avoid);
   void settle(Pack& pack, FetchOrder& order, std::exception_ptr error) const;
   void send_letters();
+  void settle_ended();
   void check_silence();
 
   Depot& depot_;
@@ -52,6 +53,7 @@ class Fetcher final : private Link::Listener {
   std::vector<std::pair<std::shared_ptr<Fetch>, std::exception_ptr>> ended_;
   /// Kept a little longer, to relay deltas to the ranks that are just behind this one.
   std::deque<std::pair<Clock::time_point, std::shared_ptr<Pack>>> spent_bases_;
+  Clock::time_point last_step_;
   Clock::time_point next_check_;
 };
 

@@ -14,6 +14,39 @@ const Version& as_version(const Protocol::Contents& contents) {
   return *static_cast<const Version*>(contents.get());
 }
 
+MessageWriter write_report(std::uint64_t store, const Report& report) {
+  MessageWriter writer = letter(LetterKind::report);
+  writer.put(store).put(report.epoch).put(report.serial).put(report.head).put(report.left);
+  writer.put_list(report.pins);
+  return writer;
+}
+
+Report read_report(MessageReader& reader) {
+  return {.epoch = reader.get<std::uint64_t>(),
+          .serial = reader.get<std::uint64_t>(),
+          .head = reader.get<std::uint64_t>(),
+          .left = reader.get<bool>(),
+          .pins = reader.get_list<std::uint64_t>()};
+}
+
+MessageWriter write_announcement(std::uint64_t store, const Announcement& announcement) {
+  const auto& [epoch, serial, base, version, wanted] = announcement;
+  MessageWriter writer = letter(LetterKind::announcement);
+  writer.put(store).put(epoch).put(serial).put(base).put(version).put(wanted.has_value());
+  if (wanted) writer.put(wanted->below).put_list(wanted->versions);
+  return writer;
+}
+
+Announcement read_announcement(MessageReader& reader) {
+  Announcement announcement{.epoch = reader.get<std::uint64_t>(),
+                            .serial = reader.get<std::uint64_t>(),
+                            .base = reader.get<std::uint64_t>(),
+                            .version = reader.get<std::uint64_t>()};
+  if (reader.get<bool>())
+    announcement.wanted = {reader.get<std::uint64_t>(), reader.get_list<std::uint64_t>()};
+  return announcement;
+}
+
 }  // namespace
 
 History::History(Runtime& runtime, std::uint64_t store, int writer, std::shared_ptr<Head> head)
@@ -35,11 +68,10 @@ void History::start() {
 /// The head, and each snapshot of it, is a pin: a pointer of its own that says when it has gone.
 void History::install(VersionRef version) {
   if (keeps_bases_) {
-    for (const Revision* old : version->arrays.dropped_from(newest_->arrays)) {
-      const Revision* now = version->arrays.find(old->name);
-      bases_->note_change(*old->pack,
-                          now != nullptr ? std::optional(now->pack->owner()) : std::nullopt);
-    }
+    for (const Revision* added : version->arrays.set_after(newest_->number()))
+      bases_->note_added(*added->pack);
+    for (const Revision* dropped : version->arrays.dropped_from(newest_->arrays))
+      bases_->note_dropped(*dropped->pack);
   }
   newest_ = version;
   const Version* pinned = version.get();
@@ -58,7 +90,7 @@ void History::unpin(std::uint64_t version) noexcept {
 
 void History::notify() {
   if (courier_ != nullptr) {
-    courier_->wake();
+    courier_->note_change(store_);
   } else {
     protocol_.take_outbox();
   }
@@ -95,8 +127,11 @@ std::pair<std::size_t, std::string> History::pinned_beside(const Version& next) 
     // all.
     const auto after = protocol_.kept().upper_bound(version);
     if (after == protocol_.kept().begin()) continue;
-    for (const Revision* revision :
-         next.arrays.dropped_from(as_version(std::prev(after)->second).arrays)) {
+    const Version& pinned = as_version(std::prev(after)->second);
+    // A renamed array keeps its pack.
+    for (const Revision* added : next.arrays.set_after(pinned.number()))
+      counted.insert(added->pack);
+    for (const Revision* revision : next.arrays.dropped_from(pinned.arrays)) {
       if (counted.insert(revision->pack).second) bytes += revision->bytes;
     }
     if (culprit.empty() && bytes > 0)
@@ -130,14 +165,9 @@ void History::leave() noexcept {
 }
 
 void History::hear(Depot& depot, int from, LetterKind kind, MessageReader& reader) {
-  const auto number = [&] { return reader.get<std::uint64_t>(); };
   const Lock lock(mutex_);
-  if (kind == LetterKind::report) {
-    return protocol_.receive(
-        from, {number(), number(), number(), reader.get<bool>(), reader.get_list<std::uint64_t>()});
-  }
-  Announcement announcement{number(), number(), number(), number()};
-  if (reader.get<bool>()) announcement.wanted = {number(), reader.get_list<std::uint64_t>()};
+  if (kind == LetterKind::report) return protocol_.receive(from, read_report(reader));
+  const Announcement announcement = read_announcement(reader);
   VersionRef version;
   if (protocol_.brings_version(announcement)) {
     version = read_description(reader.get_text(), *newest_, store_, depot.runtime.pools,
@@ -151,17 +181,11 @@ bool History::speak(Depot& depot) {
   const Lock lock(mutex_);
   const Protocol::Outbox outbox = protocol_.take_outbox();
   if (const auto& report = outbox.report) {
-    MessageWriter writer = letter(LetterKind::report);
-    writer.put(store_).put(report->epoch).put(report->serial).put(report->head).put(report->left);
-    depot.send(protocol_.writer(), writer.put_list(report->pins).take());
+    depot.send(protocol_.writer(), write_report(store_, *report).take());
   }
   std::map<std::uint64_t, Message> changes_since;
   for (const auto& [rank, announcement] : outbox.announcements) {
-    MessageWriter writer = letter(LetterKind::announcement);
-    writer.put(store_).put(announcement.epoch).put(announcement.serial).put(announcement.base);
-    writer.put(announcement.version).put(announcement.wanted.has_value());
-    if (announcement.wanted)
-      writer.put(announcement.wanted->below).put_list(announcement.wanted->versions);
+    MessageWriter writer = write_announcement(store_, announcement);
     if (announcement.version > announcement.base) {
       Message& changes = changes_since[announcement.base];
       if (changes.empty()) {

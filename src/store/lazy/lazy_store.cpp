@@ -6,6 +6,7 @@
 #include "store/delivery.hpp"
 #include "store/lazy/courier.hpp"
 #include "store/lazy/history.hpp"
+#include "store/replica_digests.hpp"
 
 namespace repliq::detail {
 namespace {
@@ -43,6 +44,7 @@ class LazyStore final : public StoreState {
   }
 
   void accept(Proposal proposal) override {
+    runtime()->job.require_sound();  // Or no other rank would hear of it.
     history_->check_pins(*proposal.version, options().pinned_limit, name());
     history_->commit(std::move(proposal.version));
   }
@@ -56,8 +58,11 @@ class LazyStore final : public StoreState {
       const VersionRef base = sync(call).version;
       if (call.rank() == root) {
         call.attempt([&] {
-          read_sources(runtime, call, draft.packer().seal(), publication.progress);
-          prepare(draft.packer().seal());
+          const Packs& packs = draft.packer().seal();
+          read_sources(runtime, call, packs, publication.progress);
+          record_digests(*runtime.pools, packs,
+                         runtime.backend().queue(runtime.current_device(), Lane::upload));
+          prepare(packs);
           next = draft.apply_to(*base).version;
           description = write_description(*next, *base);
         });

@@ -3,6 +3,19 @@
 #include "store/lazy/link.hpp"
 
 namespace repliq::detail {
+namespace {
+
+/// How many requests may be open at once. Exported slots are few, and shared among readers.
+constexpr std::size_t usual_window = 8;
+constexpr std::size_t exported_window = 3;
+/// A blocked thread's request need not wait for room behind a prefetch.
+constexpr std::size_t urgent_room = 2;
+
+/// Looking for a delta costs the source a pass, so an array that seems dense is only sampled.
+constexpr int chunks_to_seem_dense = 2;
+constexpr std::size_t chunks_per_sample = 8;
+
+}  // namespace
 
 void Link::take_on(const std::shared_ptr<Fetch>& fetch) {
   fetch->source = source_;
@@ -51,8 +64,8 @@ bool Link::ask_for_more() {
   const std::shared_ptr<Fetch> first = next_in_queue();
   if (!first) return false;
   Path path = path_for(*first);
-  // A blocked thread's request need not wait for room behind a prefetch.
-  const std::size_t window = (path == Path::exported ? 3 : 8) + (first->urgent ? 2 : 0);
+  const std::size_t window =
+      (path == Path::exported ? exported_window : usual_window) + (first->urgent ? urgent_room : 0);
   if (asks_.size() + landings_.size() >= window) return false;
   if (path == Path::nccl && !nccl_ask_.expired()) return false;
 
@@ -109,9 +122,9 @@ bool Link::add_part(Ask& ask, const std::shared_ptr<Fetch>& fetch) {
   }
   const std::size_t left = pack.bytes - fetch->asked;
   const std::size_t bytes = path == Path::loan ? left : std::min(left, largest);
-  // Looking for a delta costs the source a pass, so a dense array is only sampled.
   const bool try_delta = fetch->base && path == Path::mpi &&
-                         (fetch->dense_chunks < 2 || fetch->asked / largest % 8 == 0);
+                         (fetch->dense_chunks < chunks_to_seem_dense ||
+                          fetch->asked / largest % chunks_per_sample == 0);
   ask.request.parts.push_back(
       {pack.id, fetch->asked, bytes, try_delta ? fetch->base->id : no_pack});
   ask.fetches.emplace_back(fetch, fetch->attempt);

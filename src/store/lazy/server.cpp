@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "store/delta/coder.hpp"
-
 namespace repliq::detail {
 
 void Server::hear(int from, LetterKind kind, MessageReader& reader) {
@@ -37,17 +35,11 @@ int Server::source_for(int reader, const Query& query) {
   if (source == self || node_of[source] == node_of[reader]) return source;
   const FetchRequest::Part sample{pack->id, 0, std::min(pack->bytes, 64 * kib), query.base};
   const Found found = find({}, sample);
-  std::shared_ptr<Pack> keeper;
-  const std::byte* base = found.ready ? base_of(found, sample, keeper) : nullptr;
-  try {
-    if (base == nullptr) return source;
-    const Block out = runtime.pools->pinned().allocate(sample.bytes);
-    const auto delta = DeltaCoder(*runtime.pools, pack->device_of(found.replica), sample.bytes)
-                           .encode(found.bytes, base, pack->element_bytes, out.data());
-    return delta && delta->bytes * pack->holders.nodes_reached() < sample.bytes ? self : source;
-  } catch (const OutOfMemory&) {
-    return source;
-  }
+  if (!found.ready) return source;
+  Block out;
+  const std::optional<DeltaInfo> delta = try_delta(
+      found, 0, [&] { return (out = runtime.pools->pinned().allocate(sample.bytes)).data(); });
+  return delta && delta->bytes * pack->holders.nodes_reached() < sample.bytes ? self : source;
 }
 
 bool Server::step(bool receiving) {
@@ -62,7 +54,7 @@ bool Server::step(bool receiving) {
   return waiting_.size() < before;
 }
 
-Server::Found Server::find(const FetchRequest& request, const FetchRequest::Part& part) {
+Server::Found Server::find_bytes(const FetchRequest& request, const FetchRequest::Part& part) {
   std::shared_ptr<Pack> pack = depot_.runtime.directory.find(part.pack);
   if (!pack || part.offset + part.bytes > pack->bytes) return {};
   if (const Pack::Replica* replica = pack->filled_replica(pack->home)) {
@@ -81,15 +73,32 @@ Server::Found Server::find(const FetchRequest& request, const FetchRequest::Part
   return {std::move(pack), fetch, fetch->replica, bytes, ready};
 }
 
-const std::byte* Server::base_of(const Found& found, const FetchRequest::Part& part,
-                                 std::shared_ptr<Pack>& keeper) const {
-  keeper = part.base == no_pack ? nullptr : depot_.runtime.directory.find(part.base);
-  if (!keeper || keeper->bytes != found.pack->bytes) return nullptr;
-  // A writer may commit from another device each time.
-  if (keeper->filled_replica(0) == nullptr) return nullptr;
-  keeper->copy_to(found.replica);
-  const Pack::Replica& base = keeper->replicas[found.replica];
-  return done(base.ready) ? base.data() + part.offset : nullptr;
+Server::Found Server::find(const FetchRequest& request, const FetchRequest::Part& part) {
+  Found found = find_bytes(request, part);
+  if (!found.pack || part.base == no_pack) return found;
+  std::shared_ptr<Pack> base = depot_.runtime.directory.find(part.base);
+  if (!base || base->bytes != found.pack->bytes || base->filled_replica(0) == nullptr) return found;
+  try {
+    base->copy_to(found.replica);  // A writer may commit from another device each time.
+  } catch (const OutOfMemory&) {
+    return found;
+  }
+  found.ready &= done(base->replicas[found.replica].ready);
+  found.base = std::move(base);
+  return found;
+}
+
+std::optional<DeltaInfo> Server::try_delta(const Found& found, std::size_t offset,
+                                           const std::function<std::byte*()>& room) {
+  if (!found.base) return std::nullopt;
+  try {
+    return DeltaCoder(*depot_.runtime.pools, found.pack->device_of(found.replica),
+                      found.bytes.size())
+        .encode(found.bytes, found.base->replicas[found.replica].data() + offset,
+                found.pack->element_bytes, room());
+  } catch (const OutOfMemory&) {
+    return std::nullopt;
+  }
 }
 
 bool Server::answer(const Waiting& waiting) {

@@ -1,10 +1,12 @@
 #pragma once
 
+#include <functional>
 #include <list>
 #include <memory>
 #include <optional>
 #include <vector>
 
+#include "store/delta/coder.hpp"
 #include "store/lazy/fetcher.hpp"
 
 namespace repliq::detail {
@@ -34,13 +36,17 @@ class Server {
     std::size_t replica = 0;
     Bytes bytes{};
     bool ready = true;
+    /// The reader's base, if this rank has it on the same device.
+    std::shared_ptr<Pack> base{};
   };
   using Finds = std::shared_ptr<std::vector<Found>>;
 
   int source_for(int reader, const Query& query);
   Found find(const FetchRequest& request, const FetchRequest::Part& part);
-  const std::byte* base_of(const Found& found, const FetchRequest::Part& part,
-                           std::shared_ptr<Pack>& keeper) const;
+  Found find_bytes(const FetchRequest& request, const FetchRequest::Part& part);
+  /// Null if a delta does not pay, or there is no memory to look for one.
+  std::optional<DeltaInfo> try_delta(const Found& found, std::size_t offset,
+                                     const std::function<std::byte*()>& room);
   /// Says whether it has answered.
   bool answer(const Waiting& waiting);
   void lend(const Finds& finds, FetchReply& reply);

@@ -1,7 +1,6 @@
 #include <numeric>
 #include <set>
 
-#include "store/delta/coder.hpp"
 #include "store/lazy/server.hpp"
 
 // The four ways in which a source hands bytes over. A part that none fills in stays declined.
@@ -36,12 +35,7 @@ void Server::send_parcel(const Waiting& waiting, const Finds& finds, FetchReply&
   for (std::size_t index = 0; index < finds->size(); ++index) {
     const Found& found = (*finds)[index];
     if (!found.pack) continue;
-    std::shared_ptr<Pack> keeper;
-    std::optional<DeltaInfo> delta;
-    if (const std::byte* base = base_of(found, waiting.request.parts[index], keeper)) {
-      delta = DeltaCoder(pools, found.pack->device_of(found.replica), found.bytes.size())
-                  .encode(found.bytes, base, found.pack->element_bytes, room());
-    }
+    const auto delta = try_delta(found, waiting.request.parts[index].offset, room);
     reply.parts[index] =
         delta ? FetchReply::Part{FetchReply::Form::delta, used, delta->bytes, delta->digest}
               : FetchReply::Part{FetchReply::Form::whole, used, found.bytes.size()};

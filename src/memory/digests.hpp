@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstdint>
+#include <mutex>
+#include <span>
+#include <vector>
+
+#include "memory/pools.hpp"
+
+namespace repliq::detail {
+
+/// The digests of some runs of bytes, which a queue may still be working out. Thread-safe.
+class PendingDigests {
+ public:
+  /// The runs lie on the queue's device, aligned to 16 bytes, and must last until `finished`.
+  PendingDigests(Pools& pools, std::span<const ConstBytes> runs, Queue queue);
+
+  const Event& finished() const noexcept { return finished_; }
+  /// Blocks until then.
+  const std::vector<std::uint64_t>& get();
+
+ private:
+  Block pinned_;
+  DigestReader read_;
+  Event finished_;
+  std::once_flag once_;
+  std::vector<std::uint64_t> digests_;
+};
+
+}  // namespace repliq::detail
