@@ -24,7 +24,10 @@ class Dims {
     if (values.size() > few_.size()) {
       many_.assign(values.begin(), values.end());
     } else {
-      for (const std::int64_t value : values) few_[few_size_++] = value;
+      few_size_ = values.size();
+      // With a fixed bound it unrolls, where a plain copy would call memcpy.
+      for (std::size_t dim = 0; dim < few_.size() && dim < values.size(); ++dim)
+        few_[dim] = values[dim];
     }
   }
 

@@ -52,11 +52,11 @@ DeviceLocalArray::DeviceLocalArray(Context& context, std::string_view name,
 DeviceLocalArray::DeviceLocalArray(Store store, std::string_view name)
     : store_(std::move(store)), name_(name), handle_(++handles_made) {}
 
-Array DeviceLocalArray::get() const {
+[[gnu::flatten]] Array DeviceLocalArray::get() const {
   return read(store_.state_->runtime()->current_device(), nullptr);
 }
 
-Array DeviceLocalArray::read(const Device& device, const Stream* stream) const {
+[[gnu::flatten]] Array DeviceLocalArray::read(const Device& device, const Stream* stream) const {
   const detail::StoreState& state = *store_.state_;
   RecentReads::Read* recent = RecentReads::for_handle(handle_);
   if (recent == nullptr) return store_.read(name_, device, stream);

@@ -4,8 +4,6 @@
 #include <string>
 #include <utility>
 
-#include "core/array_access.hpp"
-
 namespace repliq::detail {
 
 Pack::Pack(std::shared_ptr<Pools> pools, std::uint64_t id, int home)
@@ -144,21 +142,16 @@ void allocate_together(Pools& pools, std::span<const std::shared_ptr<Pack>> pack
   }
 }
 
-Array read_revision(Pools& pools, const Revision& revision, Keeper keeper, const Device& device,
-                    const Stream* stream) {
-  Backend& backend = pools.backend();
-  Pack::Replica& replica = revision.pack->replicas[device.is_host() ? 0 : device.index()];
-  std::shared_ptr<Storage> storage = std::move(keeper);
-
-  if (!device.is_host() && stream != nullptr) {
-    backend.order_after({device, *stream}, replica.ready);
-    storage = lease_to_queue(std::move(storage), pools.shared_backend(), {device, *stream});
-  } else if (!device.is_host()) {
-    wait(replica.ready);
-    if (!replica.used_on_default_stream) replica.used_on_default_stream = true;
+std::shared_ptr<Storage> make_ready_on_gpu(Pools& pools, Keeper pack, const Device& device,
+                                           const Stream* stream) {
+  Pack::Replica& replica = pack->replicas[device.index()];
+  if (stream != nullptr) {
+    pools.backend().order_after({device, *stream}, replica.ready);
+    return lease_to_queue(std::move(pack), pools.shared_backend(), {device, *stream});
   }
-  return ArrayAccess::make(std::move(storage), {replica.data() + revision.offset, revision.bytes},
-                           revision.dtype, revision.shape, device, false);
+  wait(replica.ready);
+  if (!replica.used_on_default_stream) replica.used_on_default_stream = true;
+  return pack;
 }
 
 }  // namespace repliq::detail

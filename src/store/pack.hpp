@@ -14,6 +14,7 @@
 
 #include <repliq/array.hpp>
 
+#include "core/array_access.hpp"
 #include "core/spin_lock.hpp"
 #include "memory/pools.hpp"
 #include "memory/storage.hpp"
@@ -147,9 +148,20 @@ using Packs = std::vector<std::shared_ptr<Pack>>;
 void allocate_together(Pools& pools, std::span<const std::shared_ptr<Pack>> packs,
                        std::size_t replica);
 
+/// For read_revision.
+std::shared_ptr<Storage> make_ready_on_gpu(Pools& pools, Keeper pack, const Device& device,
+                                           const Stream* stream);
+
 /// A read-only array over a revision's filled replica on `device`. Without a stream it waits for
 /// the bytes.
-Array read_revision(Pools& pools, const Revision& revision, Keeper keeper, const Device& device,
-                    const Stream* stream);
+[[gnu::flatten]] inline Array read_revision(Pools& pools, const Revision& revision, Keeper&& keeper,
+                                            const Device& device, const Stream* stream) {
+  const Pack::Replica& replica = revision.pack->replicas[device.is_host() ? 0 : device.index()];
+  return ArrayAccess::make(device.is_host()
+                               ? std::move(keeper)
+                               : make_ready_on_gpu(pools, std::move(keeper), device, stream),
+                           {replica.data() + revision.offset, revision.bytes}, revision.dtype,
+                           revision.shape, device, false);
+}
 
 }  // namespace repliq::detail

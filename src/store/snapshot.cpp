@@ -50,7 +50,7 @@ Array Snapshot::read(std::string_view name, const Device& device, const Stream* 
   if (!revision->pack->replicas[replica].filled) {
     wait_for_order(*runtime_, order_replicas(*runtime_, version_, {revision}, {replica}, true));
   }
-  return read_revision(*runtime_->pools, *revision, *keeper, device, stream);
+  return read_revision(*runtime_->pools, *revision, detail::Keeper(*keeper), device, stream);
 }
 
 bool Snapshot::is_resident(std::string_view name, Device device) const {
