@@ -15,6 +15,9 @@ target_link_libraries(bench_memory PRIVATE bench_support ${CMAKE_DL_LIBS})
 add_executable(bench_lazy lazy.cpp)
 target_link_libraries(bench_lazy PRIVATE bench_support)
 
+add_executable(bench_average average.cpp)
+target_link_libraries(bench_average PRIVATE bench_support)
+
 add_executable(bench_traces traces.cpp)
 target_link_libraries(bench_traces PRIVATE bench_harness repliq_objects)
 
@@ -30,6 +33,6 @@ if(REPLIQ_HAS_CUDA)
 endif()
 
 if(REPLIQ_HAS_NCCL)
-  add_executable(bench_gpu_broadcast gpu_broadcast.cpp)
-  target_link_libraries(bench_gpu_broadcast PRIVATE bench_support CUDA::cudart NCCL::nccl)
+  add_executable(bench_gpu_transfers gpu_transfers.cpp)
+  target_link_libraries(bench_gpu_transfers PRIVATE bench_support CUDA::cudart NCCL::nccl)
 endif()

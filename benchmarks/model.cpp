@@ -40,6 +40,33 @@ Model Model::gpt2(repliq::DType dtype) {
   return model;
 }
 
+Model Model::resnet50() {
+  Model model;
+  const auto add_convolution = [&](const std::string& name, std::int64_t out, std::int64_t in,
+                                   std::int64_t size) {
+    model.add(name + ".weight", {out, in, size, size});
+    model.add(name + ".bn.weight", {out});
+    model.add(name + ".bn.bias", {out});
+  };
+  std::int64_t width = check_only() ? 8 : 64;
+  std::int64_t channels = width;
+  add_convolution("stem", width, 3, 7);
+  for (const int blocks : {3, 4, 6, 3}) {
+    for (int block = 0; block < blocks; ++block) {
+      const std::string name = "width" + std::to_string(width) + "." + std::to_string(block);
+      add_convolution(name + ".conv1", width, channels, 1);
+      add_convolution(name + ".conv2", width, width, 3);
+      add_convolution(name + ".conv3", 4 * width, width, 1);
+      if (block == 0) add_convolution(name + ".downsample", 4 * width, channels, 1);
+      channels = 4 * width;
+    }
+    width *= 2;
+  }
+  model.add("fc.weight", {1000, channels});
+  model.add("fc.bias", {1000});
+  return model;
+}
+
 Model Model::uniform(int arrays, std::int64_t elements) {
   Model model;
   for (int i = 0; i < arrays; ++i) model.add("layers." + std::to_string(i) + ".weight", {elements});
@@ -51,7 +78,7 @@ void Model::add(const std::string& name, const repliq::Shape& shape) {
   bytes += parts.back().bytes;
 }
 
-std::vector<repliq::NamedArray> Model::views(const std::byte* flat, repliq::Device device) const {
+std::vector<repliq::NamedArray> Model::views(std::byte* flat, repliq::Device device) const {
   std::vector<repliq::NamedArray> arrays;
   arrays.reserve(parts.size());
   for (const Part& part : parts) {

@@ -23,9 +23,11 @@ struct Model {
 
   /// The 148 parameters of GPT-2 (124M), or a toy like it when only checking.
   static Model gpt2(repliq::DType dtype = repliq::DType::f32);
+  /// The 161 parameters of ResNet-50, or a toy.
+  static Model resnet50();
   static Model uniform(int arrays, std::int64_t elements);
 
-  std::vector<repliq::NamedArray> views(const std::byte* flat, repliq::Device device = {}) const;
+  std::vector<repliq::NamedArray> views(std::byte* flat, repliq::Device device = {}) const;
 
   repliq::DType dtype = repliq::DType::f32;
   std::vector<Part> parts;

@@ -2,7 +2,7 @@
 # Usage: bench.sh GROUP [--json FILE] [--traces FOLDER]
 #
 # Runs one group of benchmarks, and prints a table. A ratio above 1 is in repliq's favour.
-# Groups: broadcast, memory, lazy (each with its GPU cases where there is a GPU), gpu (those alone).
+# Groups: broadcast, memory, lazy, average (each with its GPU cases where it can), gpu (those alone).
 # --traces makes a case of memory from each .csv file in FOLDER.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
@@ -22,19 +22,19 @@ on_hosts() {
   LINK_RATE=1gbit "$root/launch/virtual-hosts.sh" "$@" || [[ $? -eq 77 ]]
 }
 
-gpu_broadcast() {
+on_all_gpus() {
   local gpus
   gpus=$("$root/launch/gpus.sh")
-  if [[ $gpus -eq 0 || ! -x $bin/bench_gpu_broadcast ]]; then
-    echo "skipped: the GPU cases need a GPU, and a build with CUDA and NCCL"
-    return
-  fi
-  on_ranks 1 "$bin/bench_gpu_broadcast" load
-  if [[ $gpus -gt 1 ]]; then
-    on_ranks "$gpus" "$bin/bench_gpu_broadcast" broadcast
+  if [[ $gpus -gt 1 && -x $bin/bench_gpu_transfers ]]; then
+    on_ranks "$gpus" "$bin/bench_gpu_transfers" "$1"
   else
-    echo "skipped: the NCCL broadcast needs two GPUs"
+    echo "skipped: the NCCL $1 needs two GPUs, and a build with CUDA and NCCL"
   fi
+}
+
+gpu_broadcast() {
+  on_one_gpu bench_gpu_transfers load
+  on_all_gpus broadcast
 }
 
 group_broadcast() {
@@ -77,8 +77,17 @@ group_lazy() {
   on_one_gpu bench_gpu_delta kernels
 }
 
+group_average() {
+  local case
+  for case in resnet50 gpt2 lent; do on_ranks 2 "$bin/bench_average" "$case"; done
+  on_ranks 4 "$bin/bench_average" resnet50
+  on_hosts 2 2 "$bin/bench_average" hosts
+  on_all_gpus average
+}
+
 group_gpu() {
   gpu_broadcast
+  on_all_gpus average
   on_one_gpu bench_gpu_delta kernels
   on_one_gpu bench_gpu_memory allocate
 }

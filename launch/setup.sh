@@ -7,7 +7,8 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 launch/packages.sh g++ cmake ninja-build openmpi-bin libopenmpi-dev libspdlog-dev libfmt-dev \
-  libhwy-dev rapidjson-dev libcli11-dev libgtest-dev libgmock-dev libmimalloc-dev
+  libhwy-dev rapidjson-dev libcli11-dev libgtest-dev libgmock-dev libmimalloc-dev zlib1g-dev \
+  libopenblas-serial-dev
 
 if [[ -n ${CI:-} ]]; then
   cmake --preset release -DREPLIQ_WERROR=ON >&2

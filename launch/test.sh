@@ -5,7 +5,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 launch/setup.sh
-launch/packages.sh iproute2 util-linux hostname python3-venv
+launch/packages.sh iproute2 util-linux hostname python3-venv dataset-fashion-mnist
 
 tools=build/venv
 if ! cmp -s tests/requirements.txt $tools/requirements.txt; then

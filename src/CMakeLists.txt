@@ -87,6 +87,16 @@ add_library(repliq_objects OBJECT
   store/store_state.cpp
   store/transaction.cpp
   store/verify.cpp
+  store/working/average.cpp
+  store/working/buckets.cpp
+  store/working/drift.cpp
+  store/working/exchange.cpp
+  store/working/gpu_reducer.cpp
+  store/working/host_reducer.cpp
+  store/working/party.cpp
+  store/working/staging.cpp
+  store/working/state.cpp
+  store/working/working_copy.cpp
   io/checkpoint_reader.cpp
   io/checkpoint_writer.cpp
   io/file.cpp
@@ -105,6 +115,9 @@ set_target_properties(repliq_objects PROPERTIES POSITION_INDEPENDENT_CODE ON
 
 # Calls within the library, and to the C library, skip the linker's stubs.
 target_compile_options(repliq_objects PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-fno-plt;-fno-semantic-interposition>")
+
+# Otherwise a choice between two floats is a branch, and the loop around it stays scalar.
+set_source_files_properties(device/host/vector_kernels.cpp PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
 
 if(REPLIQ_HAS_CUDA)
   target_sources(repliq_objects PRIVATE
@@ -134,12 +147,12 @@ else()
   target_sources(repliq_objects PRIVATE comm/no_nccl.cpp)
 endif()
 
-# In a unity build, each top folder is one unit, but for two large subfolders.
+# In a unity build, each top folder is one unit, but for three large subfolders.
 # Highway needs its file to itself.
 get_target_property(sources repliq_objects SOURCES)
 list(REMOVE_ITEM sources device/host/vector_kernels.cpp device/cuda/kernels.cu)
 foreach(source IN LISTS sources)
-  string(REGEX MATCH "^[a-z]+/(lazy|workspace)?" folder ${source})
+  string(REGEX MATCH "^[a-z]+/(lazy|working|workspace)?" folder ${source})
   string(REPLACE / "" folder ${folder})
   set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder})
 endforeach()

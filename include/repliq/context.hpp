@@ -25,7 +25,7 @@ struct Counters {
   std::uint64_t mpi_messages_sent = 0;
   std::uint64_t mpi_bytes_sent = 0;
   std::uint64_t mpi_bytes_received = 0;
-  /// Broadcasts launched, each counted once for all of the rank's GPUs, and sends and receives.
+  /// Collectives launched, each counted once for all of the rank's GPUs, and sends and receives.
   std::uint64_t nccl_calls = 0;
   std::uint64_t nccl_bytes = 0;
   /// Bytes read in place from another rank's memory.

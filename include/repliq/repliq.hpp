@@ -2,6 +2,7 @@
 
 #include <repliq/allocator.hpp>
 #include <repliq/array.hpp>
+#include <repliq/average.hpp>
 #include <repliq/checkpoint.hpp>
 #include <repliq/context.hpp>
 #include <repliq/device.hpp>
@@ -16,6 +17,7 @@
 #include <repliq/snapshot.hpp>
 #include <repliq/store.hpp>
 #include <repliq/transaction.hpp>
+#include <repliq/working_copy.hpp>
 #include <repliq/workspace.hpp>
 #include <repliq/workspace_config.hpp>
 #include <repliq/workspace_manager.hpp>

@@ -18,6 +18,7 @@
 namespace repliq {
 
 class DeviceLocalArray;
+class WorkingCopy;
 
 enum class Sync : std::uint8_t {
   /// Other ranks see a commit after a collective call, which puts it on every device.
@@ -73,6 +74,8 @@ class REPLIQ_API Store {
   Array get(std::string_view name, Device device, Stream stream) const;
   /// A handle to one name, which need not exist yet.
   DeviceLocalArray array(std::string_view name) const;
+  /// A new working copy of every array of the newest version, sorted by name, with no ties.
+  WorkingCopy checkout(Device device) const;
 
   /// Throws unless this rank is the writer.
   Transaction begin();

@@ -9,6 +9,8 @@
 
 namespace repliq {
 
+class WorkingCopy;
+
 namespace detail {
 class Draft;
 class StoreState;
@@ -25,6 +27,8 @@ class REPLIQ_API Transaction {
   /// Copies `value` in, with any dtype, shape and strides. Host memory is read before the call
   /// returns. GPU memory is read in the order of `stream`, which must outlive the transaction.
   void set(std::string_view name, const Array& value, Stream stream = {});
+  /// The same for each of its arrays. Tied names share one copy.
+  void set(const WorkingCopy& copy, Stream stream = {});
   /// Commit fails if there is no such array by then.
   void erase(std::string_view name);
   /// Moves no bytes. Commit fails if by then `from` is missing or `to` is taken.

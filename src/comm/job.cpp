@@ -8,6 +8,28 @@
 namespace repliq::detail {
 
 void Job::run(std::string description, const std::function<void(Call&)>& body) {
+  refuse_if_started(description);
+  run_here(std::move(description), body);
+}
+
+std::shared_future<void> Job::start(std::string description, std::function<void(Call&)> body,
+                                    std::function<void()> give_up) {
+  refuse_if_started(description);
+  const auto run = [this, description, body = std::move(body)] { run_here(description, body); };
+  started_ = {std::move(description), std::async(std::launch::async, run), std::move(give_up)};
+  return started_->outcome;
+}
+
+void Job::join() noexcept {
+  if (started_) started_->outcome.wait();
+  started_.reset();
+}
+
+void Job::refuse_if_started(std::string_view description) const {
+  if (started_) reject("cannot run {} before the wait for {}", description, started_->description);
+}
+
+void Job::run_here(std::string description, const std::function<void(Call&)>& body) {
   const std::lock_guard lock(mutex_);
   if (failure_) throw FatalError(*failure_);
   if (closed_) reject("cannot run {}: the context has been destroyed", description);
@@ -40,6 +62,8 @@ void Job::run(std::string description, const std::function<void(Call&)>& body) {
 
 bool Job::close(std::chrono::milliseconds patience,
                 const std::function<void(Call&)>& last_step) noexcept {
+  if (started_) started_->give_up();
+  join();
   const std::lock_guard lock(mutex_);
   service_is_progress_ = patience >= timeout_;
   timeout_ = std::min(timeout_, patience);

@@ -4,6 +4,7 @@
 #include <chrono>
 #include <cstdint>
 #include <functional>
+#include <future>
 #include <mutex>
 #include <optional>
 #include <string>
@@ -46,6 +47,12 @@ class Job {
   /// becomes a FatalError for all of them.
   void run(std::string description, const std::function<void(Call&)>& body);
 
+  /// The same on a thread of its own. Other calls are refused until join. If the job closes first,
+  /// it calls `give_up`, after which the body must need nothing more from this rank's threads.
+  std::shared_future<void> start(std::string description, std::function<void(Call&)> body,
+                                 std::function<void()> give_up);
+  void join() noexcept;
+
   /// Waits until every rank is closing, for no longer than `patience`, and then runs `last_step`.
   /// Ranks that make other calls meanwhile get an AgreedError. Says whether all went well.
   bool close(std::chrono::milliseconds patience,
@@ -55,6 +62,8 @@ class Job {
   friend class Call;
   friend class Deadline;
 
+  void refuse_if_started(std::string_view description) const;
+  void run_here(std::string description, const std::function<void(Call&)>& body);
   /// Ends the job, and tells the other ranks why unless they told us.
   FatalError fail(ErrorCode code, const std::string& message, bool tell_others = true);
 
@@ -65,6 +74,12 @@ class Job {
   /// The same, for other threads. It does not shorten at close.
   std::atomic<std::chrono::milliseconds> shared_timeout_ = timeout_;
   std::recursive_mutex mutex_;
+  struct Started {
+    std::string description;
+    std::shared_future<void> outcome;
+    std::function<void()> give_up;
+  };
+  std::optional<Started> started_;
   bool in_call_ = false;
   std::uint64_t calls_ = 0;
   std::optional<FatalError> failure_;

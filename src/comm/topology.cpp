@@ -31,11 +31,22 @@ Topology::Topology(std::vector<int> node_of, std::vector<int> group_of)
 }
 
 std::vector<int> Topology::companions(int rank) const {
+  std::vector<int> ranks = group(rank);
+  std::erase(ranks, rank);
+  return ranks;
+}
+
+std::vector<int> Topology::group(int rank) const {
   std::vector<int> ranks;
   for (int other = 0; other < std::ssize(group_of_); ++other) {
-    if (other != rank && group_of_[other] == group_of_[rank]) ranks.push_back(other);
+    if (group_of_[other] == group_of_[rank]) ranks.push_back(other);
   }
   return ranks;
+}
+
+std::vector<int> Topology::leaders() const {
+  const std::set<int> ranks(group_of_.begin(), group_of_.end());
+  return {ranks.begin(), ranks.end()};
 }
 
 Route Topology::route(int rank, int root, std::size_t chunks) const {

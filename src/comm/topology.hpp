@@ -25,6 +25,10 @@ class Topology {
   }
   /// The other ranks of a rank's group.
   std::vector<int> companions(int rank) const;
+  /// All of them, in order.
+  std::vector<int> group(int rank) const;
+  /// The lowest rank of each group.
+  std::vector<int> leaders() const;
   int groups() const noexcept { return groups_; }
   bool any_shared() const noexcept { return groups_ < std::ssize(group_of_); }
 

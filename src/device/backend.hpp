@@ -12,6 +12,7 @@
 #include <repliq/device.hpp>
 
 #include "core/byte_layout.hpp"
+#include "core/combination.hpp"
 #include "core/delta_format.hpp"
 #include "core/elements.hpp"
 #include "device/driver_gate.hpp"
@@ -94,6 +95,8 @@ class Backend {
   virtual void fill(std::byte* target, const ByteLayout& layout, std::size_t bytes,
                     std::uint64_t pattern, Queue queue) = 0;
   virtual void convert(const Conversion& conversion, Queue queue) = 0;
+  /// On a GPU it has one target, and no more sources than a rank may have devices.
+  virtual void combine(const Combination& job, Queue queue) = 0;
   /// The scratch memory, on the device and pinned, that digest needs for `bytes` in `runs`.
   virtual std::size_t digest_scratch_bytes(std::size_t bytes, std::size_t runs) const = 0;
   /// Queues the digest of each of `runs`, which lie on the queue's device, aligned to 16 bytes.

@@ -1,5 +1,10 @@
 #include "memory/digests.hpp"
 
+#include "core/array_access.hpp"
+#include "device/host/kernels.hpp"
+#include "memory/array_copy.hpp"
+#include "memory/new_array.hpp"
+
 namespace repliq::detail {
 
 PendingDigests::PendingDigests(Pools& pools, std::span<const ConstBytes> runs, Queue queue) {
@@ -23,6 +28,20 @@ const std::vector<std::uint64_t>& PendingDigests::get() {
   wait(finished_);
   std::call_once(once_, [&] { digests_ = read_(); });
   return digests_;
+}
+
+std::uint64_t digest_values(Pools& pools, const Array& array, Stream stream) {
+  const Queue queue{array.device(), stream};
+  const ConstBytes run(bytes_of(array), array.bytes());
+  const bool aligned =
+      queue.device.is_host() || reinterpret_cast<std::uintptr_t>(run.data()) % 16 == 0;
+  if (!array.contiguous() || (!aligned && !run.empty())) {
+    const Array packed = allocate_array(pools, array.dtype(), array.shape(), queue, {});
+    copy_array(pools, packed, array, stream);
+    return digest_values(pools, packed, stream);
+  }
+  return queue.device.is_host() ? digest_bytes(run)
+                                : PendingDigests(pools, {&run, 1}, queue).get()[0];
 }
 
 }  // namespace repliq::detail

@@ -27,4 +27,7 @@ class PendingDigests {
   std::vector<std::uint64_t> digests_;
 };
 
+/// Of an array's logical values, after the work on `stream`. Blocks.
+std::uint64_t digest_values(Pools& pools, const Array& array, Stream stream);
+
 }  // namespace repliq::detail

@@ -69,7 +69,7 @@ class SharedArena::Returned final : public Completion {
 };
 
 std::shared_ptr<SharedArena> SharedArena::create(std::size_t node_ranks) {
-  const std::size_t capacity = growable_range_bytes(node_ranks);
+  const std::size_t capacity = growable_range_bytes(2 * node_ranks);
   // Passing this limit would raise SIGXFSZ.
   rlimit limit{};
   if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && limit.rlim_cur < file_bytes(capacity)) {
@@ -95,16 +95,24 @@ std::shared_ptr<SharedArena> SharedArena::open(const Descriptor& file) {
 
 SharedArena::SharedArena(int file, std::size_t capacity, int payload_access)
     : capacity_(capacity), range_(round_up(file_bytes(capacity), huge_page_bytes)) {
-  const auto map = [&](std::size_t from, std::size_t to, int access) {
-    if (mmap(range_.data() + from, to - from, access, MAP_SHARED | MAP_FIXED | MAP_NORESERVE, file,
+  const auto map = [&](const AddressRange& range, std::size_t from, std::size_t to, int access) {
+    if (mmap(range.data() + from, to - from, access, MAP_SHARED | MAP_FIXED | MAP_NORESERVE, file,
              static_cast<off_t>(from)) == MAP_FAILED) {
       fail_with_errno("map");
     }
+    // A core dump would read, and so allocate, every page of the sparse file.
+    madvise(range.data() + from, to - from, MADV_DONTDUMP);
   };
-  map(0, capacity, payload_access);
-  map(capacity, file_bytes(capacity), PROT_READ | PROT_WRITE);
-  // A core dump would read, and so allocate, every page of the sparse file.
-  madvise(range_.data(), range_.bytes().size(), MADV_DONTDUMP);
+  map(range_, 0, capacity, payload_access);
+  map(range_, capacity, file_bytes(capacity), PROT_READ | PROT_WRITE);
+  if (payload_access != PROT_READ) return;
+  writable_ = AddressRange(capacity);
+  map(writable_, 0, capacity, PROT_READ | PROT_WRITE);
+}
+
+void SharedArena::withdraw(std::span<std::byte> pages) noexcept {
+  static_cast<void>(mmap(pages.data(), pages.size(), PROT_READ | PROT_WRITE,
+                         MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED | MAP_NORESERVE, -1, 0));
 }
 
 std::unique_ptr<Upstream> SharedArena::upstream() {

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <span>
 
 #include "core/unique_handle.hpp"
 #include "device/event.hpp"
@@ -21,7 +22,7 @@ class SharedArena : public std::enable_shared_from_this<SharedArena> {
  public:
   /// A new arena, for one of `node_ranks` ranks that will each map all the others'.
   static std::shared_ptr<SharedArena> create(std::size_t node_ranks);
-  /// Another rank's arena, read-only.
+  /// Another rank's arena.
   static std::shared_ptr<SharedArena> open(const Descriptor& file);
 
   int descriptor() const noexcept { return file_.get(); }
@@ -41,6 +42,12 @@ class SharedArena : public std::enable_shared_from_this<SharedArena> {
   void lend(std::size_t offset) { borrowers(offset).fetch_add(1, std::memory_order_acquire); }
   std::shared_ptr<std::byte> accept(std::size_t offset);
 
+  /// For the others, in a reduction. It is a second mapping, so that loans stay read-only.
+  std::byte* writable(std::size_t offset) const noexcept { return writable_.data() + offset; }
+  /// For the owner: puts private zeros in the place of whole pages that others may still write.
+  /// They must never be freed.
+  static void withdraw(std::span<std::byte> pages) noexcept;
+
  private:
   class Pages;
   class Returned;
@@ -51,6 +58,7 @@ class SharedArena : public std::enable_shared_from_this<SharedArena> {
   Descriptor file_;  // Only the owner keeps it.
   std::size_t capacity_;
   AddressRange range_;
+  AddressRange writable_;
 };
 
 }  // namespace repliq::detail

@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include <repliq/average.hpp>
 #include <repliq/context.hpp>
 #include <repliq/snapshot.hpp>
 #include <repliq/store.hpp>
@@ -22,6 +23,8 @@ struct Access {
     return {std::move(runtime), std::move(version)};
   }
   static StoreState& state(const Store& store) { return *store.state_; }
+  static const std::shared_ptr<WorkingState>& state(const WorkingCopy& copy) { return copy.state_; }
+  static Reduction reduction(std::unique_ptr<BackgroundReduction> running);
 };
 
 }  // namespace repliq::detail

@@ -76,6 +76,14 @@ void Pack::fill_remaining_replicas() {
   }
 }
 
+std::shared_ptr<Pack> Pack::stand_in(int home_device) const {
+  auto twin = std::make_shared<Pack>(pools_, id, home_device);
+  twin->bytes = bytes;
+  twin->footprint = footprint;
+  twin->array_name = array_name;
+  return twin;
+}
+
 void Pack::dedicate(std::uint64_t store, const Revision& revision) {
   lineage = {store, std::hash<std::string_view>()(revision.name)};
   array_name = revision.name;

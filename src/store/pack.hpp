@@ -116,6 +116,9 @@ class Pack final : public Storage, public std::enable_shared_from_this<Pack> {
   /// The same under a record of its own, for a pack that may be in use.
   std::pair<const Revision&, Keeper> alias(const Revision& revision);
 
+  /// An empty twin that no other thread knows, to receive the bytes in its place.
+  std::shared_ptr<Pack> stand_in(int home_device) const;
+
   /// Makes it the pack of `revision` alone, in a lazy store.
   void dedicate(std::uint64_t store, const Revision& revision);
 

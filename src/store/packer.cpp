@@ -1,7 +1,6 @@
 #include "store/packer.hpp"
 
 #include <algorithm>
-#include <bit>
 #include <utility>
 
 #include "core/array_access.hpp"
@@ -11,11 +10,6 @@
 
 namespace repliq::detail {
 namespace {
-
-/// As aligned as a block of its own, unless the array is smaller than that. 16 suits any load.
-std::size_t alignment_for(std::size_t bytes) {
-  return std::clamp<std::size_t>(std::bit_floor(bytes), 16, block_alignment);
-}
 
 /// Neighbours in both the origin and the pack become one read.
 void add_source(std::vector<Pack::Source>& sources, const Pack::Source& source) {

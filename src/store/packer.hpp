@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+#include <bit>
 #include <cstddef>
 #include <deque>
 #include <memory>
@@ -17,6 +19,11 @@ namespace repliq::detail {
 /// Arrays below this size share packs. One that outlives its neighbours keeps the whole pack.
 inline constexpr std::size_t small_array_bytes = 32 * kib;
 inline constexpr std::size_t shared_pack_bytes = 512 * kib;
+
+/// As aligned as a block of its own, unless the array is smaller than that. 16 suits any load.
+constexpr std::size_t alignment_for(std::size_t bytes) {
+  return std::clamp<std::size_t>(std::bit_floor(bytes), 16, block_alignment);
+}
 
 /// Lays new values out in packs, and gets their bytes onto one device. It keeps the packs, and
 /// so the revisions that it returns.

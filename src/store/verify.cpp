@@ -88,9 +88,8 @@ class Comparison {
     VerifyReport report{version, 0, devices_, {}};
     for (std::size_t i = 0; i < revisions_.size(); ++i) {
       const Revision& revision = *revisions_[i];
-      const std::string line = fmt::format("{} {} {:016x}", revision.name,
-                                           describe(revision.dtype, revision.shape), right_[i]);
-      report.digest += digest_bytes(std::as_bytes(std::span(line)));
+      report.digest +=
+          digest_term_of_array(revision.name, revision.dtype, revision.shape, right_[i]);
     }
     for (const Vote& vote : outliers) {
       report.mismatches.push_back(
@@ -170,6 +169,12 @@ class Comparison {
 };
 
 }  // namespace
+
+std::uint64_t digest_term_of_array(std::string_view name, DType dtype, const Shape& shape,
+                                   std::uint64_t digest) {
+  const std::string line = fmt::format("{} {} {:016x}", name, describe(dtype, shape), digest);
+  return digest_bytes(std::as_bytes(std::span(line)));
+}
 
 VerifyReport verify_replicas(Call& call, Runtime& runtime, const Version& version,
                              std::optional<int> writer, bool repair) {

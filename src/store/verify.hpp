@@ -15,4 +15,8 @@ namespace repliq::detail {
 VerifyReport verify_replicas(Call& call, Runtime& runtime, const Version& version,
                              std::optional<int> writer, bool repair);
 
+/// What an array with that `digest` adds to the digest of a store.
+std::uint64_t digest_term_of_array(std::string_view name, DType dtype, const Shape& shape,
+                                   std::uint64_t digest);
+
 }  // namespace repliq::detail

@@ -126,8 +126,8 @@ TEST(LazyShutdown, WaitsPastTheTimeoutForAReaderThatIsFetching) {
   Context context({.timeout = 1s});
   Store store(context, "test", {.mode = Sync::lazy});
   const Bytes values = pattern(100, 1);
-  std::vector<NamedArray> arrays;
-  for (int i = 0; i < 15; ++i) arrays.push_back({std::to_string(i), Array::borrow(values)});
+  std::vector<NamedArray> arrays(15);
+  for (int i = 0; i < 15; ++i) arrays[i] = {std::to_string(i), Array::borrow(values)};
   store.broadcast(arrays, 0);
   if (context.rank() != last_rank()) return;
   for (const NamedArray& array : arrays) {

@@ -29,7 +29,8 @@ void run_schedule(unsigned seed) {
       world.speak(rank);
     } else if (choice < 70) {
       if (world.writer() != stalled && acts(world.writer()))
-        world.commit(random(), random() & random() & random());
+        world.commit(random(),
+                     random() & random() & random());  // NOLINT(misc-redundant-expression)
     } else if (choice < 77) {
       if (!world.has_left(rank)) world.pin(rank);
     } else if (choice < 85) {

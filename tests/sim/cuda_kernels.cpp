@@ -1,6 +1,7 @@
 #include <map>
 #include <memory>
 #include <set>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -70,6 +71,21 @@ Twin convert_twin(Machine& machine, Stream& stream, Conversion args, std::int64_
   args.target = elements(args.target, args.target_dtype, Use::write);
   return [args, threads] {
     for (std::int64_t thread = threads; thread-- > 0;) convert_elements(args, thread, threads);
+    return true;
+  };
+}
+
+Twin combine_twin(Machine& machine, Stream& stream, CombineArgs args, std::int64_t threads) {
+  std::size_t size = 0;
+  with_type(args.dtype, [&](auto element) { size = sizeof element; });
+  for (const std::byte*& source : std::span(args.sources, args.source_count)) {
+    require_aligned(machine, source, size);
+    source = claim(machine, stream, source, args.count * size, Use::read);
+  }
+  require_aligned(machine, args.target, size);
+  args.target = claim(machine, stream, args.target, args.count * size, Use::write);
+  return [args, threads] {
+    for (std::int64_t thread = threads; thread-- > 0;) combine_thread(args, thread, threads);
     return true;
   };
 }
@@ -157,6 +173,8 @@ cudaError_t cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void** a
       twin = strided_twin(machine, stream, *static_cast<StridedArgs*>(arguments[0]), threads);
     } else if (name.find("convert_kernel") != std::string::npos) {
       twin = convert_twin(machine, stream, *static_cast<Conversion*>(arguments[0]), threads);
+    } else if (name.find("combine_kernel") != std::string::npos) {
+      twin = combine_twin(machine, stream, *static_cast<CombineArgs*>(arguments[0]), threads);
     } else if (name.find("delta_kernel") != std::string::npos) {
       twin = delta_twin(machine, stream, *static_cast<DeltaArgs*>(arguments[0]), threads);
     } else if (name.find("digest_kernel") != std::string::npos) {

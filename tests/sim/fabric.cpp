@@ -3,11 +3,13 @@
 #include <algorithm>
 #include <cstring>
 #include <filesystem>
+#include <span>
 
 #include <fcntl.h>
 #include <nccl.h>
 #include <sys/mman.h>
 
+#include "core/elements.hpp"
 #include "core/unique_handle.hpp"
 #include "sim/machine.hpp"
 
@@ -29,21 +31,20 @@ std::shared_ptr<Fabric> Fabric::open(const std::string& path) {
   return {static_cast<Fabric*>(pages), [](Fabric* fabric) { munmap(fabric, sizeof(Fabric)); }};
 }
 
-bool BroadcastKernel::all_have_begun() {
+bool CollectiveKernel::all_have_begun() {
   for (int rank = 0; rank < ranks_; ++rank) {
     const Fabric::Rank& other = fabric_->ranks[rank];
     if (other.collectives_begun <= number_) return false;
-    const Fabric::Collective theirs = other.recent[number_ % 2];
-    if (theirs.bytes != collective_.bytes || theirs.root != collective_.root) {
+    if (other.recent[number_ % 2] != collective_) {
       phase_ = Phase::stuck;
-      Machine::get().violation("NCCL ranks disagree on the size or root of a collective");
+      Machine::get().violation("NCCL ranks disagree on the kind, size or root of a collective");
       return false;
     }
   }
   return true;
 }
 
-bool BroadcastKernel::step() {
+bool CollectiveKernel::step() {
   Fabric::Rank& self = fabric_->ranks[rank_];
   if (phase_ == Phase::new_kernel) {
     self.recent[number_ % 2] = collective_;
@@ -52,7 +53,42 @@ bool BroadcastKernel::step() {
   }
   if (phase_ == Phase::meeting && all_have_begun()) phase_ = Phase::moving;
   if (phase_ != Phase::moving) return false;
+  return collective_.dtype == repliq::DType::u8 ? broadcast() : all_reduce();
+}
 
+/// As NCCL does, it rounds 1/n and each step's result to the dtype.
+bool CollectiveKernel::all_reduce() {
+  using namespace repliq::detail;
+  Fabric::Rank& self = fabric_->ranks[rank_];
+  const std::span ranks(fabric_->ranks.data(), ranks_);
+  const std::size_t chunk = std::min(self.terms.size(), collective_.bytes - moved_);
+  const std::uint64_t round = self.terms_added;
+  if (self.terms_offered == round) {
+    if (std::ranges::any_of(ranks, [&](const auto& rank) { return rank.terms_added < round; }))
+      return false;
+    std::memcpy(self.terms.data(), source_ + moved_, chunk);
+    ++self.terms_offered;
+  }
+  if (std::ranges::any_of(ranks, [&](const auto& rank) { return rank.terms_offered <= round; }))
+    return false;
+  with_type(collective_.dtype, [&]<class T>(T) {
+    const auto rounded = [](double value) { return number_cast<double>(number_cast<T>(value)); };
+    const double factor = collective_.mean ? rounded(1.0 / ranks_) : 1;
+    for (std::size_t at = 0; at < chunk / sizeof(T); ++at) {
+      double sum = -0.0;
+      for (const Fabric::Rank& rank : ranks)
+        sum = rounded(sum + rounded(factor * number_cast<double>(reinterpret_cast<const T*>(
+                                                 rank.terms.data())[at])));
+      reinterpret_cast<T*>(target_ + moved_)[at] = number_cast<T>(sum);
+    }
+  });
+  ++self.terms_added;
+  moved_ += chunk;
+  return moved_ == collective_.bytes;
+}
+
+bool CollectiveKernel::broadcast() {
+  Fabric::Rank& self = fabric_->ranks[rank_];
   const std::size_t chunk = std::min(Fabric::slot_bytes, collective_.bytes - moved_);
   const std::uint64_t offered = fabric_->chunks_offered;
   if (rank_ == collective_.root) {

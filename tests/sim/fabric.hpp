@@ -7,6 +7,8 @@
 #include <memory>
 #include <string>
 
+#include <repliq/dtype.hpp>
+
 namespace sim {
 
 /// What the ranks of one simulated communicator share, in a mapped file.
@@ -17,6 +19,11 @@ struct Fabric {
   struct Collective {
     std::size_t bytes;
     int root;
+    /// For an all-reduce, which has no root.
+    repliq::DType dtype = repliq::DType::u8;
+    bool mean = false;
+
+    friend bool operator==(const Collective&, const Collective&) = default;
   };
   struct Rank {
     /// A hash of its host and GPU. Zero until it has joined.
@@ -29,6 +36,10 @@ struct Fabric {
     std::atomic<int> addressee;
     std::size_t send_bytes;
     std::array<std::byte, 256 << 10> outbox;
+    /// Its chunk of an all-reduce, and how many of those it has offered and added up.
+    alignas(8) std::array<std::byte, 256 << 10> terms;
+    std::atomic<std::uint64_t> terms_offered;
+    std::atomic<std::uint64_t> terms_added;
   };
 
   std::array<Rank, most_ranks> ranks;
@@ -41,11 +52,12 @@ struct Fabric {
   static std::shared_ptr<Fabric> open(const std::string& path);
 };
 
-/// One rank's part in one broadcast. No byte moves until all ranks have begun the same one.
-class BroadcastKernel {
+/// One rank's part in a broadcast or an all-reduce. No byte moves until all ranks have begun the
+/// same one.
+class CollectiveKernel {
  public:
-  BroadcastKernel(std::shared_ptr<Fabric> fabric, int rank, int ranks, std::uint64_t number,
-                  Fabric::Collective collective, const std::byte* source, std::byte* target)
+  CollectiveKernel(std::shared_ptr<Fabric> fabric, int rank, int ranks, std::uint64_t number,
+                   Fabric::Collective collective, const std::byte* source, std::byte* target)
       : fabric_(std::move(fabric)),
         rank_(rank),
         ranks_(ranks),
@@ -59,6 +71,8 @@ class BroadcastKernel {
 
  private:
   bool all_have_begun();
+  bool broadcast();
+  bool all_reduce();
 
   std::shared_ptr<Fabric> fabric_;
   int rank_;

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <list>
+#include <map>
 #include <utility>
 
 #include <nccl.h>
@@ -216,8 +217,33 @@ ncclResult_t ncclBroadcast(const void* source, void* target, std::size_t count, 
                           ? from
                           : claim(machine, *comm, stream, target, count, sim::Use::write);
       launch(machine, *comm, stream,
-             sim::BroadcastKernel(comm->fabric, comm->rank, comm->ranks, comm->collectives++,
-                                  {count, root}, from, to));
+             sim::CollectiveKernel(comm->fabric, comm->rank, comm->ranks, comm->collectives++,
+                                   {count, root}, from, to));
+    });
+  });
+}
+
+ncclResult_t ncclAllReduce(const void* source, void* target, std::size_t count, ncclDataType_t type,
+                           ncclRedOp_t operation, ncclComm_t comm, cudaStream_t handle) {
+  using repliq::DType;
+  static const std::map<ncclDataType_t, std::pair<DType, std::size_t>> floats{
+      {ncclFloat64, {DType::f64, 8}},
+      {ncclFloat32, {DType::f32, 4}},
+      {ncclFloat16, {DType::f16, 2}},
+      {ncclBfloat16, {DType::bf16, 2}}};
+  return nccl_call(__func__, [&](Machine& machine) {
+    require(
+        floats.contains(type) && source == target && (operation == ncclSum || operation == ncclAvg),
+        "only sums and means of floats, in place, are simulated");
+    const auto [dtype, width] = floats.at(type);
+    require(reinterpret_cast<std::uintptr_t>(target) % width == 0,
+            "NCCL was given a misaligned buffer");
+    const sim::Fabric::Collective collective{count * width, 0, dtype, operation == ncclAvg};
+    return ask(machine, *comm, count, ncclUint8, 0, handle, [=, &machine](sim::Stream& stream) {
+      std::byte* values = claim(machine, *comm, stream, target, collective.bytes, sim::Use::write);
+      launch(machine, *comm, stream,
+             sim::CollectiveKernel(comm->fabric, comm->rank, comm->ranks, comm->collectives++,
+                                   collective, values, values));
     });
   });
 }

@@ -104,6 +104,21 @@ std::vector<Event> Clique::launch(Call& call, const std::function<void(const Mem
   return events;
 }
 
+void Clique::all_reduce(Call& call, std::span<std::byte* const> buffers, std::size_t bytes,
+                        DType dtype, bool mean) {
+  const ncclDataType_t type = dtype == DType::f64   ? ncclFloat64
+                              : dtype == DType::f32 ? ncclFloat32
+                              : dtype == DType::f16 ? ncclFloat16
+                                                    : ncclBfloat16;
+  launch(call, [&](const Member& member) {
+    std::byte* buffer = buffers[member.queue.device.index()];
+    check_nccl(
+        ncclAllReduce(buffer, buffer, 8 * bytes / bits(dtype), type, mean ? ncclAvg : ncclSum,
+                      member.communicator, member.queue.stream.handle()),
+        "ncclAllReduce");
+  });
+}
+
 void Clique::wait(Call& call, std::string_view what, const std::function<bool()>& done) {
   call.wait(what, [&] {
     if (call.alarm_raised()) throw Alarm();

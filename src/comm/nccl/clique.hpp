@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <cstddef>
 #include <functional>
@@ -20,7 +21,7 @@ void check_nccl(ncclResult_t status, std::string_view call);
 class Alarm : public std::exception {};
 
 /// This rank's part of one nonblocking NCCL communicator: a member for each of its GPUs.
-class Clique final : public GpuLinks {
+class Clique final : public GpuLinks, public GpuSums {
  public:
   struct Member {
     Queue queue;
@@ -41,8 +42,8 @@ class Clique final : public GpuLinks {
   Turn try_turn() override;
   void run(const Exchange& exchange, Clock::duration timeout) override;
   void cancel() noexcept override { aborted_ = true; }
-  /// For collectives, which must hold it from their first launch until they are done.
-  Turn wait_for_turn(Call& call);
+  std::size_t gpus() const override { return std::ranges::max(numbering_.back()) + 1; }
+  Turn wait_for_turn(Call& call) override;
 
   // Each of these throws on an NCCL error, at the deadline, or when another rank raises the alarm.
   // After that the only thing left to do is abort.
@@ -51,12 +52,12 @@ class Clique final : public GpuLinks {
   /// Runs `enqueue` for each member inside one group, and returns when all of it is on the
   /// streams, with an event for each member.
   std::vector<Event> launch(Call& call, const std::function<void(const Member&)>& enqueue);
-  /// As Call::wait, watching for errors: after one, NCCL's kernels may never end.
-  void wait(Call& call, std::string_view what, const std::function<bool()>& done);
+  void all_reduce(Call& call, std::span<std::byte* const> buffers, std::size_t bytes, DType dtype,
+                  bool mean) override;
+  void wait(Call& call, std::string_view what, const std::function<bool()>& done) override;
   void close(Call& call);
 
-  /// Ends whatever is in flight, and frees the communicator. Takes a bounded time.
-  void abort() noexcept;
+  void abort() noexcept override;
 
  private:
   /// Runs `each` for every member inside one group, and waits until NCCL has acted on it.

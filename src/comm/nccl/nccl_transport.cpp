@@ -90,6 +90,7 @@ class NcclTransport final : public Transport {
   }
   bool prefers_long_extents() const override { return true; }
   GpuLinks* gpu_links() override { return &clique_; }
+  GpuSums* gpu_sums() override { return &clique_; }
 
   std::shared_ptr<Transfer> prepare(std::vector<Extent> extents, int root) override {
     return std::make_shared<NcclBroadcast>(clique_, pools_, std::move(extents),

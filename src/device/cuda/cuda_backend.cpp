@@ -143,6 +143,10 @@ class CudaBackend final : public Backend {
     const CurrentGpu gpu(queue.device.ordinal());
     convert_on_gpu(conversion, queue.stream.handle());
   }
+  void combine(const Combination& job, Queue queue) override {
+    const CurrentGpu gpu(queue.device.ordinal());
+    combine_on_gpu(job, queue.stream.handle());
+  }
   std::size_t digest_scratch_bytes(std::size_t bytes, std::size_t runs) const override {
     return gpu_digest_scratch_bytes(bytes, runs);
   }

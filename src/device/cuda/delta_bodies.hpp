@@ -41,7 +41,9 @@ REPLIQ_HOST_DEVICE void compare_eight(const DeltaArgs& args, std::size_t thread)
   if (8 * thread + 8 <= args.shape.elements) {
     const Eight now = reinterpret_cast<const Eight*>(args.values)[thread];
     const Eight old = reinterpret_cast<const Eight*>(args.base)[thread];
-    for (unsigned i = 0; i < 8; ++i) mask |= (now.at[i] != old.at[i] ? 1U : 0U) << i;
+    for (unsigned i = 0; i < 8; ++i) {
+      if (now.at[i] != old.at[i]) mask |= 1U << i;
+    }
   } else {
     const auto* now = reinterpret_cast<const Element*>(args.values);
     const auto* old = reinterpret_cast<const Element*>(args.base);

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "core/combination.hpp"
 #include "core/digest.hpp"
 #include "core/elements.hpp"
 
@@ -74,6 +75,28 @@ REPLIQ_HOST_DEVICE inline void strided_thread(const StridedArgs& args, std::int6
     default:
       return move_units<std::uint8_t>(args, thread, threads);
   }
+}
+
+/// A Combination of one dtype, with its operands in the argument itself.
+struct CombineArgs {
+  static constexpr int most_sources = 64;
+
+  DType dtype;
+  int source_count;
+  std::int64_t count;
+  std::byte* target;
+  const std::byte* sources[most_sources];  // NOLINT(modernize-avoid-c-arrays)
+  double weights[most_sources];            // NOLINT(modernize-avoid-c-arrays)
+};
+
+REPLIQ_HOST_DEVICE inline void combine_thread(const CombineArgs& args, std::int64_t thread,
+                                              std::int64_t threads) {
+  const Combination job{args.dtype, args.dtype,   args.count,   args.source_count,
+                        1,          args.sources, args.weights, &args.target};
+  with_types(job, [&](auto source, auto target) {
+    for (std::int64_t at = thread; at < job.count; at += threads)
+      combine_lanes<decltype(source), decltype(target), 1>(job, at);
+  });
 }
 
 /// The part of an array that one block hashes.

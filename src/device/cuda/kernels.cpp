@@ -52,7 +52,8 @@ void launch_kernel(const void* kernel, std::size_t blocks, void* argument, cudaS
 }
 
 void load_kernels() {
-  for (const void* kernel : {strided_entry(), convert_entry(), digest_entry(), delta_entry()}) {
+  for (const void* kernel :
+       {strided_entry(), convert_entry(), combine_entry(), digest_entry(), delta_entry()}) {
     cudaFuncAttributes attributes{};
     check(cudaFuncGetAttributes(&attributes, kernel), "loading repliq's kernels");
   }
@@ -80,6 +81,13 @@ void fill_on_gpu(std::byte* target, const ByteLayout& layout, std::size_t bytes,
 
 void convert_on_gpu(Conversion conversion, cudaStream_t stream) {
   launch_kernel(convert_entry(), blocks_for(conversion.count), &conversion, stream);
+}
+
+void combine_on_gpu(const Combination& job, cudaStream_t stream) {
+  CombineArgs args{job.source_dtype, job.source_count, job.count, job.targets[0], {}, {}};
+  std::copy_n(job.sources, job.source_count, args.sources);
+  std::copy_n(job.weights, job.source_count, args.weights);
+  launch_kernel(combine_entry(), blocks_for(job.count), &args, stream);
 }
 
 std::size_t gpu_digest_scratch_bytes(std::size_t bytes, std::size_t runs) {

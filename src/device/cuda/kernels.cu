@@ -13,6 +13,11 @@ __global__ void convert_kernel(const Conversion args) {
   convert_elements(args, blockIdx.x * block_threads + threadIdx.x, gridDim.x * block_threads);
 }
 
+__global__ void combine_kernel(const __grid_constant__ CombineArgs args) {
+  const std::int64_t block_threads = blockDim.x;
+  combine_thread(args, blockIdx.x * block_threads + threadIdx.x, gridDim.x * block_threads);
+}
+
 __global__ void digest_kernel(const DigestArgs args) {
   constexpr unsigned warp_threads = 32;
   __shared__ std::uint64_t warp_sums[threads_per_block / warp_threads];
@@ -39,6 +44,7 @@ __global__ void delta_kernel(const DeltaArgs args) {
 const void* delta_entry() { return reinterpret_cast<const void*>(&delta_kernel); }
 const void* strided_entry() { return reinterpret_cast<const void*>(&strided_kernel); }
 const void* convert_entry() { return reinterpret_cast<const void*>(&convert_kernel); }
+const void* combine_entry() { return reinterpret_cast<const void*>(&combine_kernel); }
 const void* digest_entry() { return reinterpret_cast<const void*>(&digest_kernel); }
 
 }  // namespace repliq::detail

@@ -42,6 +42,7 @@ class HostBackend final : public Backend {
   void convert(const Conversion& conversion, Queue /*queue*/) override {
     convert_elements(conversion, 0, 1);
   }
+  void combine(const Combination& job, Queue /*queue*/) override { combine_on_host(job); }
   std::size_t digest_scratch_bytes(std::size_t /*bytes*/, std::size_t /*runs*/) const override {
     return 0;
   }

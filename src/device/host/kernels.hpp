@@ -5,6 +5,7 @@
 #include <span>
 
 #include "core/byte_layout.hpp"
+#include "core/combination.hpp"
 #include "core/delta_format.hpp"
 
 // The host's inner loops. They pick their vector instructions at run time.
@@ -19,6 +20,8 @@ void gather_bytes(std::byte* target, const std::byte* source, const ByteLayout& 
 void scatter_bytes(std::byte* target, const ByteLayout& layout, const std::byte* source);
 /// Repeats the bytes of `pattern` over each run of a strided array.
 void fill_bytes(std::byte* target, const ByteLayout& layout, std::uint64_t pattern);
+
+void combine_on_host(const Combination& job);
 
 std::uint64_t digest_bytes(std::span<const std::byte> bytes);
 /// Both in one pass. `target` is aligned to 256 bytes.

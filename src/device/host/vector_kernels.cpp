@@ -86,6 +86,17 @@ std::size_t compare_words(const std::byte* a, const std::byte* b, std::size_t by
   return whole;
 }
 
+/// The compiler vectorizes the GPU's code for each instruction set. Highway's own conversions to
+/// halves do not round to nearest on all of them.
+[[gnu::flatten]] void combine_elements(const Combination& job) {
+  with_types(job, [&]<class Source, class Target>(Source, Target) {
+    constexpr int lanes = 256 / sizeof(Source);
+    std::int64_t at = 0;
+    for (; at + lanes <= job.count; at += lanes) combine_lanes<Source, Target, lanes>(job, at);
+    for (; at < job.count; ++at) combine_lanes<Source, Target, 1>(job, at);
+  });
+}
+
 }  // namespace repliq::detail::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
@@ -95,6 +106,7 @@ namespace repliq::detail {
 HWY_EXPORT(stream_copy);
 HWY_EXPORT(digest_words);
 HWY_EXPORT(compare_words);
+HWY_EXPORT(combine_elements);
 
 constexpr std::size_t widest_vector = 256;
 
@@ -118,6 +130,8 @@ void compare_bytes(const std::byte* a, const std::byte* b, std::size_t bytes,
   std::ranges::fill(bits.subspan(done / 64), 0);
   for (std::size_t i = done; i < bytes; ++i) bits[i / 64] |= std::uint64_t{a[i] != b[i]} << i % 64;
 }
+
+void combine_on_host(const Combination& job) { HWY_DYNAMIC_DISPATCH(combine_elements)(job); }
 
 std::uint64_t digest_bytes(std::span<const std::byte> bytes) {
   return copy_and_digest(nullptr, bytes);

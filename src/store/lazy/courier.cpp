@@ -146,7 +146,7 @@ void Courier::deliver(int from, MessageReader reader) {
   }
 }
 
-void Courier::refuse_orders(std::exception_ptr error) {
+void Courier::refuse_orders(const std::exception_ptr& error) {
   std::unique_lock lock(mutex_);
   if (!refusal_) refusal_ = error;
   const auto orders = std::exchange(new_orders_, {});

@@ -49,7 +49,7 @@ class Courier {
   bool step() noexcept;
   bool work();
   void deliver(int from, MessageReader reader);
-  void refuse_orders(std::exception_ptr error);
+  void refuse_orders(const std::exception_ptr& error);
 
   Runtime& runtime_;
   /// The thread's own.

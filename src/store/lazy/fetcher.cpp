@@ -10,21 +10,24 @@ Link& Fetcher::link(int rank) {
 }
 
 void Fetcher::add(const std::shared_ptr<FetchOrder>& order) {
-  for (const std::shared_ptr<Pack>& pack : order->take_packs()) {
-    if (pack->filled_replica(0) != nullptr) {
-      settle(*pack, *order, nullptr);
-    } else if (const std::shared_ptr<Fetch> begun = fetch_of(pack->id)) {
-      begun->orders.push_back(order);
-      if (order->urgent) hurry(begun);
-    } else {
-      const auto fetch = fetches_[pack->id] = std::make_shared<Fetch>();
-      fetch->pack = pack;
-      fetch->replica = order->replicas.front();
-      fetch->orders = {order};
-      fetch->urgent = order->urgent;
-      fetch->base = base_for(*fetch);
-      locate(fetch, no_rank);
-    }
+  for (const std::shared_ptr<Pack>& pack : order->take_packs()) add(order, pack);
+}
+
+void Fetcher::add(const std::shared_ptr<FetchOrder>& order, const std::shared_ptr<Pack>& pack) {
+  const std::shared_ptr<Fetch> begun = fetch_of(pack->id);
+  if (pack->filled_replica(0) != nullptr) {
+    settle(*pack, *order, nullptr);
+  } else if (begun) {
+    begun->pack == pack ? begun->orders.push_back(order) : deferred_.push_back({order, pack});
+    if (order->urgent) hurry(begun);
+  } else {
+    const auto fetch = fetches_[pack->id] = std::make_shared<Fetch>();
+    fetch->pack = pack;
+    fetch->replica = order->replicas.front();
+    fetch->orders = {order};
+    fetch->urgent = order->urgent;
+    fetch->base = base_for(*fetch);
+    locate(fetch, no_rank);
   }
 }
 
@@ -65,6 +68,7 @@ void Fetcher::hear(int from, LetterKind kind, MessageReader& reader) {
 bool Fetcher::step() {
   bool landed = false;
   for (auto& [rank, each] : links_) landed |= each.step();
+  for (const auto& [order, pack] : std::exchange(deferred_, {})) add(order, pack);
   send_letters();
   settle_ended();
   // After a pause of this process's own, the sources need a chance to answer.
@@ -156,6 +160,7 @@ void Fetcher::settle(Pack& pack, FetchOrder& order, std::exception_ptr error) co
 
 void Fetcher::cancel(const std::exception_ptr& error) {
   for (const auto& [id, fetch] : std::exchange(fetches_, {})) on_end(fetch, error);
+  for (const auto& [order, pack] : std::exchange(deferred_, {})) order->settle(error);
   queries_.clear();
   receipts_.clear();
   settle_ended();

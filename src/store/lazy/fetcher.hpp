@@ -35,6 +35,7 @@ class Fetcher final : private Link::Listener {
   void on_missing(const std::shared_ptr<Fetch>& fetch) override;
   void on_end(const std::shared_ptr<Fetch>& fetch, std::exception_ptr error) override;
 
+  void add(const std::shared_ptr<FetchOrder>& order, const std::shared_ptr<Pack>& pack);
   Link& link(int rank);
   std::shared_ptr<Pack> base_for(const Fetch& fetch) const;
   void locate(const std::shared_ptr<Fetch>& fetch, std::int64_t avoid);
@@ -45,6 +46,8 @@ class Fetcher final : private Link::Listener {
 
   Depot& depot_;
   std::unordered_map<std::uint64_t, std::shared_ptr<Fetch>> fetches_;
+  /// A pack and its stand-in have one id, and so are fetched one after the other.
+  std::vector<std::pair<std::shared_ptr<FetchOrder>, std::shared_ptr<Pack>>> deferred_;
   std::map<int, Link> links_;
   /// For each owner, what this step has to ask it and to tell it.
   std::map<int, std::vector<Query>> queries_;

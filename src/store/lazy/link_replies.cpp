@@ -71,7 +71,7 @@ void Link::land(Ask& ask) {
 
 bool Link::place(Ask& ask, std::size_t index) {
   Runtime& runtime = depot_.runtime;
-  const auto& [fetch, attempt] = ask.fetches[index];
+  const std::shared_ptr<Fetch>& fetch = ask.fetches[index].first;
   const FetchRequest::Part& wanted = ask.request.parts[index];
   const FetchReply::Part& part = ask.reply.parts.at(index);
   const Path path = ask.request.path;
@@ -79,7 +79,7 @@ bool Link::place(Ask& ask, std::size_t index) {
   // Taken first, so that a loan which is no longer wanted is given back.
   std::shared_ptr<std::byte> loan =
       path == Path::loan && part.came() ? runtime.arena_of(lender).accept(part.offset) : nullptr;
-  if (fetch->ended || fetch->attempt != attempt) return false;
+  if (fetch->ended || fetch->attempt != ask.fetches[index].second) return false;
 
   const auto start_again = [&] {
     take_on(fetch);

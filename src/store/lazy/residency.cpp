@@ -51,10 +51,7 @@ void broadcast_packs(Runtime& runtime, Call& call, const Packs& packs, int owner
   MessageReader reader(message);
   Shipment shipment{nullptr, {}, reader.get_list<std::size_t>()};
   for (const auto& pack : packs) {
-    Pack& twin = *shipment.packs.emplace_back(
-        std::make_shared<Pack>(runtime.pools, pack->id, reader.get<int>()));
-    twin.bytes = pack->bytes;
-    twin.footprint = pack->footprint;
+    Pack& twin = *shipment.packs.emplace_back(pack->stand_in(reader.get<int>()));
     if (call.rank() != owner) continue;
     const Pack::Replica& source = pack->replicas[pack->home];
     twin.replicas[twin.home].loan = {pack, source.data()};

@@ -1,3 +1,5 @@
+#include <algorithm>
+#include <cmath>
 #include <filesystem>
 
 #include <cuda_runtime_api.h>
@@ -83,8 +85,8 @@ void settle(ncclResult_t status, ncclComm_t communicator) {
   require(status == ncclSuccess, ncclGetErrorString(status));
 }
 
-void broadcast() {
-  Rig rig;
+/// The baselines' own. Collective.
+std::shared_ptr<ncclComm> connect() {
   ncclUniqueId id{};
   if (rank() == 0) settle(ncclGetUniqueId(&id), nullptr);
   MPI_Bcast(&id, sizeof id, MPI_BYTE, 0, MPI_COMM_WORLD);
@@ -93,7 +95,16 @@ void broadcast() {
   ncclComm_t communicator = nullptr;
   const ncclResult_t started = ncclCommInitRankConfig(&communicator, ranks(), id, rank(), &config);
   settle(started, communicator);
+  return {communicator, [](ncclComm_t ending) {
+            settle(ncclCommFinalize(ending), ending);
+            ncclCommDestroy(ending);
+          }};
+}
 
+void broadcast() {
+  Rig rig;
+  const auto connection = connect();
+  ncclComm_t communicator = connection.get();
   auto* flat = static_cast<std::byte*>(rig.flat.mutable_data());
   const auto arrays = rig.model.views(flat, rig.flat.device());
   const auto ours = [&] { rig.store.broadcast(arrays, 0, rig.stream); };
@@ -107,13 +118,47 @@ void broadcast() {
               {{"repliq", ours, [&] { rig.check_replicas(); }},
                {"one flat ncclBroadcast", plain, [&] { rig.check_array(rig.flat, 0); }}}));
   require(rig.context.counters().nccl_calls > 0, "repliq to use NCCL");
-  settle(ncclCommFinalize(communicator), communicator);
-  ncclCommDestroy(communicator);
+}
+
+void average() {
+  Rig rig;
+  const auto connection = connect();
+  auto* flat = static_cast<std::byte*>(rig.flat.mutable_data());
+  const repliq::WorkingCopy plain_copy(rig.context, rig.model.views(flat, rig.flat.device()));
+  const repliq::WorkingCopy gradients = plain_copy.zeros_like();
+  const auto prepare = [&] {
+    for (const repliq::WorkingCopy& copy : {plain_copy, gradients}) {
+      for (const auto& [name, array] : copy.arrays())
+        rig.context.memory().fill(array, rank(), rig.stream);
+    }
+    require_cuda(cudaStreamSynchronize(rig.stream));
+  };
+  const auto check_means = [&](const repliq::WorkingCopy& copy) {
+    for (const auto& [name, array] : copy.arrays()) {
+      const Array on_host = rig.context.memory().clone(array, repliq::Device{});
+      const auto right = [](float mean) { return std::abs(2.0 * mean - (ranks() - 1)) < 0.01; };
+      require(std::ranges::all_of(on_host.values<float>(), right), "the mean");
+    }
+  };
+  const auto plain = [&] {
+    settle(ncclAllReduce(flat, flat, rig.model.bytes / sizeof(float), ncclFloat32, ncclAvg,
+                         connection.get(), rig.stream),
+           connection.get());
+    require_cuda(cudaStreamSynchronize(rig.stream));
+  };
+  report(fmt::format("average.gpt2.{}gpus", ranks()),
+         race(9, prepare,
+              {{"repliq", [&] { repliq::average(gradients, 1, rig.stream); },
+                [&] { check_means(gradients); }},
+               {"one flat ncclAllReduce", plain, [&] { check_means(plain_copy); }}}));
+  require(rig.context.counters().nccl_calls > 0, "repliq to use NCCL");
 }
 
 }  // namespace
 }  // namespace bench
 
 int main(int argc, char** argv) {
-  return bench::run_case(argc, argv, {{"load", bench::load}, {"broadcast", bench::broadcast}});
+  return bench::run_case(
+      argc, argv,
+      {{"load", bench::load}, {"broadcast", bench::broadcast}, {"average", bench::average}});
 }

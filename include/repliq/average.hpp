@@ -1,0 +1,74 @@
+#pragma once
+
+#include <memory>
+#include <string_view>
+#include <vector>
+
+#include <repliq/export.hpp>
+#include <repliq/report.hpp>
+#include <repliq/working_copy.hpp>
+
+// Collective calls on working copies. Each rank makes one call, with one working copy for each of
+// its devices. All have the same names in the same order, with the same ties, dtypes and shapes.
+namespace repliq {
+
+namespace detail {
+class BackgroundReduction;
+}  // namespace detail
+
+struct Contribution {
+  WorkingCopy copy;
+  /// Such as the size of its batch. At zero its values are ignored, and it still gets the result.
+  double weight = 1;
+  /// The work on it comes first.
+  Stream stream{};
+};
+
+/// Replaces each f64, f32, f16 and bf16 array by the weighted mean, or sum, over every device of
+/// the job, and leaves the other arrays alone. On return, all replicas have the same bits.
+/// An AgreedError has changed nothing. A FatalError may leave the working copies invalid.
+REPLIQ_API void average(const std::vector<Contribution>& contributions);
+REPLIQ_API void sum(const std::vector<Contribution>& contributions);
+/// For a rank with one device.
+inline void average(const WorkingCopy& copy, double weight = 1, Stream stream = {}) {
+  average({Contribution{copy, weight, stream}});
+}
+inline void sum(const WorkingCopy& copy, double weight = 1, Stream stream = {}) {
+  sum({Contribution{copy, weight, stream}});
+}
+
+/// An average or a sum that another thread runs, from the last array to the first, as they become
+/// ready. Until wait, other collective calls on the context throw.
+class REPLIQ_API Reduction {
+ public:
+  Reduction(Reduction&&) noexcept;
+  /// Without wait, every rank gets an AgreedError, and its working copies are left invalid.
+  ~Reduction();
+
+  /// Says that the array is final, on `device` or else on all of the rank's, once the work now on
+  /// its contribution's stream is done. Leave it alone until wait. Any thread may call it.
+  void ready(std::string_view name);
+  void ready(std::string_view name, Device device);
+  /// Says so of the rest, and then ends as average does.
+  void wait();
+
+ private:
+  friend struct detail::Access;
+  explicit Reduction(std::unique_ptr<detail::BackgroundReduction> running);
+  detail::BackgroundReduction& running() const;
+
+  std::unique_ptr<detail::BackgroundReduction> running_;
+};
+
+/// A job of several ranks needs MPI_THREAD_MULTIPLE for these.
+[[nodiscard]] REPLIQ_API Reduction start_average(const std::vector<Contribution>& contributions);
+[[nodiscard]] REPLIQ_API Reduction start_sum(const std::vector<Contribution>& contributions);
+
+/// Hashes every array of every dtype, and names those that differ from most replicas or, in a tie,
+/// from the first. The digest is that of a store with the same arrays. Weights are ignored.
+REPLIQ_API VerifyReport verify(const std::vector<Contribution>& contributions);
+inline VerifyReport verify(const WorkingCopy& copy, Stream stream = {}) {
+  return verify({Contribution{copy, 1, stream}});
+}
+
+}  // namespace repliq

@@ -1,0 +1,89 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string_view>
+#include <vector>
+
+#include <repliq/array.hpp>
+#include <repliq/context.hpp>
+#include <repliq/export.hpp>
+#include <repliq/snapshot.hpp>
+#include <repliq/store.hpp>
+
+namespace repliq {
+
+namespace detail {
+class Staging;
+class WorkingState;
+}  // namespace detail
+
+struct PullOptions {
+  /// Whether to rewrite the arrays that the store has not changed too, undoing local writes.
+  bool everything = false;
+  /// Whether what a GPU has to fetch waits in pinned host memory, instead of becoming resident.
+  bool stage_on_host = false;
+};
+
+/// The slow half of a pull, on its way in the background. Dropping it changes nothing.
+class REPLIQ_API StagedPull {
+ public:
+  /// Whether apply would have only the local copy to do. Throws if a fetch has failed.
+  bool done() const;
+  /// Waits for that, and then writes the working copy, as WorkingCopy::pull does.
+  std::uint64_t apply(Stream stream = {});
+
+ private:
+  friend class WorkingCopy;
+  explicit StagedPull(std::shared_ptr<detail::Staging> staging);
+
+  std::shared_ptr<detail::Staging> staging_;
+};
+
+/// Writable arrays on one device, whose addresses never change. Copies are handles to the same
+/// arrays, for one thread at a time. None of its own calls is collective.
+///
+/// On a GPU, a call reads and writes them in the order of its `stream`. Keep the working copy, or
+/// an array of it, until other work on them is done or is queued on the default stream.
+class REPLIQ_API WorkingCopy {
+ public:
+  /// Allocates the arrays, packed and zeroed. Their `bytes` need not be given.
+  WorkingCopy(const Context& context, Device device, const std::vector<ArrayInfo>& arrays);
+  /// Uses the caller's arrays, which may be strided, and lie on one device. Names for the very same
+  /// array are tied, and count once. No other two may share an element.
+  WorkingCopy(const Context& context, const std::vector<NamedArray>& lent);
+  /// A new one with the same names, ties, dtypes, shapes and device, as for gradients.
+  WorkingCopy zeros_like() const;
+
+  Device device() const noexcept;
+  /// Every name, in the order given.
+  const std::vector<NamedArray>& arrays() const noexcept;
+  /// Throws if there is no such name.
+  const Array& operator[](std::string_view name) const;
+
+  /// False after a pull or a reduction has failed halfway, until the next pull or zero. Calls that
+  /// would read an invalid working copy throw.
+  bool valid() const noexcept;
+  void zero(Stream stream = {});
+
+  /// Brings in the arrays that the store has changed since they were last pulled or committed, and
+  /// returns the version. Everything is fetched and checked before anything is written. The version
+  /// must have every array, in its dtype and shape, and may have others. One tied name will do,
+  /// and several must have the same value.
+  std::uint64_t pull(const Store& store, Stream stream = {}, const PullOptions& options = {});
+  std::uint64_t pull(const Snapshot& snapshot, Stream stream = {}, const PullOptions& options = {});
+  /// Starts the same, and leaves the arrays free for use until apply.
+  StagedPull stage(const Snapshot& snapshot, const PullOptions& options = {});
+  /// A transaction that sets every array. Returns the new version.
+  std::uint64_t commit(Store& store, Stream stream = {}) const;
+
+ private:
+  friend class Store;
+  friend struct detail::Access;
+  explicit WorkingCopy(std::shared_ptr<detail::WorkingState> state);
+
+  std::shared_ptr<detail::WorkingState> state_;
+};
+
+}  // namespace repliq

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+#include "store/runtime.hpp"
+#include "store/working/buckets.hpp"
+#include "store/working/weighted_sum.hpp"
+
+namespace repliq::detail {
+
+/// The elements of a bucket that one of `parts` adds up. No two share a cache line.
+struct Shard {
+  Shard(const Bucket& bucket, std::size_t part, std::size_t parts);
+
+  std::size_t first;
+  std::size_t count;
+};
+
+/// Where one bucket lies in the memory of a group's leader, as it crosses between groups.
+struct ExchangeSlot {
+  /// The group's sum, in the wider dtype that sums are kept in.
+  std::byte* partial;
+  /// Every group's sum of this group's shard.
+  std::byte* incoming;
+  std::byte* result;
+
+  static std::size_t bytes(const Buckets& buckets, std::size_t groups);
+  static ExchangeSlot at(std::byte* start, const Buckets& buckets);
+};
+
+/// A leader's part in adding up one bucket over all groups. It gets every group's sum of one shard,
+/// adds those in a fixed order, and sends the result to all, so no rounding happens twice.
+class Exchange {
+ public:
+  Exchange(Call& call, Runtime& runtime, const std::vector<int>& leaders);
+
+  /// Every leader calls each of these two for the buckets in one order.
+  void send_partial(const Bucket& bucket, const ExchangeSlot& slot);
+  /// Does nothing, and says so, while sums are still to come.
+  bool try_to_send_result();
+  bool finished();
+
+ private:
+  void send(ConstBytes bytes, int to, Tag tag);
+  Request receive(Bytes bytes, int from, Tag tag);
+
+  Call& call_;
+  Runtime& runtime_;
+  const std::vector<int>& leaders_;
+  std::size_t own_;
+  const Bucket* bucket_ = nullptr;
+  std::byte* result_ = nullptr;
+  WeightedSum sum_;
+  std::vector<Request> partials_;
+  std::vector<Request> others_;
+};
+
+}  // namespace repliq::detail

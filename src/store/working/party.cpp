@@ -1,0 +1,109 @@
+#include "store/working/party.hpp"
+
+#include <algorithm>
+
+#include "store/access.hpp"
+
+namespace repliq::detail {
+
+Party::Party(const std::vector<Contribution>& contributions) {
+  if (contributions.empty()) reject("no working copy was given");
+  runtime_ = Access::state(contributions.front().copy)->runtime;
+  members_.reserve(contributions.size());
+  for (const auto& [copy, weight, stream] : contributions)
+    members_.push_back({Access::state(copy), weight, stream});
+  std::ranges::sort(members_, {}, [](const Member& member) { return member.copy->device.index(); });
+}
+
+void Party::check() const {
+  for (const Member& member : members_) member.copy->require_context(*runtime_);
+  for (const Device device : runtime_->backend().devices()) {
+    const auto count = std::ranges::count(members_, device,
+                                          [](const Member& member) { return member.copy->device; });
+    if (count != 1)
+      reject("each device needs one working copy, and {} has {}", to_string(device), count);
+  }
+  for (const Member& member : members_) member.copy->require_valid();
+}
+
+void Party::require_alike(Call& call, const std::vector<std::uint64_t>& hashes) const {
+  if (std::ranges::count(hashes, hashes.front()) == std::ssize(hashes)) return;
+  MessageWriter writer;
+  for (const std::string& text : members_.front().copy->describe()) writer.put_text(text);
+  const Message model = call.broadcast(writer.take(), 0);
+  call.attempt([&] {
+    for (const Member& member : members_) {
+      if (member.copy->description_hash() == hashes.front()) continue;
+      const std::vector<std::string> own = member.copy->describe();
+      MessageReader reader(model);
+      std::size_t at = 0;
+      std::string_view theirs;
+      for (;; ++at) {
+        theirs = reader.done() ? "nothing" : reader.get_text();
+        if (at == own.size() || own[at] != theirs) break;
+      }
+      fail(ErrorCode::mismatch,
+           "working copies differ at array {}: device {} has {}, and device 0 of rank 0 has {}", at,
+           member.copy->device.index(), at < own.size() ? own[at] : "nothing", theirs);
+    }
+  });
+  call.agree();
+}
+
+void Party::mark_ready(std::string_view name, std::optional<Device> device) {
+  Backend& backend = runtime_->backend();
+  if (device) backend.index_of(*device);
+  for (Member& member : members_) {
+    if (device && member.copy->device != *device) continue;
+    const std::size_t buffer = member.copy->buffer_of(name);
+    Event event = backend.record({member.copy->device, member.stream});
+    const std::lock_guard lock(mutex_);
+    member.after.resize(member.copy->buffers.size());
+    if (member.after[buffer]) reject("array {} is ready already", quote(name));
+    member.after[buffer] = std::move(event);
+  }
+}
+
+void Party::mark_all_ready() {
+  for (Member& member : members_) {
+    Event event = runtime_->backend().record({member.copy->device, member.stream});
+    const std::lock_guard lock(mutex_);
+    member.after_all = std::move(event);
+    member.all_ready = true;
+  }
+}
+
+void Party::abandon() noexcept {
+  for (Member& member : members_) {
+    const Event event = record_or_never(runtime_->backend(), {member.copy->device, member.stream});
+    const std::lock_guard lock(mutex_);
+    if (std::exchange(member.all_ready, true)) continue;
+    member.after_all = event == never() ? nullptr : event;
+    abandoned_ = true;
+  }
+}
+
+bool Party::abandoned() const {
+  const std::lock_guard lock(mutex_);
+  return abandoned_;
+}
+
+bool Party::is_ready(const Bucket& bucket) const {
+  const std::lock_guard lock(mutex_);
+  return std::ranges::all_of(members_, [&](const Member& member) {
+    const auto marked = [&](std::size_t buffer) { return member.after[buffer].has_value(); };
+    return member.all_ready ||
+           (!member.after.empty() && std::ranges::all_of(bucket.buffers, marked));
+  });
+}
+
+void Party::follow(std::size_t index, const Bucket& bucket, Queue queue) const {
+  Backend& backend = runtime_->backend();
+  const std::lock_guard lock(mutex_);
+  const Member& member = members_[index];
+  if (member.after.empty()) return backend.order_after(queue, member.after_all);
+  for (const std::size_t buffer : bucket.buffers)
+    backend.order_after(queue, member.after[buffer].value_or(member.after_all));
+}
+
+}  // namespace repliq::detail

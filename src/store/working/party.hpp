@@ -1,0 +1,56 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include <repliq/average.hpp>
+
+#include "store/working/buckets.hpp"
+#include "store/working/state.hpp"
+
+namespace repliq::detail {
+
+/// One rank's working copies in a collective call, and which of their arrays may be read yet.
+class Party {
+ public:
+  struct Member {
+    std::shared_ptr<WorkingState> copy;
+    double weight;
+    Stream stream;
+    /// Null until `all_ready`.
+    Event after_all = nullptr;
+    bool all_ready = false;
+    /// For each buffer, once one is marked.
+    std::vector<std::optional<Event>> after{};
+  };
+
+  /// Throws only if there is no contribution, and so no context in which to tell the others.
+  explicit Party(const std::vector<Contribution>& contributions);
+
+  Runtime& runtime() const noexcept { return *runtime_; }
+  /// In the order of their devices.
+  const std::vector<Member>& members() const noexcept { return members_; }
+  /// Throws unless there is one valid working copy for each device.
+  void check() const;
+  /// Collective. Throws an AgreedError unless every rank's `hashes` of descriptions are alike.
+  void require_alike(Call& call, const std::vector<std::uint64_t>& hashes) const;
+
+  // Any thread may call these.
+  void mark_ready(std::string_view name, std::optional<Device> device);
+  void mark_all_ready();
+  /// Says that what is not ready never will be, and may be taken as it is.
+  void abandon() noexcept;
+  bool abandoned() const;
+  bool is_ready(const Bucket& bucket) const;
+  /// Once it is: makes `queue` wait for the work on that member's part of it.
+  void follow(std::size_t member, const Bucket& bucket, Queue queue) const;
+
+ private:
+  std::shared_ptr<Runtime> runtime_;
+  mutable std::mutex mutex_;
+  std::vector<Member> members_;
+  bool abandoned_ = false;
+};
+
+}  // namespace repliq::detail

@@ -1,0 +1,170 @@
+#include "store/working/state.hpp"
+
+#include <algorithm>
+
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include "store/draft.hpp"
+#include "store/working/buckets.hpp"
+
+namespace repliq::detail {
+
+WorkingState::WorkingState(std::shared_ptr<Runtime> owner, Device place, std::vector<Buffer> parts,
+                           std::vector<NamedArray> named)
+    : runtime(std::move(owner)),
+      device(place),
+      buffers(std::move(parts)),
+      arrays(std::move(named)) {
+  runtime->backend().index_of(device);
+  for (std::size_t index = 0; index < buffers.size(); ++index) {
+    for (const std::string& name : buffers[index].names) {
+      if (!index_.emplace(name, index).second)
+        reject("a working copy cannot have two arrays named {}", quote(name));
+    }
+  }
+  const std::size_t bytes = lay_out();
+  if (!buffers.empty() && !buffers.front().array) allocate(bytes);
+  for (const Buffer& buffer : buffers) memory_->push_back(buffer.array);
+  for (auto& [name, value] : arrays) value = buffers[buffer_of(name)].array;
+
+  MessageWriter whole;
+  for (const Buffer& buffer : buffers) {
+    whole.put(buffer.names.size()).put_text(detail::describe(buffer.dtype, buffer.shape));
+    for (const std::string& name : buffer.names) whole.put_text(name);
+  }
+  description_hash_ = std::hash<std::string>()(whole.take());
+}
+
+WorkingState::~WorkingState() = default;
+
+std::size_t WorkingState::lay_out() {
+  std::map<DType, std::vector<Buffer*>> by_dtype;
+  for (Buffer& buffer : buffers) by_dtype[buffer.dtype].push_back(&buffer);
+  std::size_t end = 0;
+  for (const auto& [dtype, members] : by_dtype) {
+    end = round_up(end, block_alignment);
+    for (Buffer* buffer : members) {
+      buffer->bytes = byte_size(dtype, buffer->shape);
+      buffer->offset = round_up(end, alignment_for(buffer->bytes));
+      constexpr std::size_t largest_layout = std::size_t{1} << 60;
+      if (buffer->bytes > largest_layout - buffer->offset)
+        reject("array {} makes the working copy too large", quote(buffer->names.front()));
+      end = buffer->offset + buffer->bytes;
+    }
+  }
+  return round_up(end, block_alignment);
+}
+
+void WorkingState::allocate(std::size_t bytes) {
+  Pools& pools = *runtime->pools;
+  Backend& backend = pools.backend();
+  // In an arena it has whole pages, so that it can be withdrawn.
+  const std::size_t page = pools.arena() != nullptr ? sysconf(_SC_PAGESIZE) : 1;
+  bytes = round_up(bytes, page);
+  Block block = (pools.arena() != nullptr ? pools.host_replicas() : pools.on(device))
+                    .allocate(bytes + page - 1);
+  const auto address = reinterpret_cast<std::uintptr_t>(block.data());
+  flat_ = block.bytes().subspan(round_up(address, page) - address, bytes);
+  const auto storage = lease_to_queue(std::make_shared<BlockStorage>(std::move(block)),
+                                      pools.shared_backend(), {device});
+  for (Buffer& buffer : buffers) {
+    buffer.array = ArrayAccess::make(storage, flat_.subspan(buffer.offset, buffer.bytes),
+                                     buffer.dtype, buffer.shape, device, true);
+  }
+  const Queue queue = backend.queue(device, Lane::upload);
+  zero(queue.stream);
+  wait(backend.record(queue));
+}
+
+std::size_t WorkingState::buffer_of(std::string_view name) const {
+  const auto found = index_.find(name);
+  if (found == index_.end())
+    fail(ErrorCode::not_found, "there is no array {} in the working copy", quote(name));
+  return found->second;
+}
+
+std::vector<std::string> WorkingState::describe() const {
+  std::vector<std::string> texts;
+  for (const Buffer& buffer : buffers) {
+    std::vector<std::string> names;
+    std::ranges::transform(buffer.names, std::back_inserter(names), quote);
+    texts.push_back(fmt::format("{} as {}", fmt::join(names, " tied to "),
+                                detail::describe(buffer.dtype, buffer.shape)));
+  }
+  return texts;
+}
+
+void WorkingState::require_valid() const {
+  if (!valid) {
+    reject("the working copy on {} is invalid, as a call failed while writing it; pull or zero it",
+           to_string(device));
+  }
+  for (const Buffer& buffer : buffers) buffer.array.require_valid();
+}
+
+void WorkingState::require_context(const Runtime& other) const {
+  if (runtime.get() != &other) reject("the working copy belongs to another context");
+}
+
+void WorkingState::forget_origins() noexcept {
+  for (Buffer& buffer : buffers) buffer.holds.reset();
+}
+
+void WorkingState::zero(Stream stream) {
+  Backend& backend = runtime->backend();
+  const Queue queue{device, stream};
+  backend.refuse_capture(queue);
+  for (const Buffer& buffer : buffers) buffer.array.require_valid();
+  const auto fill = [&](const Array& owner, void* start, const ByteLayout& layout,
+                        std::size_t bytes) {
+    if (bytes == 0) return;
+    follow_home(backend, owner, queue);
+    backend.fill(static_cast<std::byte*>(start), layout, bytes, 0, queue);
+    note_use(backend, owner, queue);
+  };
+  forget_origins();
+  valid = false;
+  if (flat() != nullptr) {
+    fill(buffers.front().array, flat(), {flat_.size(), {}}, flat_.size());
+  } else {
+    for (const auto& [names, dtype, shape, bytes, offset, array, holds] : buffers)
+      fill(array, array.mutable_data(), byte_layout(array), bytes);
+  }
+  valid = true;
+}
+
+void WorkingState::write_to(Draft& draft, Stream stream) {
+  require_valid();
+  // No change is listed until all are copied, so that a failure leaves the draft as it was.
+  std::vector<const Revision*> revisions;
+  revisions.reserve(buffers.size());
+  for (const Buffer& buffer : buffers)
+    revisions.push_back(&draft.packer().copy_in(buffer.names.front(), buffer.array, stream));
+  for (std::size_t index = 0; index < buffers.size(); ++index) {
+    const Revision& first = *revisions[index];
+    draft.set(first);
+    for (const std::string& name : std::span(buffers[index].names).subspan(1))
+      draft.set(
+          first.pack->add_revision(name, first.shape, first.dtype, first.offset, first.bytes));
+    buffers[index].holds = id_of(first);
+  }
+}
+
+Buckets& WorkingState::buckets(std::size_t bucket_bytes) {
+  std::shared_ptr<Buckets>& made = buckets_[bucket_bytes];
+  if (!made) made = std::make_shared<Buckets>(*this, bucket_bytes);
+  return *made;
+}
+
+void WorkingState::lend_to(Call& call) const {
+  call.keep(memory_);
+  call.keep(scratch);
+  for (const auto& [size, made] : buckets_) call.keep(made);
+}
+
+void WorkingState::withdraw() const noexcept {
+  if (runtime->pools->arena() != nullptr && !flat_.empty()) SharedArena::withdraw(flat_);
+}
+
+}  // namespace repliq::detail

@@ -1,0 +1,89 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include <repliq/store.hpp>
+
+#include "store/runtime.hpp"
+
+namespace repliq::detail {
+
+class Buckets;
+class Draft;
+
+/// Names one value in a context's stores: its pack, and its place there.
+using ValueId = std::pair<std::uint64_t, std::size_t>;
+inline ValueId id_of(const Revision& revision) { return {revision.pack->id, revision.offset}; }
+
+/// What a WorkingCopy is made of.
+class WorkingState {
+ public:
+  /// An array under all its names.
+  struct Buffer {
+    std::vector<std::string> names;
+    DType dtype;
+    Shape shape;
+    std::size_t bytes = 0;
+    /// Its place in the flat layout, which is the same whoever owns the memory. Each dtype's arrays
+    /// lie together there, in their order.
+    std::size_t offset = 0;
+    Array array{};
+    /// What it was last pulled or committed as.
+    std::optional<ValueId> holds{};
+  };
+
+  /// `arrays` gives the order of the names. Without lent values, it allocates the flat layout.
+  WorkingState(std::shared_ptr<Runtime> runtime, Device device, std::vector<Buffer> buffers,
+               std::vector<NamedArray> arrays);
+  ~WorkingState();
+
+  const std::shared_ptr<Runtime> runtime;
+  const Device device;
+  std::vector<Buffer> buffers;
+  std::vector<NamedArray> arrays;
+  bool valid = true;
+
+  /// Throws if there is no such name.
+  std::size_t buffer_of(std::string_view name) const;
+  /// Null if the arrays are lent.
+  std::byte* flat() const noexcept { return flat_.data(); }
+  /// For each buffer, a text that differs if anything but the values does.
+  std::vector<std::string> describe() const;
+  std::uint64_t description_hash() const noexcept { return description_hash_; }
+  /// Throws unless the values may be read.
+  void require_valid() const;
+  void require_context(const Runtime& other) const;
+  void forget_origins() noexcept;
+
+  void zero(Stream stream);
+  void write_to(Draft& draft, Stream stream);
+
+  /// Made at the first call for each size.
+  Buckets& buckets(std::size_t bucket_bytes);
+  /// For a reduction on the host, kept from one to the next.
+  std::shared_ptr<Block> scratch = std::make_shared<Block>();
+  /// Keeps its memory, and any that a reduction uses, until the call ends.
+  void lend_to(Call& call) const;
+  /// After a fatal error: takes the flat layout out of reach of other ranks, and loses its values.
+  void withdraw() const noexcept;
+
+ private:
+  /// Returns the size of the flat layout.
+  std::size_t lay_out();
+  void allocate(std::size_t bytes);
+
+  std::map<std::string, std::size_t, std::less<>> index_;
+  std::uint64_t description_hash_ = 0;
+  Bytes flat_;
+  /// The values of the buffers, for as long as a failed transfer may need them.
+  std::shared_ptr<std::vector<Array>> memory_ = std::make_shared<std::vector<Array>>();
+  std::map<std::size_t, std::shared_ptr<Buckets>> buckets_;
+};
+
+}  // namespace repliq::detail

@@ -1,0 +1,164 @@
+#include <algorithm>
+#include <map>
+
+#include <repliq/working_copy.hpp>
+
+#include "memory/array_copy.hpp"
+#include "store/access.hpp"
+#include "store/store_state.hpp"
+#include "store/working/staging.hpp"
+
+namespace repliq {
+namespace {
+
+using detail::quote;
+using detail::reject;
+using detail::WorkingState;
+using Buffers = std::vector<WorkingState::Buffer>;
+
+std::shared_ptr<WorkingState> allocate_state(const std::shared_ptr<detail::Runtime>& runtime,
+                                             Device device, const std::vector<ArrayInfo>& arrays) {
+  Buffers buffers;
+  std::vector<NamedArray> names;
+  for (const ArrayInfo& array : arrays) {
+    buffers.push_back({{array.name}, array.dtype, array.shape});
+    names.push_back({array.name, {}});
+  }
+  return std::make_shared<WorkingState>(runtime, device, std::move(buffers), std::move(names));
+}
+
+void require_lendable(const NamedArray& lent, Device device) {
+  const auto& [name, array] = lent;
+  if (!array) reject("no value was given for array {}", quote(name));
+  array.require_valid();
+  if (!array.writable()) reject("cannot lend array {}: it is read-only", quote(name));
+  if (array.device() != device) {
+    reject("cannot lend array {}: it is on {}, and the working copy on {}", quote(name),
+           to_string(array.device()), to_string(device));
+  }
+  const std::vector<detail::ByteLayout::Axis> axes = detail::byte_layout(array).axes;
+  if (array.bytes() > 0 && std::ranges::count(axes, 0, &detail::ByteLayout::Axis::stride) > 0)
+    reject("cannot lend array {}: a stride of zero repeats its elements", quote(name));
+}
+
+/// Strided arrays may interleave, as the columns of one matrix do, so only what is sure is refused.
+Buffers tie_together(const std::vector<NamedArray>& lent) {
+  Buffers buffers;
+  std::map<const void*, std::size_t> by_address;
+  const auto refuse = [](const std::string& a, const std::string& b) {
+    reject("cannot lend arrays {} and {}: they overlap, and are not the same array", quote(a),
+           quote(b));
+  };
+  for (const auto& [name, array] : lent) {
+    if (array.bytes() == 0 || by_address.emplace(array.data(), buffers.size()).second) {
+      buffers.push_back({{name}, array.dtype(), array.shape(), 0, 0, array});
+      continue;
+    }
+    WorkingState::Buffer& twin = buffers[by_address.at(array.data())];
+    if (twin.dtype != array.dtype() || twin.shape != array.shape() ||
+        twin.array.strides() != array.strides()) {
+      refuse(twin.names.front(), name);
+    }
+    twin.names.push_back(name);
+  }
+  const WorkingState::Buffer* dense = nullptr;
+  for (const auto& [address, index] : by_address) {
+    const WorkingState::Buffer& next = buffers[index];
+    if (dense != nullptr && address < detail::bytes_of(dense->array) + dense->array.bytes())
+      refuse(dense->names.front(), next.names.front());
+    if (next.array.contiguous()) dense = &next;
+  }
+  return buffers;
+}
+
+std::shared_ptr<WorkingState> borrow_state(const Context& context,
+                                           const std::vector<NamedArray>& lent) {
+  const Device device = lent.empty() ? context.current_device() : lent.front().value.device();
+  for (const NamedArray& array : lent) require_lendable(array, device);
+  if (device.is_host() && !context.device(0).is_host()) {
+    reject("cannot lend array {}: it is in host memory, and this rank's devices are GPUs",
+           quote(lent.front().name));
+  }
+  return std::make_shared<WorkingState>(detail::Access::runtime(context), device,
+                                        tie_together(lent), lent);
+}
+
+}  // namespace
+
+WorkingCopy::WorkingCopy(std::shared_ptr<WorkingState> state) : state_(std::move(state)) {}
+
+WorkingCopy::WorkingCopy(const Context& context, Device device,
+                         const std::vector<ArrayInfo>& arrays)
+    : state_(allocate_state(detail::Access::runtime(context), device, arrays)) {}
+
+WorkingCopy::WorkingCopy(const Context& context, const std::vector<NamedArray>& lent)
+    : state_(borrow_state(context, lent)) {}
+
+WorkingCopy WorkingCopy::zeros_like() const {
+  Buffers buffers;
+  for (const auto& buffer : state_->buffers)
+    buffers.push_back({buffer.names, buffer.dtype, buffer.shape});
+  return WorkingCopy(
+      std::make_shared<WorkingState>(state_->runtime, device(), std::move(buffers), arrays()));
+}
+
+Device WorkingCopy::device() const noexcept { return state_->device; }
+
+const std::vector<NamedArray>& WorkingCopy::arrays() const noexcept { return state_->arrays; }
+
+const Array& WorkingCopy::operator[](std::string_view name) const {
+  return state_->buffers[state_->buffer_of(name)].array;
+}
+
+bool WorkingCopy::valid() const noexcept { return state_->valid; }
+
+void WorkingCopy::zero(Stream stream) { state_->zero(stream); }
+
+std::uint64_t WorkingCopy::pull(const Store& store, Stream stream, const PullOptions& options) {
+  return pull(store.snapshot(), stream, options);
+}
+
+std::uint64_t WorkingCopy::pull(const Snapshot& snapshot, Stream stream,
+                                const PullOptions& options) {
+  return stage(snapshot, options).apply(stream);
+}
+
+StagedPull WorkingCopy::stage(const Snapshot& snapshot, const PullOptions& options) {
+  state_->require_context(detail::Access::runtime(snapshot));
+  return StagedPull(
+      std::make_shared<detail::Staging>(state_, detail::Access::version(snapshot), options));
+}
+
+std::uint64_t WorkingCopy::commit(Store& store, Stream stream) const {
+  Transaction change = store.begin();
+  change.set(*this, stream);
+  return change.commit();
+}
+
+StagedPull::StagedPull(std::shared_ptr<detail::Staging> staging) : staging_(std::move(staging)) {}
+
+bool StagedPull::done() const { return !staging_ || staging_->done(); }
+
+std::uint64_t StagedPull::apply(Stream stream) {
+  if (!staging_) reject("this pull has been applied; stage a new one");
+  const std::uint64_t version = staging_->apply(stream);
+  staging_ = nullptr;
+  return version;
+}
+
+WorkingCopy Store::checkout(Device device) const {
+  const Snapshot pinned = snapshot();
+  WorkingCopy copy(allocate_state(state_->runtime(), device, pinned.list()));
+  const detail::Queue queue = state_->runtime()->backend().queue(device, detail::Lane::upload);
+  copy.pull(pinned, queue.stream);
+  wait(state_->runtime()->backend().record(queue));
+  return copy;
+}
+
+void Transaction::set(const WorkingCopy& copy, Stream stream) {
+  detail::Draft& changes = draft();
+  detail::Access::state(copy)->require_context(*store_->runtime());
+  detail::Access::state(copy)->write_to(changes, stream);
+}
+
+}  // namespace repliq
