@@ -60,7 +60,7 @@ class Gradients {
     for (const std::span<float> part : parts) {
       int wrong = 0;
       for (std::size_t at = 0; at < part.size(); ++at)
-        wrong |= std::abs(part[at] - value(at, mean_rank)) < 0.01F ? 0 : 1;
+        wrong |= static_cast<int>(!(std::abs(part[at] - value(at, mean_rank)) < 0.01F));
       require(wrong == 0, "the mean");
     }
   }
@@ -90,9 +90,9 @@ std::string on_ranks(std::string_view name) {
   return fmt::format("average.{}.{}ranks", name, ranks());
 }
 
-void resnet50() { Gradients(Model::resnet50(), false).compare(on_ranks("resnet50"), 15); }
-void gpt2() { Gradients(Model::gpt2(), false).compare(on_ranks("gpt2"), 7); }
-void lent() { Gradients(Model::resnet50(), true).compare(on_ranks("lent"), 15); }
+void resnet50() { Gradients(Model::resnet50(), false).compare(on_ranks("resnet50"), 9); }
+void gpt2() { Gradients(Model::gpt2(), false).compare(on_ranks("gpt2"), 5); }
+void lent() { Gradients(Model::resnet50(), true).compare(on_ranks("lent"), 9); }
 void hosts() { Gradients(Model::resnet50(), false).compare("average.resnet50.2hosts", 3); }
 
 }  // namespace

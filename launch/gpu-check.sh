@@ -56,6 +56,9 @@ suite 60 2 cuda:0 "MPI+pinned staging" '-Huge*' job_tests env REPLIQ_LOG=error
 suite 40 2 cuda:0 NCCL 'Huge.*' job_tests "${as_separate_hosts[@]}"
 suite 40 2 cuda:0 none '*' lazy_tests env REPLIQ_LOG=error EXPECTED_PATH=exported
 suite 40 2 cuda:0 NCCL 'LazyReads.AreSpared*:LazyReads.Cross*' lazy_tests "${as_separate_hosts[@]}"
+suite 20 1 cuda:0,0 "peer copy" '*' training_tests
+suite 40 2 cuda:0 NCCL '*Averages.Match*:*Averages.Follow*/2' training_tests "${as_separate_hosts[@]}"
+step 20 "the CUDA example" "$bin/example_06_cuda"
 if [[ $gpus -gt 1 ]]; then
   suite 60 1 cuda:0,1 NCCL "$for_nccl" job_tests
   suite 40 1 cuda:0,1 NCCL 'StreamOrder.*' gpu_tests

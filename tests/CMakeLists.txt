@@ -112,7 +112,7 @@ add_job_test(host.huge RANKS 2 DEVICES host FILTER Huge.*)
 add_job_test(host.huge.unshared RANKS 2 DEVICES host FILTER Huge* ENVIRONMENT ${no_sharing})
 
 if(REPLIQ_HAS_CUDA)
-  add_executable(gpu_tests gpu/ordering_test.cpp gpu/reuse_test.cpp)
+  add_executable(gpu_tests gpu/ordering_test.cpp gpu/reuse_test.cpp gpu/training_test.cpp)
   target_link_libraries(gpu_tests PRIVATE job_support CUDA::cudart)
 endif()
 

@@ -51,6 +51,20 @@ TEST_F(SimulatedFaults, WhenNcclCannotStartOnOneRankAllStageInstead) {
   }
 }
 
+TEST_F(SimulatedFaults, AnNcclErrorInAnAverageLeavesWorkingCopiesInvalidUntilZeroed) {
+  for (const char* step : {"NCCL kernel", "ncclAllReduce"}) {
+    Context context;
+    std::vector<Contribution> parts;
+    for (const Device device : context.devices())
+      parts.push_back({{context, device, {{"w", DType::f32, {3}}}}});
+    if (unlucky()) sim::fail(step, ncclSystemError);
+    EXPECT_EQ(thrown_by<FatalError>([&] { average(parts); }).code(), ErrorCode::transport);
+    EXPECT_FALSE(parts[0].copy.valid());
+    parts[0].copy.zero();
+    EXPECT_THAT(read_back<float>(context, parts[0].copy["w"]), Each(0));
+  }
+}
+
 TEST_F(SimulatedFaults, AnNcclErrorEndsEveryRanksCallAndKeepsTheOldVersion) {
   for (const char* step : {"NCCL kernel", "ncclBroadcast"}) {
     Context context;

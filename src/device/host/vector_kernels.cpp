@@ -92,7 +92,15 @@ std::size_t compare_words(const std::byte* a, const std::byte* b, std::size_t by
   with_types(job, [&]<class Source, class Target>(Source, Target) {
     constexpr int lanes = 256 / sizeof(Source);
     std::int64_t at = 0;
-    for (; at + lanes <= job.count; at += lanes) combine_lanes<Source, Target, lanes>(job, at);
+    for (; at + lanes <= job.count; at += lanes) {
+      // The processor's own prefetching stops at the end of each page.
+      constexpr std::size_t lead_bytes = 2048;
+      for (const std::byte* source : std::span(job.sources, job.source_count)) {
+        for (std::size_t line = 0; line < 256; line += 64)
+          __builtin_prefetch(source + at * sizeof(Source) + lead_bytes + line, 1);
+      }
+      combine_lanes<Source, Target, lanes>(job, at);
+    }
     for (; at < job.count; ++at) combine_lanes<Source, Target, 1>(job, at);
   });
 }

@@ -1,0 +1,56 @@
+#include <deque>
+
+#include "gpu/streams.hpp"
+
+// These run on the simulator and on hardware.
+namespace repliq::test {
+namespace {
+
+using namespace std::chrono_literals;
+using WorkingCopyOrder = GpuTest;
+
+TEST_F(WorkingCopyOrder, APullAndACommitFollowTheirStreamWithoutBlocking) {
+  warm_caches();
+  if (!is_writer()) return;
+  store.set("w", on(last_device(), Bytes(size, 1)));
+  WorkingCopy params = store.checkout(last_device());
+  const Snapshot ones = store.snapshot();
+  UserStream stream(context, last_device());
+  stream.stall();
+  stream.fill(params["w"], 7);
+  params.commit(store, stream.get());
+  params.pull(ones, stream.get());
+  EXPECT_TRUE(stream.stalled());
+  stream.finish();
+  EXPECT_TRUE(holds("w", Bytes(size, 7)));
+  EXPECT_TRUE(read_back(context, params["w"]) == Bytes(size, 1));
+}
+
+TEST_F(WorkingCopyOrder, AnAverageWaitsForEachStreamAndIsWholeOnReturn) {
+  warm_caches();
+  std::deque<UserStream> streams;
+  std::vector<Contribution> parts;
+  for (const Device device : context.devices()) {
+    parts.push_back({{context, device, {{"w", DType::f32, {size}}}},
+                     1,
+                     streams.emplace_back(context, device).get()});
+  }
+  for (const bool in_background : {false, true}) {
+    for (std::size_t device = 0; device < parts.size(); ++device) {
+      streams[device].stall(50ms);
+      context.memory().fill(parts[device].copy["w"], in_background ? 2 : 4, parts[device].stream);
+    }
+    if (in_background) {
+      Reduction pending = start_average(parts);
+      pending.ready("w");
+      pending.wait();
+    } else {
+      average(parts);
+    }
+    EXPECT_TRUE(read_back<float>(context, parts.back().copy["w"]) ==
+                Floats(size, in_background ? 2 : 4));
+  }
+}
+
+}  // namespace
+}  // namespace repliq::test
