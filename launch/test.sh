@@ -15,7 +15,7 @@ if ! cmp -s tests/requirements.txt $tools/requirements.txt; then
 fi
 
 status=0
-ctest --preset release --no-tests=error "$@" || status=$?
+ctest --preset release --parallel 2 --no-tests=error "$@" || status=$?
 
 echo "Skipped:"
 awk '/^[0-9]+\/[0-9]+ Test: / { suite = $3 }

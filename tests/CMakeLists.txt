@@ -73,6 +73,9 @@ function(add_job_test name)
   add_test(NAME ${name} COMMAND ${launcher} env ${job_ENVIRONMENT} $<TARGET_FILE:${job_PROGRAM}>
                                 ${job_ARGUMENTS} --gtest_filter=${job_FILTER} --gtest_color=no)
   set_tests_properties(${name} PROPERTIES TIMEOUT 300 SKIP_RETURN_CODE 77)
+  if(name MATCHES huge)
+    set_tests_properties(${name} PROPERTIES RESOURCE_LOCK memory)
+  endif()
 endfunction()
 
 # PATH is the one by which the last rank must fetch from the first.
@@ -226,5 +229,5 @@ set(python ${PROJECT_SOURCE_DIR}/build/venv/bin/python)
 add_test(NAME command COMMAND sh -c [[
   test -x "$0" || { echo "skipped: needs the Python packages that launch/test.sh installs"; exit 77; }
   exec "$0" -B -m pytest "$1"]] ${python} ${CMAKE_CURRENT_SOURCE_DIR}/cli)
-set_tests_properties(command PROPERTIES TIMEOUT 600 SKIP_RETURN_CODE 77
+set_tests_properties(command PROPERTIES TIMEOUT 600 SKIP_RETURN_CODE 77 COST 100
                      ENVIRONMENT BUILD_FOLDER=${PROJECT_BINARY_DIR})

@@ -46,7 +46,8 @@ class REPLIQ_API Reduction {
   ~Reduction();
 
   /// Says that the array is final, on `device` or else on all of the rank's, once the work now on
-  /// its contribution's stream is done. Leave it alone until wait. Any thread may call it.
+  /// its contribution's stream is done. Leave it alone until wait. A tied array is ready when
+  /// all its names are. Any thread may call it.
   void ready(std::string_view name);
   void ready(std::string_view name, Device device);
   /// Says so of the rest, and then ends as average does.

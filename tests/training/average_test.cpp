@@ -195,6 +195,21 @@ TEST_F(Sums, SpreadNanAndInfinityAndCountTiedNamesOnce) {
   }
 }
 
+TEST_F(Sums, WaitForEveryNameOfATiedArray) {
+  std::vector<Contribution> parts;
+  for (const Device device : context.devices()) {
+    const Array array = zeros(DType::f32, {1}, device);
+    parts.push_back({{context, {{"embedding", array}, {"head", array}}}});
+  }
+  Reduction pending = start_sum(parts);
+  pending.ready("head");
+  std::this_thread::sleep_for(20ms);
+  for (const Contribution& part : parts) fill(part.copy["embedding"], 1);
+  pending.ready("embedding");
+  pending.wait();
+  EXPECT_THAT(read(parts[0].copy["head"]), ElementsAre(replicas));
+}
+
 TEST_F(Sums, OfHalvesAreRoundedOnceToEvenOnTheHost) {
   if (!last_device().is_host() || replicas < 3) GTEST_SKIP() << "needs 3 host replicas";
   for (const auto& [dtype, big] : {std::pair(DType::bf16, 256.0), {DType::f16, 2048.0}}) {

@@ -59,8 +59,10 @@ void Party::mark_ready(std::string_view name, std::optional<Device> device) {
     Event event = backend.record({member.copy->device, member.stream});
     const std::lock_guard lock(mutex_);
     member.after.resize(member.copy->buffers.size());
-    if (member.after[buffer]) reject("array {} is ready already", quote(name));
-    member.after[buffer] = std::move(event);
+    if (!member.marked.emplace(name).second) reject("array {} is ready already", quote(name));
+    const auto is_marked = [&](const std::string& each) { return member.marked.contains(each); };
+    if (std::ranges::all_of(member.copy->buffers[buffer].names, is_marked))
+      member.after[buffer] = std::move(event);
   }
 }
 

@@ -2,6 +2,9 @@
 
 #include <memory>
 #include <mutex>
+#include <optional>
+#include <set>
+#include <string>
 #include <vector>
 
 #include <repliq/average.hpp>
@@ -21,7 +24,8 @@ class Party {
     /// Null until `all_ready`.
     Event after_all = nullptr;
     bool all_ready = false;
-    /// For each buffer, once one is marked.
+    std::set<std::string> marked{};
+    /// For each buffer, once a name is marked. Empty until all its names are.
     std::vector<std::optional<Event>> after{};
   };
 
