@@ -171,9 +171,9 @@ set(threaded host.1rank host.2ranks host.memory host.lazy.3ranks host.lazy.unsha
 set(others unit host.training.unshared host.4ranks host.unshared host.direct)
 if(REPLIQ_HAS_NCCL)
   add_dependencies(suites gpu_tests sim_tests)
-  list(APPEND threaded sim.1gpu sim.streams.1rank sim.memory sim.lazy.2ranks sim.training.2ranks)
+  list(APPEND threaded sim.1gpu sim.streams.1rank sim.memory)
   list(APPEND others sim.2ranks sim.shared_gpus sim.streams.old_gpus sim.memory.old_gpus sim.direct
-       sim.faults sim.itself)
+       sim.faults sim.itself sim.lazy.2ranks sim.training.2ranks)
 endif()
 set_tests_properties(${threaded} PROPERTIES LABELS "asan;tsan")
 set_tests_properties(${others} PROPERTIES LABELS asan)

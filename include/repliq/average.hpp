@@ -10,6 +10,7 @@
 
 // Collective calls on working copies. Each rank makes one call, with one working copy for each of
 // its devices. All have the same names in the same order, with the same ties, dtypes and shapes.
+// An empty list has no context through which to tell the others, and is an error on its rank alone.
 namespace repliq {
 
 namespace detail {

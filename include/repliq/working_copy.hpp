@@ -31,7 +31,8 @@ class REPLIQ_API StagedPull {
  public:
   /// Whether apply would have only the local copy to do. Throws if a fetch has failed.
   bool done() const;
-  /// Waits for that, and then writes the working copy, as WorkingCopy::pull does.
+  /// Waits for that, and then writes the working copy, as WorkingCopy::pull does. Throws if it has
+  /// been pulled or committed in the meantime.
   std::uint64_t apply(Stream stream = {});
 
  private:

@@ -12,15 +12,6 @@
 namespace repliq::detail {
 namespace {
 
-std::pair<const std::byte*, const std::byte*> bounds_of(const Array& array) {
-  const ByteLayout layout = byte_layout(array);
-  std::pair bounds(bytes_of(array), bytes_of(array) + layout.run_bytes);
-  for (const auto [count, stride] : layout.axes) {
-    (stride < 0 ? bounds.first : bounds.second) += (count - 1) * stride;
-  }
-  return bounds;
-}
-
 bool is_pinned(const Array& array) {
   const auto& storage = ArrayAccess::storage(array);
   return storage && storage->pinned() && array.contiguous();
@@ -97,6 +88,15 @@ void require_local(const Backend& backend, const Array& array) {
   if (!array) reject("no array was given");
   array.require_valid();
   if (array.device() != Device{}) backend.index_of(array.device());
+}
+
+std::pair<const std::byte*, const std::byte*> bounds_of(const Array& array) {
+  const ByteLayout layout = byte_layout(array);
+  std::pair bounds(bytes_of(array), bytes_of(array) + layout.run_bytes);
+  for (const auto [count, stride] : layout.axes) {
+    (stride < 0 ? bounds.first : bounds.second) += (count - 1) * stride;
+  }
+  return bounds;
 }
 
 bool may_overlap(const Array& a, const Array& b) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <utility>
 
 #include <repliq/array.hpp>
 
@@ -13,6 +14,8 @@ namespace repliq::detail {
 /// Throws unless `array` is a valid array, in host memory or on one of the backend's devices.
 void require_local(const Backend& backend, const Array& array);
 
+/// The lowest byte of an array, and the one after its highest.
+std::pair<const std::byte*, const std::byte*> bounds_of(const Array& array);
 /// Whether the bytes that two arrays span have any in common.
 bool may_overlap(const Array& a, const Array& b);
 

@@ -141,8 +141,7 @@ TEST_P(Averages, StartOnWhatIsReadyAndLeaveTheRestAlone) {
   for (const char* name : {"wide", "brains", "halves", "scalar"}) pending.ready(name);
   if (context.ranks() > 1) EXPECT_TRUE(eventually([&] { return moved() > before; }));
   EXPECT_THAT(message_of([&] { average(parts); }), HasSubstr("before the wait for start_average"));
-  EXPECT_THAT(message_of([&] { pending.ready("wide", last_device()); }),
-              HasSubstr("ready already"));
+  pending.ready("wide", last_device());
   EXPECT_THROW(pending.ready("unknown"), Error);
   for (const Contribution& part : parts) {
     const NamedArray& last = part.copy.arrays().front();

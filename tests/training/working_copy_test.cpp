@@ -148,6 +148,32 @@ TEST_P(WorkingCopies, AreLeftAloneUntilAStagedPullIsApplied) {
   }
 }
 
+TEST_P(WorkingCopies, RefuseAStagedPullThatAnotherHasOvertaken) {
+  publish({{"a", {1}}});
+  WorkingCopy params = store.checkout(last_device());
+  StagedPull old = params.stage(store.snapshot());
+  publish({{"a", {2}}});
+  params.pull(store);
+  EXPECT_THAT(message_of([&] { old.apply(); }), HasSubstr("stage a new one"));
+  EXPECT_THAT(read(params["a"]), ElementsAre(2));
+}
+
+TEST_P(WorkingCopies, AreClosedToOtherCallsDuringAReduction) {
+  publish({{"a", {1}}});
+  std::vector<Contribution> parts;
+  for (const Device device : context.devices()) parts.push_back({store.checkout(device)});
+  WorkingCopy& params = parts[0].copy;
+  Reduction pending = start_sum(parts);
+  EXPECT_THAT(message_of([&] { params.pull(store); }), HasSubstr("before the wait"));
+  EXPECT_THAT(message_of([&] { params.zero(); }), HasSubstr("before the wait"));
+  if (is_writer())
+    EXPECT_THAT(message_of([&] { params.commit(store); }), HasSubstr("before the wait"));
+  EXPECT_TRUE(params.valid());
+  pending.wait();
+  params.pull(store);
+  EXPECT_THAT(read(params["a"]), ElementsAre(replicas));
+}
+
 using Lending = TrainingTest;
 
 TEST_F(Lending, RefusesWhatCannotBeWrittenSafely) {
@@ -163,7 +189,12 @@ TEST_F(Lending, RefusesWhatCannotBeWrittenSafely) {
   EXPECT_THAT(refusal({{"a", Array::borrow(square.data(), DType::f32, {4}, device)}}),
               HasSubstr("read-only"));
   EXPECT_THAT(refusal({{"a", Array::borrow(square.mutable_data(), DType::f32, {4}, device, {0})}}),
-              HasSubstr("a stride of zero"));
+              HasSubstr("its strides repeat"));
+  EXPECT_THAT(
+      refusal({{"a", Array::borrow(square.mutable_data(), DType::f32, {4, 4}, device, {1, 1})}}),
+      HasSubstr("its strides repeat"));
+  EXPECT_THAT(refusal({{"a", square.transpose()}, {"b", square.slice(0, 1, 3)}}),
+              HasSubstr("they overlap"));
   if (device != Device{})
     EXPECT_THAT(refusal({{"a", square}, {"b", zeros(DType::f32, {1}, {})}}),
                 HasSubstr("it is on device 0 (host)"));

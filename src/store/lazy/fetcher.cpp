@@ -18,7 +18,11 @@ void Fetcher::add(const std::shared_ptr<FetchOrder>& order, const std::shared_pt
   if (pack->filled_replica(0) != nullptr) {
     settle(*pack, *order, nullptr);
   } else if (begun) {
-    begun->pack == pack ? begun->orders.push_back(order) : deferred_.push_back({order, pack});
+    if (begun->pack == pack) {
+      begun->orders.push_back(order);
+    } else {
+      deferred_.emplace_back(order, pack);
+    }
     if (order->urgent) hurry(begun);
   } else {
     const auto fetch = fetches_[pack->id] = std::make_shared<Fetch>();

@@ -87,23 +87,24 @@ void reduce(Call& call, const Party& party, Operation operation, std::size_t gpu
   call.agree();
   const Terms terms = agree_on_terms(call, party, *reducer, operation);
 
-  for (const Party::Member& member : party.members()) {
-    member.copy->lend_to(call);
-    member.copy->forget_origins();
-    member.copy->valid = false;
-  }
+  for (const Party::Member& member : party.members()) member.copy->lend_to(call);
   try {
     reducer->run(call, terms);
+    call.attempt([&] {
+      if (party.abandoned()) reject("the {} was dropped before its wait", name_of(operation));
+    });
+    call.agree();  // Until then others may be reading this rank's scratch memory.
+  } catch (const AgreedError&) {
+    for (const Party::Member& member : party.members()) member.copy->invalidate();
+    throw;
   } catch (...) {
     let_gpus_settle(party.runtime().backend());
-    for (const Party::Member& member : party.members()) member.copy->withdraw();
+    for (const Party::Member& member : party.members()) {
+      member.copy->invalidate();
+      member.copy->withdraw();
+    }
     throw;
   }
-  call.attempt([&] {
-    if (party.abandoned()) reject("the {} was dropped before its wait", name_of(operation));
-  });
-  call.agree();  // Until then others may be reading this rank's scratch memory.
-  for (const Party::Member& member : party.members()) member.copy->valid = true;
 }
 
 void reduce_now(const std::vector<Contribution>& contributions, Operation operation) {
@@ -141,10 +142,12 @@ class BackgroundReduction {
     outcome_ = runtime.job.start(
         description, [=, this](Call& call) { reduce(call, party, operation, bucket_bytes); },
         [this] { party.abandon(); });
+    for (const Party::Member& member : party.members()) member.copy->busy = true;
   }
   ~BackgroundReduction() {
     party.abandon();
     party.runtime().job.join();
+    for (const Party::Member& member : party.members()) member.copy->busy = false;
   }
 
   void wait() {

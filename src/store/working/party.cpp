@@ -59,7 +59,7 @@ void Party::mark_ready(std::string_view name, std::optional<Device> device) {
     Event event = backend.record({member.copy->device, member.stream});
     const std::lock_guard lock(mutex_);
     member.after.resize(member.copy->buffers.size());
-    if (!member.marked.emplace(name).second) reject("array {} is ready already", quote(name));
+    if (!member.marked.emplace(name).second) continue;
     const auto is_marked = [&](const std::string& each) { return member.marked.contains(each); };
     if (std::ranges::all_of(member.copy->buffers[buffer].names, is_marked))
       member.after[buffer] = std::move(event);

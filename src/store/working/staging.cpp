@@ -14,7 +14,9 @@ Staging::Staging(std::shared_ptr<WorkingState> copy, VersionRef version, const P
       runtime_(*copy_->runtime),
       version_(std::move(version)),
       options_(options),
-      replica_(runtime_.replica_of(copy_->device)) {
+      replica_(runtime_.replica_of(copy_->device)),
+      exchanges_(copy_->exchanges) {
+  copy_->require_idle();
   for (const WorkingState::Buffer& buffer : copy_->buffers) values_.push_back(values_for(buffer));
   const bool may_use_host = options.stage_on_host && !copy_->device.is_host();
   Revisions for_device;
@@ -114,11 +116,14 @@ void Staging::require_equal(const Revisions& tied) const {
 }
 
 std::uint64_t Staging::apply(Stream stream) {
+  copy_->require_idle();
+  if (copy_->exchanges != exchanges_)
+    reject("the working copy was pulled or committed after this pull began; stage a new one");
   runtime_.backend().refuse_capture({copy_->device, stream});
   if (background_.valid()) background_.get();
   wait_for_order(runtime_, order_);
 
-  // Another call may have written the working copy since this one began.
+  // The working copy may have been zeroed or invalidated since this began.
   std::vector<std::size_t> stale;
   Revisions on_device;
   for (std::size_t buffer = 0; buffer < values_.size(); ++buffer) {
@@ -140,10 +145,10 @@ std::uint64_t Staging::apply(Stream stream) {
       buffer.holds = id_of(*values_[index][0]);
     }
   } catch (...) {
-    copy_->valid = false;
-    copy_->forget_origins();
+    copy_->invalidate();
     throw;
   }
+  ++copy_->exchanges;
   copy_->valid = true;
   return version_->number();
 }

@@ -36,6 +36,7 @@ class Staging {
   VersionRef version_;
   PullOptions options_;
   std::size_t replica_;
+  std::uint64_t exchanges_;
   /// For each buffer.
   std::vector<Revisions> values_;
   std::shared_ptr<FetchOrder> order_;

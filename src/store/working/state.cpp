@@ -107,6 +107,15 @@ void WorkingState::require_context(const Runtime& other) const {
   if (runtime.get() != &other) reject("the working copy belongs to another context");
 }
 
+void WorkingState::require_idle() const {
+  if (busy) reject("cannot use the working copy before the wait for its reduction");
+}
+
+void WorkingState::invalidate() noexcept {
+  valid = false;
+  forget_origins();
+}
+
 void WorkingState::forget_origins() noexcept {
   for (Buffer& buffer : buffers) buffer.holds.reset();
 }
@@ -114,6 +123,7 @@ void WorkingState::forget_origins() noexcept {
 void WorkingState::zero(Stream stream) {
   Backend& backend = runtime->backend();
   const Queue queue{device, stream};
+  require_idle();
   backend.refuse_capture(queue);
   for (const Buffer& buffer : buffers) buffer.array.require_valid();
   const auto fill = [&](const Array& owner, void* start, const ByteLayout& layout,
@@ -123,8 +133,7 @@ void WorkingState::zero(Stream stream) {
     backend.fill(static_cast<std::byte*>(start), layout, bytes, 0, queue);
     note_use(backend, owner, queue);
   };
-  forget_origins();
-  valid = false;
+  invalidate();
   if (flat() != nullptr) {
     fill(buffers.front().array, flat(), {flat_.size(), {}}, flat_.size());
   } else {
@@ -135,7 +144,9 @@ void WorkingState::zero(Stream stream) {
 }
 
 void WorkingState::write_to(Draft& draft, Stream stream) {
+  require_idle();
   require_valid();
+  ++exchanges;
   // No change is listed until all are copied, so that a failure leaves the draft as it was.
   std::vector<const Revision*> revisions;
   revisions.reserve(buffers.size());

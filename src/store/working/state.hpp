@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <map>
 #include <memory>
@@ -47,7 +48,11 @@ class WorkingState {
   const Device device;
   std::vector<Buffer> buffers;
   std::vector<NamedArray> arrays;
-  bool valid = true;
+  std::atomic<bool> valid = true;
+  /// Whether another thread is reducing it.
+  bool busy = false;
+  /// Counts the calls that have pulled or committed it.
+  std::uint64_t exchanges = 0;
 
   /// Throws if there is no such name.
   std::size_t buffer_of(std::string_view name) const;
@@ -59,7 +64,9 @@ class WorkingState {
   /// Throws unless the values may be read.
   void require_valid() const;
   void require_context(const Runtime& other) const;
-  void forget_origins() noexcept;
+  void require_idle() const;
+  /// After a call has failed halfway.
+  void invalidate() noexcept;
 
   void zero(Stream stream);
   void write_to(Draft& draft, Stream stream);
@@ -74,6 +81,7 @@ class WorkingState {
   void withdraw() const noexcept;
 
  private:
+  void forget_origins() noexcept;
   /// Returns the size of the flat layout.
   std::size_t lay_out();
   void allocate(std::size_t bytes);

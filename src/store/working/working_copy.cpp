@@ -37,8 +37,11 @@ void require_lendable(const NamedArray& lent, Device device) {
            to_string(array.device()), to_string(device));
   }
   const std::vector<detail::ByteLayout::Axis> axes = detail::byte_layout(array).axes;
-  if (array.bytes() > 0 && std::ranges::count(axes, 0, &detail::ByteLayout::Axis::stride) > 0)
-    reject("cannot lend array {}: a stride of zero repeats its elements", quote(name));
+  const auto [begin, end] = detail::bounds_of(array);
+  const bool repeats = std::ranges::count(axes, 0, &detail::ByteLayout::Axis::stride) > 0 ||
+                       static_cast<std::size_t>(end - begin) < array.bytes();
+  if (array.bytes() > 0 && repeats)
+    reject("cannot lend array {}: its strides repeat elements", quote(name));
 }
 
 /// Strided arrays may interleave, as the columns of one matrix do, so only what is sure is refused.
@@ -61,12 +64,21 @@ Buffers tie_together(const std::vector<NamedArray>& lent) {
     }
     twin.names.push_back(name);
   }
-  const WorkingState::Buffer* dense = nullptr;
+  // An array with no gaps, in whatever order, has every byte between its bounds.
+  std::map<const std::byte*, std::pair<const std::byte*, std::size_t>> dense;
   for (const auto& [address, index] : by_address) {
-    const WorkingState::Buffer& next = buffers[index];
-    if (dense != nullptr && address < detail::bytes_of(dense->array) + dense->array.bytes())
-      refuse(dense->names.front(), next.names.front());
-    if (next.array.contiguous()) dense = &next;
+    const auto [begin, end] = detail::bounds_of(buffers[index].array);
+    if (static_cast<std::size_t>(end - begin) == buffers[index].array.bytes())
+      dense[begin] = {end, index};
+  }
+  for (const auto& [address, index] : by_address) {
+    const auto [begin, end] = detail::bounds_of(buffers[index].array);
+    for (const std::byte* edge : {begin, end - 1}) {
+      auto around = dense.upper_bound(edge);
+      if (around != dense.begin() && std::prev(around)->second.second == index) --around;
+      if (around == dense.begin() || edge >= (--around)->second.first) continue;
+      refuse(buffers[around->second.second].names.front(), buffers[index].names.front());
+    }
   }
   return buffers;
 }
