@@ -11,8 +11,6 @@ export ASAN_OPTIONS=allocator_may_return_null=1
 export LSAN_OPTIONS="suppressions='$PWD/tests/support/leaks.supp':print_suppressions=0"
 export UBSAN_OPTIONS=print_stacktrace=1
 export TSAN_OPTIONS="suppressions='$PWD/tests/support/races.supp':allocator_may_return_null=1"
-# A blocking MPI call leaves a mutex on the stack, whose use TSan takes for an atomic access.
-TSAN_OPTIONS+=:report_atomic_races=0
 
 # GCC 12's sanitizers cannot place their shadow memory among a newer kernel's random addresses.
 fixed_addresses=(setarch --addr-no-randomize)

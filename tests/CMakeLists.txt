@@ -166,9 +166,8 @@ endif()
 # What launch/sanitize.sh builds and runs.
 add_custom_target(suites)
 add_dependencies(suites unit_tests job_tests memory_tests lazy_tests training_tests)
-set(threaded host.1rank host.2ranks host.memory host.lazy.3ranks host.lazy.unshared
-    host.training.3ranks)
-set(others unit host.training.unshared host.4ranks host.unshared host.direct)
+set(threaded host.1rank host.2ranks host.memory)
+set(others unit host.lazy.3ranks host.lazy.unshared host.training.3ranks host.4ranks host.unshared host.direct)
 if(REPLIQ_HAS_NCCL)
   add_dependencies(suites gpu_tests sim_tests)
   list(APPEND threaded sim.1gpu sim.streams.1rank sim.memory)

@@ -84,11 +84,6 @@ extern "C" [[gnu::weak]] void __lsan_enable();
 extern "C" [[gnu::weak]] void __lsan_do_leak_check();
 // NOLINTEND(bugprone-reserved-identifier)
 
-#ifdef __SANITIZE_THREAD__
-// TSan gives up when a library that it is told to ignore is unloaded, as Open MPI's parts are.
-extern "C" int dlclose(void* /*library*/) noexcept { return 0; }
-#endif
-
 int main(int argc, char** argv) {
   const auto if_present = [](void (*function)()) {
     if (function != nullptr) function();
