@@ -183,7 +183,8 @@ TEST_F(Simulator, EnforcesTheRulesOfNccl) {
         for (ncclComm_t comm : comms) ncclCommAbort(comm);
       }),
       AllOf(Contains(HasSubstr("outside a group")), Contains(HasSubstr("before it was finalized")),
-            Contains(HasSubstr("half launched")), Contains(HasSubstr("disagree on the size"))));
+            Contains(HasSubstr("half launched")),
+            Contains(HasSubstr("disagree on the kind, size"))));
 }
 
 }  // namespace

@@ -123,6 +123,7 @@ TEST_P(DeltaTest, KeepNoBaseForAnArrayThatHasGone) {
     (step % 3 == 0 ? before : store.snapshot()).get("w");
     if (step % 7 == 0) store.hand_over(step % context.ranks());
   }
+  barrier();
   if (is_writer()) store.erase("w");
   store.sync();
   EXPECT_TRUE(eventually([&] { return live_bytes() == 0; })) << live_bytes();
