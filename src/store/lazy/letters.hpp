@@ -49,6 +49,13 @@ enum class Path : std::uint8_t {
   nccl,
 };
 
+template <class Part>
+std::size_t total_bytes(const std::vector<Part>& parts) {
+  std::size_t total = 0;
+  for (const Part& part : parts) total += part.bytes;
+  return total;
+}
+
 struct FetchRequest {
   /// Either whole packs, or one chunk of one.
   struct Part {
@@ -65,11 +72,7 @@ struct FetchRequest {
   int device = 0;
   std::vector<Part> parts{};
 
-  std::size_t bytes() const {
-    std::size_t total = 0;
-    for (const Part& part : parts) total += part.bytes;
-    return total;
-  }
+  std::size_t bytes() const { return total_bytes(parts); }
   Message write() const {
     return letter(LetterKind::request)
         .put(ticket)
@@ -111,11 +114,7 @@ struct FetchReply {
   std::string text{};
   std::vector<Part> parts{};
 
-  std::size_t bytes() const {
-    std::size_t total = 0;
-    for (const Part& part : parts) total += part.bytes;
-    return total;
-  }
+  std::size_t bytes() const { return total_bytes(parts); }
   Message write() const {
     return letter(LetterKind::reply).put(ticket).put(place).put_text(text).put_list(parts).take();
   }
