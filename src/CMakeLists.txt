@@ -94,8 +94,10 @@ add_library(repliq_objects OBJECT
   store/working/gpu_reducer.cpp
   store/working/host_reducer.cpp
   store/working/party.cpp
+  store/working/reductions.cpp
   store/working/staging.cpp
   store/working/state.cpp
+  store/working/terms.cpp
   store/working/working_copy.cpp
   io/checkpoint_reader.cpp
   io/checkpoint_writer.cpp

@@ -32,7 +32,7 @@ add_executable(lazy_tests lazy/deltas_test.cpp lazy/faults_test.cpp lazy/reads_t
 target_link_libraries(lazy_tests PRIVATE job_support)
 
 add_executable(training_tests training/average_test.cpp training/faults_test.cpp
-  training/working_copy_test.cpp)
+  training/working_copy_test.cpp support/heap.cpp)
 target_link_libraries(training_tests PRIVATE job_support)
 
 add_executable(protocol_tests protocol/protocol_test.cpp protocol/world.cpp)

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <initializer_list>
 #include <memory>
+#include <span>
 #include <string_view>
-#include <vector>
+#include <utility>
 
 #include <repliq/export.hpp>
 #include <repliq/report.hpp>
@@ -14,7 +16,7 @@
 namespace repliq {
 
 namespace detail {
-class BackgroundReduction;
+class Reductions;
 }  // namespace detail
 
 struct Contribution {
@@ -25,11 +27,18 @@ struct Contribution {
   Stream stream{};
 };
 
+/// A parameter that takes a vector, an array or a list in braces, and copies none of them.
+class Contributions : public std::span<const Contribution> {
+ public:
+  using span::span;
+  Contributions(std::initializer_list<Contribution> list) : span(list.begin(), list.size()) {}
+};
+
 /// Replaces each f64, f32, f16 and bf16 array by the weighted mean, or sum, over every device of
 /// the job, and leaves the other arrays alone. On return, all replicas have the same bits.
 /// An AgreedError has changed nothing. A FatalError may leave the working copies invalid.
-REPLIQ_API void average(const std::vector<Contribution>& contributions);
-REPLIQ_API void sum(const std::vector<Contribution>& contributions);
+REPLIQ_API void average(Contributions contributions);
+REPLIQ_API void sum(Contributions contributions);
 /// For a rank with one device.
 inline void average(const WorkingCopy& copy, double weight = 1, Stream stream = {}) {
   average({Contribution{copy, weight, stream}});
@@ -42,7 +51,7 @@ inline void sum(const WorkingCopy& copy, double weight = 1, Stream stream = {}) 
 /// ready. Until wait, other collective calls on the context throw.
 class REPLIQ_API Reduction {
  public:
-  Reduction(Reduction&&) noexcept;
+  Reduction(Reduction&&) noexcept = default;
   /// Without wait, every rank gets an AgreedError, and its working copies are left invalid.
   ~Reduction();
 
@@ -56,19 +65,19 @@ class REPLIQ_API Reduction {
 
  private:
   friend struct detail::Access;
-  explicit Reduction(std::unique_ptr<detail::BackgroundReduction> running);
-  detail::BackgroundReduction& running() const;
+  explicit Reduction(std::shared_ptr<detail::Reductions> running) : running_(std::move(running)) {}
+  detail::Reductions& running() const;
 
-  std::unique_ptr<detail::BackgroundReduction> running_;
+  std::shared_ptr<detail::Reductions> running_;
 };
 
 /// A job of several ranks needs MPI_THREAD_MULTIPLE for these.
-[[nodiscard]] REPLIQ_API Reduction start_average(const std::vector<Contribution>& contributions);
-[[nodiscard]] REPLIQ_API Reduction start_sum(const std::vector<Contribution>& contributions);
+[[nodiscard]] REPLIQ_API Reduction start_average(Contributions contributions);
+[[nodiscard]] REPLIQ_API Reduction start_sum(Contributions contributions);
 
 /// Hashes every array of every dtype, and names those that differ from most replicas or, in a tie,
 /// from the first. The digest is that of a store with the same arrays. Weights are ignored.
-REPLIQ_API VerifyReport verify(const std::vector<Contribution>& contributions);
+REPLIQ_API VerifyReport verify(Contributions contributions);
 inline VerifyReport verify(const WorkingCopy& copy, Stream stream = {}) {
   return verify({Contribution{copy, 1, stream}});
 }

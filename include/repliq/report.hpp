@@ -13,7 +13,7 @@ struct SyncReport {
   std::uint64_t version = 0;
   /// Arrays that are new, changed or renamed.
   std::size_t arrays = 0;
-  /// The size of the new values, of which each device got a replica.
+  /// The size of the new values, of which each device got a replica. Tied names each count.
   std::size_t bytes = 0;
   /// Those used among "shared memory", "MPI", "pinned staging", "NCCL" and "peer copy".
   std::vector<std::string> transports;

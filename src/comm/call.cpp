@@ -47,7 +47,7 @@ class Testimony {
 
 }  // namespace
 
-void Call::attempt(const std::function<void()>& work) {
+void Call::attempt(FunctionRef<void()> work) {
   if (failure_) return;
   try {
     work();
@@ -64,8 +64,8 @@ void Call::attempt(const std::function<void()>& work) {
 
 std::uint64_t Call::agree(std::uint64_t value) {
   // The maxima of a hash and of its complement are complements only if all hashes are equal.
-  const std::uint64_t hash = std::hash<std::string>()(description_);
-  auto& vote = kept(std::array<std::uint64_t, 4>{hash, ~hash, failure_ ? 1U : 0U, value});
+  const std::uint64_t hash = std::hash<std::string_view>()(description_);
+  Job::Vote& vote = *job_.vote_ = {hash, ~hash, failure_ ? 1U : 0U, value};
   if (ranks() > 1) {
     Request request;
     check_mpi(MPI_Iallreduce(MPI_IN_PLACE, vote.data(), static_cast<int>(vote.size()), MPI_UINT64_T,
@@ -126,8 +126,7 @@ Message Call::broadcast(Message message, int root) {
 }
 
 std::vector<Message> Call::all_gather(const Message& message) {
-  const Message& mine = kept(message);
-  const int& my_size = kept(checked_count(mine.size()));
+  const int& my_size = kept(checked_count(message.size()));
   std::vector<int>& sizes = kept(std::vector<int>(ranks()));
   Request request;
   check_mpi(MPI_Iallgather(&my_size, 1, MPI_INT, sizes.data(), 1, MPI_INT, channel().handle(),
@@ -139,16 +138,23 @@ std::vector<Message> Call::all_gather(const Message& message) {
   std::size_t total = 0;
   for (const int size : sizes) offsets.push_back(checked_count(std::exchange(total, total + size)));
   Message& all = kept(Message(checked_count(total), '\0'));
-  check_mpi(MPI_Iallgatherv(mine.data(), my_size, MPI_BYTE, all.data(), sizes.data(),
-                            offsets.data(), MPI_BYTE, channel().handle(), request.out()),
-            "MPI_Iallgatherv");
-  finish(request, "the other ranks");
+  std::ranges::copy(message, all.begin() + offsets[rank()]);
+  all_gather_in_place(all.data(), sizes, offsets);
 
   std::vector<Message> messages;
   messages.reserve(sizes.size());
   for (int rank = 0; rank < ranks(); ++rank)
     messages.push_back(all.substr(offsets[rank], sizes[rank]));
   return messages;
+}
+
+void Call::all_gather_in_place(void* all, std::span<const int> sizes, std::span<const int> starts) {
+  if (ranks() == 1) return;
+  Request request;
+  check_mpi(MPI_Iallgatherv(MPI_IN_PLACE, 0, MPI_BYTE, all, sizes.data(), starts.data(), MPI_BYTE,
+                            channel().handle(), request.out()),
+            "MPI_Iallgatherv");
+  finish(request, "the other ranks");
 }
 
 void Call::send(Message message, std::span<const int> to) {
@@ -171,7 +177,7 @@ Message Call::receive(int from) {
   return std::move(body);
 }
 
-void Call::wait(std::string_view what, const std::function<bool()>& done) {
+void Call::wait(std::string_view what, FunctionRef<bool()> done) {
   deadline_.restart();
   // Notices cost a probe, which a short wait can do without.
   constexpr auto notice_period = std::chrono::milliseconds(1);
@@ -200,7 +206,8 @@ void Call::raise_alarm() {
 }
 
 void Call::abandon_buffers() noexcept {
-  for (auto& buffer : buffers_) abandon(std::move(buffer));
+  abandon(job_.vote_);
+  for (auto& buffer : job_.buffers_) abandon(std::move(buffer));
 }
 
 }  // namespace repliq::detail

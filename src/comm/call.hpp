@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -22,16 +21,19 @@ namespace repliq::detail {
 /// exchange of a call is always `agree`, so that ranks in different calls still match.
 class Call {
  public:
-  Call(Job& job, std::string description, std::uint64_t number)
-      : job_(job), description_(std::move(description)), number_(number), deadline_(job, number) {}
+  Call(Job& job, std::string_view description, std::uint64_t number)
+      : job_(job), description_(description), number_(number), deadline_(job, number) {}
+  ~Call() { job_.buffers_.clear(); }
+  Call(const Call&) = delete;
+  Call& operator=(const Call&) = delete;
 
   const Channel& channel() const noexcept { return job_.channel(); }
   int rank() const noexcept { return channel().rank(); }
   int ranks() const noexcept { return channel().ranks(); }
-  const std::string& description() const noexcept { return description_; }
+  std::string_view description() const noexcept { return description_; }
 
   /// Runs `work` unless an earlier attempt failed, and keeps what it throws for `agree`.
-  void attempt(const std::function<void()>& work);
+  void attempt(FunctionRef<void()> work);
   /// Throws the same AgreedError on every rank if one has failed or is in another call. Otherwise
   /// returns the largest `value`. Also a barrier.
   std::uint64_t agree(std::uint64_t value = 0);
@@ -40,11 +42,13 @@ class Call {
   Message broadcast(Message message, int root);
   /// Returns every rank's message.
   std::vector<Message> all_gather(const Message& message);
+  /// The same, where all know each rank's part of `all`, in bytes. The caller must keep all three.
+  void all_gather_in_place(void* all, std::span<const int> sizes, std::span<const int> starts);
   void send(Message message, std::span<const int> to);
   Message receive(int from);
 
   /// Polls until `done`. `what` completes "while waiting for".
-  void wait(std::string_view what, const std::function<bool()>& done);
+  void wait(std::string_view what, FunctionRef<bool()> done);
   /// Says that this rank moved data, which puts off everyone's deadline.
   void note_work() { deadline_.note_work(); }
   /// The same for a long stretch of work with no wait in it. Call it every so often.
@@ -54,7 +58,7 @@ class Call {
   bool alarm_raised() const noexcept { return deadline_.alarm_raised(); }
 
   /// Holds memory that a transport uses until the call ends, or for good if that is fatal.
-  void keep(std::shared_ptr<const void> buffers) { buffers_.push_back(std::move(buffers)); }
+  void keep(std::shared_ptr<const void> buffers) { job_.buffers_.push_back(std::move(buffers)); }
   void abandon_buffers() noexcept;
 
  private:
@@ -73,11 +77,10 @@ class Call {
   [[noreturn]] void throw_agreed_error();
 
   Job& job_;
-  std::string description_;
+  std::string_view description_;
   std::uint64_t number_;
   Deadline deadline_;
   std::optional<Failure> failure_;
-  std::vector<std::shared_ptr<const void>> buffers_;
 };
 
 }  // namespace repliq::detail

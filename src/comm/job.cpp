@@ -7,29 +7,36 @@
 
 namespace repliq::detail {
 
-void Job::run(std::string description, const std::function<void(Call&)>& body) {
+void Job::run(std::string_view description, FunctionRef<void(Call&)> body) {
   refuse_if_started(description);
-  run_here(std::move(description), body);
+  run_here(description, body);
 }
 
-std::shared_future<void> Job::start(std::string description, std::function<void(Call&)> body,
-                                    std::function<void()> give_up) {
+void Job::start(std::string_view description, Errand& errand) {
   refuse_if_started(description);
-  const auto run = [this, description, body = std::move(body)] { run_here(description, body); };
-  started_ = {std::move(description), std::async(std::launch::async, run), std::move(give_up)};
-  return started_->outcome;
+  if (!worker_) {
+    worker_.emplace([this] {
+      try {
+        run_here(started_->description, [&](Call& call) { started_->errand->carry_out(call); });
+      } catch (...) {
+        started_->error = std::current_exception();
+      }
+    });
+  }
+  started_ = {description, &errand};
+  worker_->start();
 }
 
-void Job::join() noexcept {
-  if (started_) started_->outcome.wait();
-  started_.reset();
+std::exception_ptr Job::join() noexcept {
+  if (worker_) worker_->wait();
+  return std::exchange(started_, std::nullopt)->error;
 }
 
 void Job::refuse_if_started(std::string_view description) const {
   if (started_) reject("cannot run {} before the wait for {}", description, started_->description);
 }
 
-void Job::run_here(std::string description, const std::function<void(Call&)>& body) {
+void Job::run_here(std::string_view description, FunctionRef<void(Call&)> body) {
   const std::lock_guard lock(mutex_);
   if (failure_) throw FatalError(*failure_);
   if (closed_) reject("cannot run {}: the context has been destroyed", description);
@@ -37,7 +44,7 @@ void Job::run_here(std::string description, const std::function<void(Call&)>& bo
   if (mpi_is_finalized()) reject("cannot run {} after MPI_Finalize", description);
 
   in_call_ = true;
-  Call call(*this, std::move(description), ++calls_);
+  Call call(*this, description, ++calls_);
   const auto ruin = [&](ErrorCode code, std::string_view cause) {
     call.abandon_buffers();
     if (failure_) return *failure_;
@@ -60,17 +67,19 @@ void Job::run_here(std::string description, const std::function<void(Call&)>& bo
   }
 }
 
-bool Job::close(std::chrono::milliseconds patience,
-                const std::function<void(Call&)>& last_step) noexcept {
-  if (started_) started_->give_up();
-  join();
+bool Job::close(std::chrono::milliseconds patience, FunctionRef<void(Call&)> last_step) noexcept {
+  if (started_) {
+    started_->errand->give_up();
+    worker_->wait();
+  }
+  worker_.reset();
   const std::lock_guard lock(mutex_);
   service_is_progress_ = patience >= timeout_;
   timeout_ = std::min(timeout_, patience);
   const Clock::time_point give_up = Clock::now() + timeout_;
   while (!closed_ && !failure_ && !mpi_is_finalized()) {
     try {
-      run("the context's destructor", [&](Call& call) {
+      run_here("the context's destructor", [&](Call& call) {
         if (Clock::now() > give_up) detail::fail(ErrorCode::timeout, "other ranks went on");
         call.agree();
         last_step(call);

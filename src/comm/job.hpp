@@ -1,20 +1,25 @@
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <chrono>
 #include <cstdint>
-#include <functional>
-#include <future>
+#include <exception>
+#include <memory>
 #include <mutex>
 #include <optional>
 #include <string>
+#include <string_view>
+#include <vector>
 
 #include <repliq/error.hpp>
 
 #include "comm/channel.hpp"
 #include "comm/notices.hpp"
+#include "core/function_ref.hpp"
 #include "core/log.hpp"
 #include "core/settings.hpp"
+#include "core/worker.hpp"
 
 namespace repliq::detail {
 
@@ -23,6 +28,17 @@ class Call;
 /// The ranks of a context, and the one sequence of collective calls that they make together.
 class Job {
  public:
+  /// The body of a call that another thread runs.
+  class Errand {
+   public:
+    virtual void carry_out(Call& call) = 0;
+    /// The job is closing. From now on it must need nothing more from this rank's threads.
+    virtual void give_up() noexcept = 0;
+
+   protected:
+    ~Errand() = default;
+  };
+
   explicit Job(MPI_Comm parent) : channel_(parent), notices_(channel_), log_(channel_.rank()) {}
 
   const Channel& channel() const noexcept { return channel_; }
@@ -45,25 +61,24 @@ class Job {
   /// Runs one collective call, whose `description` every rank must word alike. An AgreedError
   /// passes through. Anything else that escapes `body` has left the ranks out of step, and so
   /// becomes a FatalError for all of them.
-  void run(std::string description, const std::function<void(Call&)>& body);
+  void run(std::string_view description, FunctionRef<void(Call&)> body);
 
-  /// The same on a thread of its own. Other calls are refused until join. If the job closes first,
-  /// it calls `give_up`, after which the body must need nothing more from this rank's threads.
-  std::shared_future<void> start(std::string description, std::function<void(Call&)> body,
-                                 std::function<void()> give_up);
-  void join() noexcept;
+  /// The same on another thread. Other calls are refused until join, which returns its error or
+  /// null. Both arguments must last until then.
+  void start(std::string_view description, Errand& errand);
+  std::exception_ptr join() noexcept;
+  void refuse_if_started(std::string_view description) const;
 
   /// Waits until every rank is closing, for no longer than `patience`, and then runs `last_step`.
   /// Ranks that make other calls meanwhile get an AgreedError. Says whether all went well.
-  bool close(std::chrono::milliseconds patience,
-             const std::function<void(Call&)>& last_step) noexcept;
+  bool close(std::chrono::milliseconds patience, FunctionRef<void(Call&)> last_step) noexcept;
 
  private:
   friend class Call;
   friend class Deadline;
+  using Vote = std::array<std::uint64_t, 4>;
 
-  void refuse_if_started(std::string_view description) const;
-  void run_here(std::string description, const std::function<void(Call&)>& body);
+  void run_here(std::string_view description, FunctionRef<void(Call&)> body);
   /// Ends the job, and tells the other ranks why unless they told us.
   FatalError fail(ErrorCode code, const std::string& message, bool tell_others = true);
 
@@ -75,11 +90,14 @@ class Job {
   std::atomic<std::chrono::milliseconds> shared_timeout_ = timeout_;
   std::recursive_mutex mutex_;
   struct Started {
-    std::string description;
-    std::shared_future<void> outcome;
-    std::function<void()> give_up;
+    std::string_view description;
+    Errand* errand;
+    std::exception_ptr error = nullptr;
   };
   std::optional<Started> started_;
+  // What every call needs, kept so that it takes nothing from the heap.
+  std::vector<std::shared_ptr<const void>> buffers_;
+  std::shared_ptr<Vote> vote_ = std::make_shared<Vote>();
   bool in_call_ = false;
   std::uint64_t calls_ = 0;
   std::optional<FatalError> failure_;
@@ -91,6 +109,7 @@ class Job {
   /// Only while closing, when the ranks that are being served are the ones that are awaited.
   bool service_is_progress_ = false;
   bool closed_ = false;
+  std::optional<Worker> worker_;
 };
 
 }  // namespace repliq::detail

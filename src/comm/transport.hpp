@@ -115,7 +115,7 @@ class GpuSums {
   virtual void all_reduce(Call& call, std::span<std::byte* const> buffers, std::size_t bytes,
                           DType dtype, bool mean) = 0;
   /// As Call::wait, watching for errors: after one, the kernels may never end.
-  virtual void wait(Call& call, std::string_view what, const std::function<bool()>& done) = 0;
+  virtual void wait(Call& call, std::string_view what, FunctionRef<bool()> done) = 0;
   /// Ends whatever is in flight, and frees the communicator. Takes a bounded time.
   virtual void abort() noexcept = 0;
 };

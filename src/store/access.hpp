@@ -24,7 +24,9 @@ struct Access {
   }
   static StoreState& state(const Store& store) { return *store.state_; }
   static const std::shared_ptr<WorkingState>& state(const WorkingCopy& copy) { return copy.state_; }
-  static Reduction reduction(std::unique_ptr<BackgroundReduction> running);
+  static Reduction reduction(std::shared_ptr<Reductions> running) {
+    return Reduction(std::move(running));
+  }
 };
 
 }  // namespace repliq::detail

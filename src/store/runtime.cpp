@@ -7,6 +7,7 @@
 #include "comm/nccl_transport.hpp"
 #include "store/device_choice.hpp"
 #include "store/lazy/courier.hpp"
+#include "store/working/reductions.hpp"
 
 namespace repliq::detail {
 
@@ -46,12 +47,14 @@ void Runtime::start(Call& call, const Options& options) {
   });
   call.agree();
   choose_transport(call, choice.gpus);
+  reductions = std::make_unique<Reductions>(*this);
   job.set_timeout(settings.timeout);
 }
 
 void Runtime::choose_transport(Call& call, const std::vector<std::string>& own_gpus) {
   MessageWriter writer;
   writer.put(settings.chunk_bytes).put(settings.bucket_bytes).put(settings.nccl);
+  writer.put(static_cast<int>(backend().devices().size()));
   for (const std::string& uuid : own_gpus) writer.put_text(uuid);
 
   // Both ends must cut the payload alike, so the smallest sizes hold for all.
@@ -62,6 +65,7 @@ void Runtime::choose_transport(Call& call, const std::vector<std::string>& own_g
     settings.chunk_bytes = std::min(settings.chunk_bytes, reader.get<std::size_t>());
     settings.bucket_bytes = std::min(settings.bucket_bytes, reader.get<std::size_t>());
     settings.nccl &= reader.get<bool>();
+    devices_of_ranks.push_back(reader.get<int>());
     if (reader.done()) obstacle = fmt::format("rank {} has no GPU", gpus.size());
     for (gpus.emplace_back(); !reader.done();) gpus.back().emplace_back(reader.get_text());
   }

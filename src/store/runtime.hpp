@@ -20,6 +20,7 @@
 namespace repliq::detail {
 
 class Courier;
+class Reductions;
 
 /// What a Context is made of. Its stores share it, so that they can be read after it has gone.
 struct Runtime {
@@ -58,6 +59,7 @@ struct Runtime {
   Settings settings;
   SharedMemory shared;
   Topology topology;
+  std::vector<int> devices_of_ranks;
   std::shared_ptr<Pools> pools;
   std::unique_ptr<MemoryManager> memory;
   std::unique_ptr<Workspaces> workspaces;
@@ -70,6 +72,7 @@ struct Runtime {
   std::shared_ptr<Bases> bases = std::make_shared<Bases>(rank());
   /// From the first lazy store on, in a job of several ranks.
   std::unique_ptr<Courier> courier;
+  std::unique_ptr<Reductions> reductions;
 
  private:
   void start(Call& call, const Options& options);

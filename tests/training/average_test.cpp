@@ -3,6 +3,7 @@
 #include <thread>
 
 #include "lazy/fixture.hpp"
+#include "support/heap.hpp"
 #include "training/fixture.hpp"
 
 namespace repliq::test {
@@ -175,6 +176,23 @@ TEST_P(Averages, TakeNoMemoryOnceWarmAndLittleBefore) {
   EXPECT_LT(warm.second, cold + 750 * kibibyte);
   average(parts);
   EXPECT_EQ(totals().first, warm.first);
+}
+
+TEST_P(Averages, TakeNothingFromTheHeapOnceWarm) {
+  if (!last_device().is_host()) GTEST_SKIP() << "on GPUs each event has a handle on the heap";
+  const auto step = [&] {
+    ++parts.front().weight;
+    average(parts);
+    Reduction pending = start_sum(parts);
+    pending.ready("wide");
+    pending.wait();
+  };
+  const std::uint64_t cold = heap_allocations();
+  step();
+  const std::uint64_t warm = heap_allocations();
+  for (int i = 0; i < 3; ++i) step();
+  EXPECT_EQ(heap_allocations(), warm);
+  EXPECT_GT(warm, cold);
 }
 
 using Sums = TrainingTest;

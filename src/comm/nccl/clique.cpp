@@ -91,7 +91,7 @@ void Clique::connect(Call& call, const ncclUniqueId& id, int nccl_ranks) {
   });
 }
 
-std::vector<Event> Clique::launch(Call& call, const std::function<void(const Member&)>& enqueue) {
+std::vector<Event> Clique::launch(Call& call, FunctionRef<void(const Member&)> enqueue) {
   {
     const DriverGate::Closure no_driver_calls(backend_.driver_gate());
     wait(call, "another thread's call to the GPU driver",
@@ -119,7 +119,7 @@ void Clique::all_reduce(Call& call, std::span<std::byte* const> buffers, std::si
   });
 }
 
-void Clique::wait(Call& call, std::string_view what, const std::function<bool()>& done) {
+void Clique::wait(Call& call, std::string_view what, FunctionRef<bool()> done) {
   call.wait(what, [&] {
     if (call.alarm_raised()) throw Alarm();
     const bool finished = done();
@@ -160,12 +160,12 @@ void Clique::abort() noexcept {
   for (const std::future<void>& finished : aborts) finished.wait_until(give_up);
 }
 
-void Clique::as_group(Call& call, std::string_view what, const std::function<void(Member&)>& each) {
+void Clique::as_group(Call& call, std::string_view what, FunctionRef<void(Member&)> each) {
   start_group(each);
   wait(call, what, [] { return true; });
 }
 
-void Clique::start_group(const std::function<void(Member&)>& each) {
+void Clique::start_group(FunctionRef<void(Member&)> each) {
   // NCCL switches to each member's GPU and then back to whichever was current.
   const CurrentGpu gpu(members_.front().queue.device.ordinal());
   check_nccl(ncclGroupStart(), "ncclGroupStart");

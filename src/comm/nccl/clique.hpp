@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <atomic>
 #include <cstddef>
-#include <functional>
 #include <string>
 #include <vector>
 
@@ -51,18 +50,18 @@ class Clique final : public GpuLinks, public GpuSums {
   void connect(Call& call, const ncclUniqueId& id, int nccl_ranks);
   /// Runs `enqueue` for each member inside one group, and returns when all of it is on the
   /// streams, with an event for each member.
-  std::vector<Event> launch(Call& call, const std::function<void(const Member&)>& enqueue);
+  std::vector<Event> launch(Call& call, FunctionRef<void(const Member&)> enqueue);
   void all_reduce(Call& call, std::span<std::byte* const> buffers, std::size_t bytes, DType dtype,
                   bool mean) override;
-  void wait(Call& call, std::string_view what, const std::function<bool()>& done) override;
+  void wait(Call& call, std::string_view what, FunctionRef<bool()> done) override;
   void close(Call& call);
 
   void abort() noexcept override;
 
  private:
   /// Runs `each` for every member inside one group, and waits until NCCL has acted on it.
-  void as_group(Call& call, std::string_view what, const std::function<void(Member&)>& each);
-  void start_group(const std::function<void(Member&)>& each);
+  void as_group(Call& call, std::string_view what, FunctionRef<void(Member&)> each);
+  void start_group(FunctionRef<void(Member&)> each);
   bool settled() const;
 
   Backend& backend_;

@@ -60,8 +60,9 @@ BufferDigests find_drift(Call& call, const WorkingState& layout,
 
 }  // namespace
 
-VerifyReport verify(const std::vector<Contribution>& contributions) {
-  const Party party(contributions);
+VerifyReport verify(Contributions contributions) {
+  Party party(*runtime_of(contributions));
+  party.assemble(contributions);
   VerifyReport report;
   party.runtime().job.run("verify of working copies", [&](Call& call) {
     std::vector<BufferDigests> own;
@@ -85,7 +86,8 @@ VerifyReport verify(const std::vector<Contribution>& contributions) {
         contents.push_back(reader.get<std::uint64_t>());
       }
     }
-    party.require_alike(call, descriptions);
+    if (std::ranges::count(descriptions, descriptions.front()) < std::ssize(descriptions))
+      party.report_difference(call, descriptions.front());
     const WorkingState& layout = *party.members().front().copy;
     const bool alike = std::ranges::count(contents, contents.front()) == std::ssize(contents);
     const BufferDigests right = alike ? own.front() : find_drift(call, layout, own, report);

@@ -35,11 +35,10 @@ ExchangeSlot ExchangeSlot::at(std::byte* start, const Buckets& buckets) {
   return {start, result + buckets.room(), result};
 }
 
-Exchange::Exchange(Call& call, Runtime& runtime, const std::vector<int>& leaders)
-    : call_(call),
-      runtime_(runtime),
+Exchange::Exchange(Runtime& runtime, const std::vector<int>& leaders)
+    : runtime_(runtime),
       leaders_(leaders),
-      own_(std::ranges::find(leaders, call.rank()) - leaders.begin()) {}
+      own_(std::ranges::find(leaders, runtime.rank()) - leaders.begin()) {}
 
 void Exchange::send_partial(const Bucket& bucket, const ExchangeSlot& slot) {
   const std::size_t groups = leaders_.size();
@@ -82,14 +81,14 @@ bool Exchange::finished() { return all_over(others_); }
 
 void Exchange::send(ConstBytes bytes, int to, Tag tag) {
   if (bytes.empty()) return;
-  others_.push_back(call_.channel().send(bytes, to, tag));
+  others_.push_back(runtime_.job.channel().send(bytes, to, tag));
   ++runtime_.traffic.mpi_messages_sent;
   runtime_.traffic.mpi_bytes_sent += bytes.size();
 }
 
 Request Exchange::receive(Bytes bytes, int from, Tag tag) {
   runtime_.traffic.mpi_bytes_received += bytes.size();
-  return bytes.empty() ? Request{} : call_.channel().receive(bytes, from, tag);
+  return bytes.empty() ? Request{} : runtime_.job.channel().receive(bytes, from, tag);
 }
 
 }  // namespace repliq::detail

@@ -33,7 +33,7 @@ struct ExchangeSlot {
 /// adds those in a fixed order, and sends the result to all, so no rounding happens twice.
 class Exchange {
  public:
-  Exchange(Call& call, Runtime& runtime, const std::vector<int>& leaders);
+  Exchange(Runtime& runtime, const std::vector<int>& leaders);
 
   /// Every leader calls each of these two for the buckets in one order.
   void send_partial(const Bucket& bucket, const ExchangeSlot& slot);
@@ -45,7 +45,6 @@ class Exchange {
   void send(ConstBytes bytes, int to, Tag tag);
   Request receive(Bytes bytes, int from, Tag tag);
 
-  Call& call_;
   Runtime& runtime_;
   const std::vector<int>& leaders_;
   std::size_t own_;

@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <bit>
-#include <deque>
 
 #include "store/working/reducer.hpp"
 #include "store/working/weighted_sum.hpp"
@@ -12,15 +11,13 @@ namespace {
 /// copied back out. A GPU does it all on one stream, so the slots of lent arrays need no events.
 class GpuReducer final : public Reducer {
  public:
-  GpuReducer(const Party& party, std::size_t bucket_bytes)
+  explicit GpuReducer(const Party& party)
       : party_(party),
         runtime_(party.runtime()),
         backend_(runtime_.backend()),
         sums_(runtime_.transport->gpu_sums()),
         buffers_(backend_.devices().size()) {
-    for (const Party::Member& member : party.members()) {
-      buckets_.push_back(&member.copy->buckets(bucket_bytes));
-      const Device device = member.copy->device;
+    for (const Device device : backend_.devices()) {
       auto gpu = std::ranges::find(gpus_, device.ordinal(),
                                    [](const Gpu& each) { return each.queue.device.ordinal(); });
       if (gpu == gpus_.end()) gpu = gpus_.insert(gpu, {backend_.queue(device, Lane::collective)});
@@ -28,11 +25,16 @@ class GpuReducer final : public Reducer {
     }
   }
 
+  void prepare(std::size_t gpu_bucket_bytes, std::span<Offer> /*offers*/) override {
+    buckets_.clear();
+    for (const Party::Member& member : party_.members())
+      buckets_.push_back(&member.copy->buckets(gpu_bucket_bytes));
+  }
+
   void run(Call& call, const Terms& terms) override {
     const GpuLinks::Turn turn = sums_ != nullptr ? sums_->wait_for_turn(call) : nullptr;
-    std::size_t replicas = 0;
-    for (const std::vector<double>& factors : terms.factors) replicas += factors.size();
-    const bool nccl_may_divide = terms.even_mean && sums_ != nullptr && replicas == sums_->gpus();
+    const std::size_t replicas = terms.replicas();
+    const bool nccl_may_divide = terms.even_mean() && sums_ != nullptr && replicas == sums_->gpus();
     try {
       for (std::size_t index = 0; index < buckets_.front()->all().size(); ++index) {
         const Bucket& bucket = buckets_.front()->all()[index];
@@ -44,7 +46,7 @@ class GpuReducer final : public Reducer {
         const bool divides =
             nccl_may_divide && (bits(bucket.dtype) > 16 || std::has_single_bit(replicas));
         for (const Gpu& gpu : gpus_)
-          gather(gpu, index, divides ? nullptr : &terms.factors[call.rank()]);
+          gather(gpu, index, divides ? nullptr : terms.of(call.rank()).data());
         if (sums_ != nullptr) {
           sums_->all_reduce(call, buffers_, bucket.bytes, bucket.dtype, divides);
           ++runtime_.traffic.nccl_calls;
@@ -69,18 +71,18 @@ class GpuReducer final : public Reducer {
     return buckets_[device]->on_device(buckets_[device]->all()[index]);
   }
 
-  /// Leaves the GPU's share in its first device's place. Without `factors` it is not scaled.
-  void gather(const Gpu& gpu, std::size_t index, const std::vector<double>* factors) {
+  /// Leaves the GPU's share in its first device's place. Without `offers` it is not scaled.
+  void gather(const Gpu& gpu, std::size_t index, const Offer* offers) {
     const std::size_t first = gpu.devices.front();
     sum_.clear();
     for (const std::size_t device : gpu.devices) {
       const Bucket& bucket = buckets_[device]->all()[index];
       party_.follow(device, bucket, gpu.queue);
       buckets_[device]->load(bucket, place(device, index), gpu.queue);
-      if (factors != nullptr) sum_.add_source(place(device, index), (*factors)[device]);
+      if (offers != nullptr) sum_.add_source(place(device, index), offers[device].factor);
     }
     sum_.add_target(buffers_[first] = place(first, index));
-    if (factors == nullptr || (gpu.devices.size() == 1 && (*factors)[first] == 1)) return;
+    if (offers == nullptr || (gpu.devices.size() == 1 && offers[first].factor == 1)) return;
     const Bucket& bucket = buckets_[first]->all()[index];
     backend_.combine(
         sum_.job(bucket.dtype, bucket.dtype, bucket.bytes / element_bytes(bucket.dtype)),
@@ -101,13 +103,14 @@ class GpuReducer final : public Reducer {
 
   void wait_for_buckets(Call& call, std::size_t may_remain) {
     wait(call, "the GPUs to reduce a bucket", [&] {
-      for (; !in_flight_.empty() && done(in_flight_.front()); in_flight_.pop_front())
-        call.note_work();
+      const auto pending = std::ranges::find_if_not(in_flight_, done);
+      if (pending != in_flight_.begin()) call.note_work();
+      in_flight_.erase(in_flight_.begin(), pending);
       return in_flight_.size() <= may_remain * gpus_.size();
     });
   }
 
-  void wait(Call& call, std::string_view what, const std::function<bool()>& done) {
+  void wait(Call& call, std::string_view what, FunctionRef<bool()> done) {
     sums_ != nullptr ? sums_->wait(call, what, done) : call.wait(what, done);
   }
 
@@ -120,13 +123,13 @@ class GpuReducer final : public Reducer {
   std::vector<std::byte*> buffers_;
   std::vector<Gpu> gpus_;
   WeightedSum sum_;
-  std::deque<Event> in_flight_;
+  std::vector<Event> in_flight_;
 };
 
 }  // namespace
 
-std::unique_ptr<Reducer> make_gpu_reducer(const Party& party, std::size_t bucket_bytes) {
-  return std::make_unique<GpuReducer>(party, bucket_bytes);
+std::unique_ptr<Reducer> make_gpu_reducer(const Party& party) {
+  return std::make_unique<GpuReducer>(party);
 }
 
 }  // namespace repliq::detail

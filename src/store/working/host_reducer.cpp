@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <atomic>
-#include <deque>
 
 #include "device/host/kernels.hpp"
 #include "store/working/exchange.hpp"
@@ -14,13 +13,6 @@ struct alignas(block_alignment) Stages {
   std::atomic<std::size_t> filled = 0;
   std::atomic<std::size_t> reduced = 0;
   std::atomic<std::size_t> exchanged = 0;
-};
-
-/// Where a working copy's buckets can be reached: in place, or in a ring of slots.
-struct Exposure {
-  /// In the rank's arena, or else an address.
-  std::uint64_t start;
-  std::uint64_t in_place;
 };
 
 /// The ranks of a group share memory. Each adds up one shard of every bucket, over all their
@@ -40,29 +32,28 @@ class HostReducer final : public Reducer {
         exchanges_sums_(leaders_.size() > 1),
         is_leader_(group_.front() == runtime_.rank()),
         window_(exchanges_sums_ ? 8 : 3) {
+    for (std::size_t slot = 0; exchanges_sums_ && is_leader_ && slot < window_; ++slot)
+      exchanges_.emplace_back(runtime_, leaders_);
+  }
+
+  void prepare(std::size_t /*gpu_bucket_bytes*/, std::span<Offer> offers) override {
     // Small enough to stay in the cache, yet with a fair message for each other group.
     const std::size_t bucket_bytes = std::min(
         runtime_.settings.chunk_bytes / 4 * std::max<std::size_t>(leaders_.size(), 2), 16 * mib);
-    for (const Party::Member& member : party.members())
+    buckets_.clear();
+    for (const Party::Member& member : party_.members())
       buckets_.push_back(&member.copy->buckets(bucket_bytes));
     take_scratch();
-  }
-
-  Message introduce() const override {
-    std::vector<Exposure> exposures;
-    exposures.reserve(own_.size());
-    for (const Replica& replica : own_)
-      exposures.push_back({expose(replica.start), replica.in_place ? 1U : 0U});
-    return MessageWriter()
-        .put(expose(reinterpret_cast<std::byte*>(stages_)))
-        .put_list(exposures)
-        .take();
+    for (std::size_t device = 0; device < own_.size(); ++device) {
+      offers[device].stages = expose(reinterpret_cast<std::byte*>(stages_));
+      offers[device].start = expose(own_[device].start);
+      offers[device].in_place = own_[device].in_place;
+    }
   }
 
   void run(Call& call, const Terms& terms) override {
     meet(terms);
-    for (std::size_t slot = 0; exchanges_sums_ && is_leader_ && slot < window_; ++slot)
-      exchanges_.emplace_back(call, runtime_, leaders_);
+    filling_ = partials_sent_ = results_sent_ = draining_ = drained_ = 0;
     call.wait("the other ranks' arrays, or its own to be marked ready", [&] {
       // Some steps at a time, since a pause after each would give the core away.
       for (int steps = 0; steps < 256 && (drain() || exchange() || reduce() || fill()); ++steps)
@@ -100,6 +91,7 @@ class HostReducer final : public Reducer {
       scratch = (backend_.is_host() ? pools.host_replicas() : pools.pinned()).allocate(bytes);
     }
     stages_ = new (scratch.data()) Stages;
+    own_.clear();
     std::byte* ring = scratch.data() + rings_start;
     for (const Party::Member& member : members) {
       own_.push_back(
@@ -113,18 +105,19 @@ class HostReducer final : public Reducer {
   }
 
   void meet(const Terms& terms) {
+    group_stages_.clear();
+    replicas_.clear();
     for (const int rank : group_) {
-      MessageReader reader(terms.introductions[rank]);
+      const std::span<const Offer> offers = terms.of(rank);
       const bool self = rank == runtime_.rank();
       const auto reach = [&](std::uint64_t offset) {
         return runtime_.arena_of(rank).writable(offset);
       };
-      const auto stages = reader.get<std::uint64_t>();
-      group_stages_.push_back(self ? stages_ : reinterpret_cast<Stages*>(reach(stages)));
-      for (std::size_t device = 0; const Exposure& exposure : reader.get_list<Exposure>()) {
-        replicas_.push_back({self ? own_[device].start : reach(exposure.start),
-                             exposure.in_place != 0, terms.factors[rank][device]});
-        ++device;
+      group_stages_.push_back(self ? stages_ : reinterpret_cast<Stages*>(reach(offers[0].stages)));
+      for (std::size_t device = 0; device < offers.size(); ++device) {
+        const Offer& offer = offers[device];
+        replicas_.push_back(
+            {self ? own_[device].start : reach(offer.start), offer.in_place, offer.factor});
       }
       if (self) shard_ = group_stages_.size() - 1;
     }
@@ -146,7 +139,7 @@ class HostReducer final : public Reducer {
     return backend_.queue(backend_.devices()[device], lane);
   }
   /// Says whether the oldest bucket's copies, one for each device, are done, and then forgets them.
-  bool pop_finished(std::deque<Event>& copies) const {
+  bool pop_finished(std::vector<Event>& copies) const {
     const auto end =
         copies.begin() + static_cast<std::ptrdiff_t>(std::min(own_.size(), copies.size()));
     if (copies.empty() || !std::all_of(copies.begin(), end, done)) return false;
@@ -271,9 +264,9 @@ class HostReducer final : public Reducer {
   std::size_t results_sent_ = 0;
   std::size_t draining_ = 0;
   std::size_t drained_ = 0;
-  std::deque<Event> fills_;
-  std::deque<Event> drains_;
-  std::deque<Exchange> exchanges_;
+  std::vector<Event> fills_;
+  std::vector<Event> drains_;
+  std::vector<Exchange> exchanges_;
   WeightedSum sum_;
 };
 

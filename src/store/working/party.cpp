@@ -6,18 +6,35 @@
 
 namespace repliq::detail {
 
-Party::Party(const std::vector<Contribution>& contributions) {
+const std::shared_ptr<Runtime>& runtime_of(std::span<const Contribution> contributions) {
   if (contributions.empty()) reject("no working copy was given");
-  runtime_ = Access::state(contributions.front().copy)->runtime;
-  members_.reserve(contributions.size());
-  for (const auto& [copy, weight, stream] : contributions)
-    members_.push_back({Access::state(copy), weight, stream});
+  return Access::state(contributions.front().copy)->runtime;
+}
+
+void Party::assemble(std::span<const Contribution> contributions) {
+  members_.resize(contributions.size());
+  for (Member* member = members_.data(); const auto& [copy, weight, stream] : contributions) {
+    member->copy = Access::state(copy);
+    member->weight = weight;
+    member++->stream = stream;
+  }
   std::ranges::sort(members_, {}, [](const Member& member) { return member.copy->device.index(); });
 }
 
+void Party::disband() noexcept {
+  for (Member& member : members_) {
+    member.copy = nullptr;
+    member.after_all = nullptr;
+    member.all_ready = false;
+    member.marked_names.clear();
+    member.after.clear();
+  }
+  abandoned_ = false;
+}
+
 void Party::check() const {
-  for (const Member& member : members_) member.copy->require_context(*runtime_);
-  for (const Device device : runtime_->backend().devices()) {
+  for (const Member& member : members_) member.copy->require_context(runtime_);
+  for (const Device device : runtime_.backend().devices()) {
     const auto count = std::ranges::count(members_, device,
                                           [](const Member& member) { return member.copy->device; });
     if (count != 1)
@@ -26,16 +43,15 @@ void Party::check() const {
   for (const Member& member : members_) member.copy->require_valid();
 }
 
-void Party::require_alike(Call& call, const std::vector<std::uint64_t>& hashes) const {
-  if (std::ranges::count(hashes, hashes.front()) == std::ssize(hashes)) return;
+void Party::report_difference(Call& call, std::uint64_t model) const {
   MessageWriter writer;
   for (const std::string& text : members_.front().copy->describe()) writer.put_text(text);
-  const Message model = call.broadcast(writer.take(), 0);
+  const Message description = call.broadcast(writer.take(), 0);
   call.attempt([&] {
     for (const Member& member : members_) {
-      if (member.copy->description_hash() == hashes.front()) continue;
+      if (member.copy->description_hash() == model) continue;
       const std::vector<std::string> own = member.copy->describe();
-      MessageReader reader(model);
+      MessageReader reader(description);
       std::size_t at = 0;
       std::string_view theirs;
       for (;; ++at) {
@@ -51,7 +67,7 @@ void Party::require_alike(Call& call, const std::vector<std::uint64_t>& hashes) 
 }
 
 void Party::mark_ready(std::string_view name, std::optional<Device> device) {
-  Backend& backend = runtime_->backend();
+  Backend& backend = runtime_.backend();
   if (device) backend.index_of(*device);
   for (Member& member : members_) {
     if (device && member.copy->device != *device) continue;
@@ -59,16 +75,22 @@ void Party::mark_ready(std::string_view name, std::optional<Device> device) {
     Event event = backend.record({member.copy->device, member.stream});
     const std::lock_guard lock(mutex_);
     member.after.resize(member.copy->buffers.size());
-    if (!member.marked.emplace(name).second) continue;
-    const auto is_marked = [&](const std::string& each) { return member.marked.contains(each); };
-    if (std::ranges::all_of(member.copy->buffers[buffer].names, is_marked))
-      member.after[buffer] = std::move(event);
+    if (member.after[buffer]) continue;
+    if (const std::vector<std::string>& names = member.copy->buffers[buffer].names;
+        names.size() > 1) {
+      const auto is_marked = [&](const std::string& each) {
+        return std::ranges::count(member.marked_names, &each) > 0;
+      };
+      member.marked_names.push_back(&*std::ranges::find(names, name));
+      if (!std::ranges::all_of(names, is_marked)) continue;
+    }
+    member.after[buffer] = std::move(event);
   }
 }
 
 void Party::mark_all_ready() {
   for (Member& member : members_) {
-    Event event = runtime_->backend().record({member.copy->device, member.stream});
+    Event event = runtime_.backend().record({member.copy->device, member.stream});
     const std::lock_guard lock(mutex_);
     member.after_all = std::move(event);
     member.all_ready = true;
@@ -77,9 +99,9 @@ void Party::mark_all_ready() {
 
 void Party::abandon() noexcept {
   for (Member& member : members_) {
-    const Event event = record_or_never(runtime_->backend(), {member.copy->device, member.stream});
     const std::lock_guard lock(mutex_);
     if (std::exchange(member.all_ready, true)) continue;
+    const Event event = record_or_never(runtime_.backend(), {member.copy->device, member.stream});
     member.after_all = event == never() ? nullptr : event;
     abandoned_ = true;
   }
@@ -100,7 +122,7 @@ bool Party::is_ready(const Bucket& bucket) const {
 }
 
 void Party::follow(std::size_t index, const Bucket& bucket, Queue queue) const {
-  Backend& backend = runtime_->backend();
+  Backend& backend = runtime_.backend();
   const std::lock_guard lock(mutex_);
   const Member& member = members_[index];
   if (member.after.empty()) return backend.order_after(queue, member.after_all);

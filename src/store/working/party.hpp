@@ -3,7 +3,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
-#include <set>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -14,31 +14,38 @@
 
 namespace repliq::detail {
 
+/// Throws if there is no contribution, and so no context in which to tell the others.
+const std::shared_ptr<Runtime>& runtime_of(std::span<const Contribution> contributions);
+
 /// One rank's working copies in a collective call, and which of their arrays may be read yet.
 class Party {
  public:
   struct Member {
     std::shared_ptr<WorkingState> copy;
-    double weight;
-    Stream stream;
+    double weight = 0;
+    Stream stream{};
     /// Null until `all_ready`.
     Event after_all = nullptr;
     bool all_ready = false;
-    std::set<std::string> marked{};
+    /// Those of tied arrays.
+    std::vector<const std::string*> marked_names{};
     /// For each buffer, once a name is marked. Empty until all its names are.
     std::vector<std::optional<Event>> after{};
   };
 
-  /// Throws only if there is no contribution, and so no context in which to tell the others.
-  explicit Party(const std::vector<Contribution>& contributions);
+  explicit Party(Runtime& runtime) : runtime_(runtime) {}
 
-  Runtime& runtime() const noexcept { return *runtime_; }
+  void assemble(std::span<const Contribution> contributions);
+  /// Lets go of the working copies, and keeps its lists.
+  void disband() noexcept;
+
+  Runtime& runtime() const noexcept { return runtime_; }
   /// In the order of their devices.
   const std::vector<Member>& members() const noexcept { return members_; }
   /// Throws unless there is one valid working copy for each device.
   void check() const;
-  /// Collective. Throws an AgreedError unless every rank's `hashes` of descriptions are alike.
-  void require_alike(Call& call, const std::vector<std::uint64_t>& hashes) const;
+  /// Collective, for when not every description has the `model` hash. Throws an AgreedError.
+  void report_difference(Call& call, std::uint64_t model) const;
 
   // Any thread may call these.
   void mark_ready(std::string_view name, std::optional<Device> device);
@@ -51,7 +58,7 @@ class Party {
   void follow(std::size_t member, const Bucket& bucket, Queue queue) const;
 
  private:
-  std::shared_ptr<Runtime> runtime_;
+  Runtime& runtime_;
   mutable std::mutex mutex_;
   std::vector<Member> members_;
   bool abandoned_ = false;

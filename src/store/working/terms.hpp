@@ -1,0 +1,52 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "store/working/party.hpp"
+
+namespace repliq::detail {
+
+enum class Operation { average, sum };
+
+/// What one working copy brings to a reduction.
+struct Offer {
+  std::uint64_t description_hash;
+  /// Its weight until the terms are agreed, and then what its values are multiplied by.
+  double factor;
+  // On the host, and as offsets in its rank's arena:
+  std::uint64_t stages;
+  std::uint64_t start;
+  /// Whether its buckets lie at `start`, as opposed to a ring of slots that they pass through.
+  bool in_place;
+};
+
+/// The offers of every device of the job. MPI writes them, so a call must keep them.
+class Terms {
+ public:
+  explicit Terms(const std::vector<int>& devices_of_ranks);
+
+  /// Collective. Throws an AgreedError unless the working copies are alike, and one has weight.
+  void agree(Call& call, const Party& party, Operation operation);
+
+  std::span<Offer> of(int rank) { return std::span(offers_).subspan(first(rank), count(rank)); }
+  std::span<const Offer> of(int rank) const {
+    return std::span(offers_).subspan(first(rank), count(rank));
+  }
+  std::size_t replicas() const noexcept { return offers_.size(); }
+  /// Whether the factors make a plain mean.
+  bool even_mean() const noexcept { return even_mean_; }
+
+ private:
+  std::size_t first(int rank) const { return starts_[rank] / sizeof(Offer); }
+  std::size_t count(int rank) const { return sizes_[rank] / sizeof(Offer); }
+
+  std::vector<Offer> offers_;
+  /// For each rank, in bytes.
+  std::vector<int> starts_;
+  std::vector<int> sizes_;
+  bool even_mean_ = false;
+};
+
+}  // namespace repliq::detail
