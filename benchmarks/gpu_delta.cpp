@@ -15,7 +15,7 @@ using namespace repliq::detail;
 
 void kernels() {
   const std::size_t bytes = check_only() ? mib : 256 * mib;
-  Pools pools(make_cuda_backend({0}), nullptr, {}, Log(0));
+  Pools pools(make_cuda_backend({0}), nullptr, {}, Log(0, repliq::LogLevel::warn));
   Backend& backend = pools.backend();
   const Queue queue = backend.queue(backend.devices()[0], Lane::background);
   const auto on_gpu = [&](std::size_t size) { return pools.on(queue.device).allocate(size); };

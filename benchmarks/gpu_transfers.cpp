@@ -117,7 +117,7 @@ void broadcast() {
          race(9, [&] { rig.change(); },
               {{"repliq", ours, [&] { rig.check_replicas(); }},
                {"one flat ncclBroadcast", plain, [&] { rig.check_array(rig.flat, 0); }}}));
-  require(rig.context.counters().nccl_calls > 0, "repliq to use NCCL");
+  require(rig.context.counters().nccl.transfers > 0, "repliq to use NCCL");
 }
 
 void average() {
@@ -151,7 +151,7 @@ void average() {
               {{"repliq", [&] { repliq::average(gradients, 1, rig.stream); },
                 [&] { check_means(gradients); }},
                {"one flat ncclAllReduce", plain, [&] { check_means(plain_copy); }}}));
-  require(rig.context.counters().nccl_calls > 0, "repliq to use NCCL");
+  require(rig.context.counters().nccl.transfers > 0, "repliq to use NCCL");
 }
 
 }  // namespace

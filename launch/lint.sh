@@ -10,7 +10,7 @@ launch/packages.sh git clang-format clang-tidy shellcheck
 sources() { git ls-files -z --cached --others --exclude-standard -- "$@"; }
 
 sources '*.cpp' '*.hpp' '*.cu' | xargs -0 clang-format --dry-run --Werror
-sources '*.sh' .ci/run | xargs -0 shellcheck
+sources '*.sh' '*.sbatch' .ci/run | xargs -0 shellcheck
 build/venv/bin/ruff check --quiet
 build/venv/bin/ruff format --quiet --check
 # clang-tidy cannot parse this toolkit's device code, so .cu files hold little: what their threads

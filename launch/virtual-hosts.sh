@@ -4,6 +4,9 @@
 # Runs an MPI job across several hosts that are namespaces of this machine, joined by a bridge that
 # leads nowhere else. Each has its own name, network and 64 MB /dev/shm. Needs no privileges, leaves
 # nothing behind, and exits with 77 where the kernel does not allow it.
+#
+# With 0 ranks per host, PROGRAM runs once on host1, and `$AGENT HOST COMMAND` stands for ssh. With
+# ALL_USERS=1 it may change user, which needs root.
 set -euo pipefail
 self=$(readlink -f "$0")
 PATH=$PATH:/usr/sbin:/sbin
@@ -51,10 +54,13 @@ run_job() {
   done
   # mpirun splits its agent's path at spaces.
   ln -s "$self" "$HOSTS_DIR/agent"
-  INTERFACE=eth0 TMPDIR=$HOSTS_DIR/host1 \
-    nsenter -t "$(<"$HOSTS_DIR/host1/pid")" -n -u -i -m --wd="$PWD" "${self%/*}/local-mpirun.sh" \
-    --mca plm_rsh_agent "$HOSTS_DIR/agent" --mca plm_rsh_no_tree_spawn 1 \
-    --host "$(IFS=,; echo "${slots[*]}")" -np $((hosts * ranks_per_host)) "$@"
+  if ((ranks_per_host > 0)); then
+    set -- "${self%/*}/local-mpirun.sh" --mca plm_rsh_agent "$HOSTS_DIR/agent" \
+      --mca plm_rsh_no_tree_spawn 1 --host "$(IFS=,; echo "${slots[*]}")" \
+      -np $((hosts * ranks_per_host)) "$@"
+  fi
+  AGENT=$HOSTS_DIR/agent INTERFACE=eth0 TMPDIR=$HOSTS_DIR/host1 \
+    nsenter -t "$(<"$HOSTS_DIR/host1/pid")" -n -u -i -m --wd="$PWD" "$@"
 }
 
 if [[ ${0##*/} == agent ]]; then
@@ -63,10 +69,11 @@ elif [[ ${1:-} == --inside ]]; then
   shift
   run_job "$@"
 elif [[ $# -lt 3 ]]; then
-  sed -n '2,6s/^# \?//p' "$self" >&2
+  sed -n '2,9s/^# \?//p' "$self" >&2
   exit 2
 else
-  isolate=(unshare -Urnm --pid --fork --kill-child --mount-proc)
+  isolate=(setpriv --pdeathsig KILL unshare -nm --pid --fork --kill-child --mount-proc)
+  [[ -n ${ALL_USERS:-} ]] || isolate+=(-Ur)
   if ! obstacle=$("${isolate[@]}" ip link add type veth 2>&1); then
     echo "skipped: cannot make network namespaces here: $obstacle"
     exit 77

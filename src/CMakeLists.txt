@@ -3,6 +3,7 @@ add_library(repliq_objects OBJECT
   core/abandon.cpp
   core/array.cpp
   core/byte_layout.cpp
+  core/counters.cpp
   core/device.cpp
   core/dtype.cpp
   core/fail.cpp
@@ -55,7 +56,9 @@ add_library(repliq_objects OBJECT
   comm/notices.cpp
   comm/progress_thread.cpp
   comm/rank_list.cpp
+  comm/timeline.cpp
   comm/topology.cpp
+  comm/trace.cpp
   store/broadcast.cpp
   store/catalog.cpp
   store/context.cpp
@@ -130,10 +133,11 @@ if(REPLIQ_HAS_CUDA)
     device/cuda/find_gpus.cpp
     device/cuda/kernels.cpp
     device/cuda/kernels.cu
+    device/cuda/profiler.cpp
     device/cuda/runtime.cpp
     device/cuda/upstreams.cpp
   )
-  target_link_libraries(repliq_objects PRIVATE CUDA::cudart)
+  target_link_libraries(repliq_objects PRIVATE CUDA::cudart ${CMAKE_DL_LIBS})
 else()
   target_sources(repliq_objects PRIVATE device/no_cuda.cpp)
 endif()
@@ -170,9 +174,21 @@ target_link_options(repliq PRIVATE LINKER:-Bsymbolic-functions)
 set_target_properties(repliq PROPERTIES VERSION ${PROJECT_VERSION}
   SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR} LINKER_LANGUAGE CXX)
 
-add_executable(repliq_cli cli/inspect.cpp cli/job.cpp cli/main.cpp cli/output.cpp cli/replicate.cpp)
+add_executable(repliq_cli
+  cli/doctor/doctor.cpp
+  cli/doctor/problems.cpp
+  cli/doctor/report.cpp
+  cli/doctor/survey.cpp
+  cli/doctor/trials.cpp
+  cli/fetch.cpp
+  cli/inspect.cpp
+  cli/job.cpp
+  cli/main.cpp
+  cli/output.cpp
+  cli/replicate.cpp
+)
 target_include_directories(repliq_cli PRIVATE .)
 target_include_directories(repliq_cli SYSTEM PRIVATE ${RAPIDJSON_INCLUDE_DIR})
 target_compile_definitions(repliq_cli PRIVATE REPLIQ_VERSION="${PROJECT_VERSION}")
 target_link_libraries(repliq_cli PRIVATE repliq CLI11::CLI11 fmt::fmt)
-set_target_properties(repliq_cli PROPERTIES OUTPUT_NAME repliq)
+set_target_properties(repliq_cli PROPERTIES OUTPUT_NAME repliq UNITY_BUILD_BATCH_SIZE 0)

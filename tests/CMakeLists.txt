@@ -8,7 +8,7 @@ set(launch ${PROJECT_SOURCE_DIR}/launch)
 
 add_executable(unit_tests unit/allocator_test.cpp unit/array_test.cpp unit/catalog_test.cpp
   unit/combination_test.cpp unit/delta_test.cpp unit/elements_test.cpp unit/host_kernels_test.cpp
-  unit/settings_test.cpp unit/topology_test.cpp)
+  unit/descriptor_socket_test.cpp unit/manifest_test.cpp unit/settings_test.cpp unit/topology_test.cpp)
 target_link_libraries(unit_tests PRIVATE repliq_objects hwy::hwy GTest::gmock GTest::gtest_main)
 add_test(NAME unit COMMAND unit_tests)
 set_tests_properties(unit PROPERTIES TIMEOUT 120)
@@ -18,7 +18,7 @@ target_link_libraries(job_support PUBLIC repliq GTest::gmock GTest::gtest)
 
 add_executable(job_tests job/broadcast_test.cpp job/checkpoint_test.cpp job/context_test.cpp
   job/device_local_test.cpp job/errors_test.cpp job/huge_test.cpp job/store_test.cpp
-  job/warm_loop_test.cpp)
+  job/observing_test.cpp job/warm_loop_test.cpp)
 target_link_libraries(job_tests PRIVATE job_support)
 
 # These count an allocator's bytes, so on GPUs they run without NCCL's trial at start-up.
@@ -41,8 +41,12 @@ target_compile_options(protocol_tests PRIVATE -O1)
 add_test(NAME protocol COMMAND protocol_tests)
 set_tests_properties(protocol PROPERTIES TIMEOUT 120)
 
-add_executable(exits programs/exits.cpp)
-target_link_libraries(exits PRIVATE repliq)
+add_subdirectory(fuzz)
+
+foreach(program exits soak victim)
+  add_executable(${program} programs/${program}.cpp)
+  target_link_libraries(${program} PRIVATE repliq fmt::fmt)
+endforeach()
 
 # Runs PROGRAM (job_tests) under mpirun on RANKS ranks, on each of HOSTS virtual hosts if given.
 # USES names the transports that a broadcast must report. A name that starts with "sim" gets the
@@ -117,6 +121,8 @@ add_job_test(host.huge.unshared RANKS 2 DEVICES host FILTER Huge* ENVIRONMENT ${
 if(REPLIQ_HAS_CUDA)
   add_executable(gpu_tests gpu/ordering_test.cpp gpu/reuse_test.cpp gpu/training_test.cpp)
   target_link_libraries(gpu_tests PRIVATE job_support CUDA::cudart)
+  add_library(nvtx_spy MODULE programs/nvtx_spy.cpp)
+  target_include_directories(nvtx_spy SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
 endif()
 
 if(REPLIQ_HAS_NCCL)
@@ -225,8 +231,10 @@ set_tests_properties(package PROPERTIES TIMEOUT 180)
 
 # launch/test.sh makes this environment.
 set(python ${PROJECT_SOURCE_DIR}/build/venv/bin/python)
-add_test(NAME command COMMAND sh -c [[
-  test -x "$0" || { echo "skipped: needs the Python packages that launch/test.sh installs"; exit 77; }
-  exec "$0" -B -m pytest "$1"]] ${python} ${CMAKE_CURRENT_SOURCE_DIR}/cli)
-set_tests_properties(command PROPERTIES TIMEOUT 600 SKIP_RETURN_CODE 77 COST 100
-                     ENVIRONMENT BUILD_FOLDER=${PROJECT_BINARY_DIR})
+foreach(folder cli cluster)
+  add_test(NAME ${folder} COMMAND sh -c [[
+    test -x "$0" || { echo "skipped: needs the Python packages that launch/test.sh installs"; exit 77; }
+    exec "$0" -B -m pytest "$1"]] ${python} ${CMAKE_CURRENT_SOURCE_DIR}/${folder})
+  set_tests_properties(${folder} PROPERTIES TIMEOUT 600 SKIP_RETURN_CODE 77 COST 100
+                       ENVIRONMENT BUILD_FOLDER=${PROJECT_BINARY_DIR})
+endforeach()

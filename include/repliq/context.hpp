@@ -1,12 +1,12 @@
 #pragma once
 
 #include <cstddef>
-#include <cstdint>
 #include <memory>
 #include <span>
 
 #include <mpi.h>
 
+#include <repliq/counters.hpp>
 #include <repliq/device.hpp>
 #include <repliq/export.hpp>
 #include <repliq/memory.hpp>
@@ -19,24 +19,6 @@ namespace detail {
 struct Runtime;
 struct Access;
 }  // namespace detail
-
-/// What this rank has moved since its context was made.
-struct Counters {
-  std::uint64_t mpi_messages_sent = 0;
-  std::uint64_t mpi_bytes_sent = 0;
-  std::uint64_t mpi_bytes_received = 0;
-  /// Collectives launched, each counted once for all of the rank's GPUs, and sends and receives.
-  std::uint64_t nccl_calls = 0;
-  std::uint64_t nccl_bytes = 0;
-  /// Bytes read in place from another rank's memory.
-  std::uint64_t shared_bytes = 0;
-  /// Bytes copied out of the GPU memory of another rank on the node.
-  std::uint64_t exported_bytes = 0;
-  /// Bytes that this rank was not sent, because a delta stood for them.
-  std::uint64_t delta_bytes_saved = 0;
-  /// Deltas whose result had the wrong digest, so that the array was sent whole.
-  std::uint64_t deltas_rejected = 0;
-};
 
 /// One rank's runtime: its devices, its memory and its links to the other ranks.
 ///

@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include <repliq/export.hpp>
+#include <repliq/log.hpp>
 
 namespace repliq {
 
@@ -37,6 +38,8 @@ struct Options {
   std::optional<std::string> devices{};
   /// How long a wait on other ranks may last without progress. REPLIQ_TIMEOUT, 600s.
   std::optional<std::chrono::milliseconds> timeout{};
+  /// When such a wait is first logged. REPLIQ_STALL_WARNING, 60s or half the timeout if less.
+  std::optional<std::chrono::milliseconds> stall_warning{};
   /// Whether GPUs talk through NCCL where it can serve. REPLIQ_NCCL, on.
   std::optional<bool> nccl{};
   /// Whether a lazy fetch from another node may use NCCL too. REPLIQ_NCCL_FETCH, off.
@@ -51,8 +54,12 @@ struct Options {
   std::optional<std::size_t> bucket_bytes{};
   /// Threads that read and copy for the root. REPLIQ_THREADS, this rank's cores up to 16.
   std::optional<int> threads{};
-  /// `debug`, `info`, `warn`, `error` or `off`. Logs go to stderr. REPLIQ_LOG, warn.
-  std::optional<std::string> log_level{};
+  /// REPLIQ_LOG, warn.
+  std::optional<LogLevel> log_level{};
+  /// Without one, logs go to stderr.
+  Logger logger{};
+  /// A file for the timeline of all ranks, which rank 0's choice decides. REPLIQ_TRACE, none.
+  std::optional<std::string> trace{};
 
   /// REPLIQ_ALLOCATOR, cache_all.
   std::optional<AllocatorMode> allocator{};

@@ -5,11 +5,13 @@
 #include <repliq/average.hpp>
 #include <repliq/checkpoint.hpp>
 #include <repliq/context.hpp>
+#include <repliq/counters.hpp>
 #include <repliq/device.hpp>
 #include <repliq/device_local.hpp>
 #include <repliq/device_local_array.hpp>
 #include <repliq/dtype.hpp>
 #include <repliq/error.hpp>
+#include <repliq/log.hpp>
 #include <repliq/memory.hpp>
 #include <repliq/options.hpp>
 #include <repliq/report.hpp>

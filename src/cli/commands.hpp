@@ -21,8 +21,15 @@ struct InspectArguments {
   bool json = false;
 };
 
+struct DoctorArguments {
+  std::optional<std::string> devices;
+  int timeout_seconds = 30;
+  bool json = false;
+};
+
 /// Every rank of the job calls these.
 ExitStatus replicate(const ReplicateArguments& arguments);
 ExitStatus inspect(const InspectArguments& arguments);
+ExitStatus doctor(const DoctorArguments& arguments);
 
 }  // namespace repliq::cli

@@ -16,14 +16,14 @@ ExitStatus run(int argc, char** argv) {
   app.require_subcommand(1);
   const std::string checkpoint_help =
       "A safetensors file, the index of a sharded set, or a Hugging Face folder";
+  const std::string devices_help =
+      "auto, host[:N] or cuda[:LIST]; by default, GPUs if there are any";
 
   ReplicateArguments replication;
   CLI::App* replicate_command = app.add_subcommand(
       "replicate", "Load a checkpoint onto every device of the job, and verify the replicas");
   replicate_command->add_option("checkpoint", replication.checkpoint, checkpoint_help)->required();
-  replicate_command
-      ->add_option("--devices", replication.devices,
-                   "auto, host[:N] or cuda[:LIST]; by default, GPUs if there are any")
+  replicate_command->add_option("--devices", replication.devices, devices_help)
       ->type_name("DEVICES");
   CLI::Option* save =
       replicate_command
@@ -46,6 +46,17 @@ ExitStatus run(int argc, char** argv) {
   inspect_command->add_option("checkpoint", inspection.checkpoint, checkpoint_help)->required();
   inspect_command->add_flag("--json", inspection.json, "Report in JSON");
 
+  DoctorArguments examination;
+  CLI::App* doctor_command = app.add_subcommand(
+      "doctor", "Say whether this job and its machines are fit to run, and how to mend them");
+  doctor_command->add_option("--devices", examination.devices, devices_help)->type_name("DEVICES");
+  doctor_command
+      ->add_option("--timeout", examination.timeout_seconds, "How long a transfer may stand still")
+      ->type_name("SECONDS")
+      ->check(CLI::Range(1, 3600))
+      ->capture_default_str();
+  doctor_command->add_flag("--json", examination.json, "Report in JSON");
+
   try {
     app.parse(argc, argv);
   } catch (const CLI::Success& request) {
@@ -57,6 +68,7 @@ ExitStatus run(int argc, char** argv) {
         unknown_command ? std::string("unknown command ") + argv[1] : error.what();
     return fail_together(cause + "; see repliq --help", exit_bad_usage);
   }
+  if (doctor_command->parsed()) return doctor(examination);
   return replicate_command->parsed() ? replicate(replication) : inspect(inspection);
 }
 

@@ -1,4 +1,3 @@
-#include <array>
 #include <chrono>
 #include <functional>
 
@@ -6,6 +5,7 @@
 
 #include <repliq/repliq.hpp>
 
+#include "cli/fetch.hpp"
 #include "cli/job.hpp"
 #include "cli/output.hpp"
 
@@ -34,38 +34,15 @@ double seconds_of(const std::function<void()>& step) {
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
-/// Each rank fetches for its first device in its own time, and a sync fills the others. Returns
-/// the ways in which any rank got its bytes.
-std::vector<std::string> fetch_everything(const Context& context, Store& store) {
-  const Snapshot snapshot = store.snapshot();
-  std::vector<std::string> names;
-  for (ArrayInfo& array : snapshot.list()) names.push_back(std::move(array.name));
-  try {
-    snapshot.prefetch().wait();
-  } catch (const OutOfMemory&) {
-    // The sync meets it again, and tells every rank.
-  }
-  store.sync(names);
-
-  const Counters own = context.counters();
-  std::array moved{own.nccl_bytes, own.mpi_bytes_received, own.shared_bytes, own.exported_bytes};
-  constexpr std::array ways{"NCCL", "MPI", "shared memory", "exported GPU memory"};
-  MPI_Allreduce(MPI_IN_PLACE, moved.data(), moved.size(), MPI_UINT64_T, MPI_MAX, MPI_COMM_WORLD);
-  std::vector<std::string> transports;
-  for (std::size_t way = 0; way < ways.size(); ++way) {
-    if (moved[way] > 0) transports.emplace_back(ways[way]);
-  }
-  return transports;
-}
-
 Outcome run(Context& context, const ReplicateArguments& arguments, std::size_t shard_bytes) {
   Store store(context, "checkpoint", {.mode = arguments.lazy ? Sync::lazy : Sync::immediate});
   Outcome outcome;
   outcome.load_seconds = seconds_of([&] {
     ProgressBar bar("replicating");
     outcome.loaded = load(store, arguments.checkpoint, {.progress = std::ref(bar)});
-    if (arguments.lazy) outcome.loaded.transports = fetch_everything(context, store);
+    if (arguments.lazy) fetch_everything(store);
   });
+  if (arguments.lazy) outcome.loaded.transports = transports_used(context);
   outcome.verify_seconds = seconds_of([&] { outcome.verified = store.verify(); });
   if (arguments.save && outcome.verified.mismatches.empty()) {
     outcome.save_seconds = seconds_of([&] {
@@ -101,6 +78,8 @@ void report_in_json(const Context& context, const ReplicateArguments& arguments,
     json.text("saved").text(*arguments.save);
     json.text("save_seconds").Double(*outcome.save_seconds);
   }
+  const std::string counters = to_json(context.counters());
+  json.text("counters").RawValue(counters.data(), counters.size(), rapidjson::kObjectType);
   json.print();
 }
 
@@ -145,6 +124,7 @@ ExitStatus replicate(const ReplicateArguments& arguments) {
       (arguments.json ? report_in_json : report_in_text)(*context, arguments, outcome);
     return exit_done;
   } catch (const FatalError& error) {
+    context.reset();  // Which leaves this rank's trace.
     abort_job(error.what());
   } catch (const Error& error) {
     const bool bad_usage = !context && error.code() == ErrorCode::invalid_argument;

@@ -47,6 +47,11 @@ class Testimony {
 
 }  // namespace
 
+std::string name_arrays(std::string_view first, std::size_t count) {
+  if (count == 0) return {};
+  return "array " + quote(first) + (count > 1 ? fmt::format(" and {} more", count - 1) : "");
+}
+
 void Call::attempt(FunctionRef<void()> work) {
   if (failure_) return;
   try {
@@ -178,6 +183,11 @@ Message Call::receive(int from) {
 }
 
 void Call::wait(std::string_view what, FunctionRef<bool()> done) {
+  const TraceScope traced(job_.trace_, Trace::Kind::wait, what);
+  const auto awaited = [&] {
+    const std::string subject = subject_ ? subject_() : "";
+    return subject.empty() ? std::string(what) : fmt::format("{} ({})", what, subject);
+  };
   deadline_.restart();
   // Notices cost a probe, which a short wait can do without.
   constexpr auto notice_period = std::chrono::milliseconds(1);
@@ -185,11 +195,12 @@ void Call::wait(std::string_view what, FunctionRef<bool()> done) {
   while (!done()) {
     if (Clock::now() >= next_notices) {
       deadline_.serve();
-      deadline_.enforce(description_, what);
+      deadline_.enforce(awaited);
       next_notices = Clock::now() + notice_period;
     }
     back_off(deadline_.idle());
   }
+  deadline_.restart();
 }
 
 void Call::finish(Request request, std::string_view what) {

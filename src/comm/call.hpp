@@ -1,11 +1,13 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "comm/deadline.hpp"
@@ -14,6 +16,9 @@
 
 namespace repliq::detail {
 
+/// Such as `array "w" and 3 more`, for a Subject. Empty if `count` is zero.
+std::string name_arrays(std::string_view first, std::size_t count = 1);
+
 /// One rank's part in one collective call. Every wait in it has a deadline.
 ///
 /// Work that may fail on one rank alone goes inside `attempt`. That rank then goes on through the
@@ -21,8 +26,25 @@ namespace repliq::detail {
 /// exchange of a call is always `agree`, so that ranks in different calls still match.
 class Call {
  public:
+  /// While it lives, the message of a stall says what the call is about, such as an array.
+  class Subject {
+   public:
+    Subject(Call& call, std::function<std::string()> describe)
+        : call_(call), outer_(std::exchange(call.subject_, std::move(describe))) {}
+    ~Subject() { call_.subject_ = std::move(outer_); }
+    Subject(const Subject&) = delete;
+    Subject& operator=(const Subject&) = delete;
+
+   private:
+    Call& call_;
+    std::function<std::string()> outer_;
+  };
+
   Call(Job& job, std::string_view description, std::uint64_t number)
-      : job_(job), description_(description), number_(number), deadline_(job, number) {}
+      : job_(job),
+        description_(description),
+        number_(number),
+        deadline_(job, description, number) {}
   ~Call() { job_.buffers_.clear(); }
   Call(const Call&) = delete;
   Call& operator=(const Call&) = delete;
@@ -80,6 +102,7 @@ class Call {
   std::string_view description_;
   std::uint64_t number_;
   Deadline deadline_;
+  std::function<std::string()> subject_;
   std::optional<Failure> failure_;
 };
 

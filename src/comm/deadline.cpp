@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <set>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "comm/rank_list.hpp"
 
@@ -12,6 +12,15 @@ namespace repliq::detail {
 using namespace std::chrono_literals;
 using std::chrono::duration_cast;
 using std::chrono::milliseconds;
+
+void Deadline::restart() {
+  if (last_warning_ > 0s) {
+    job_.log_.write(warning_level_, fmt::format("{} went on after {:.1f} s", description_,
+                                                in_seconds(Clock::now() - stall_start_)));
+    last_warning_ = {};
+  }
+  last_sign_of_life_ = Clock::now();
+}
 
 void Deadline::note_work() {
   restart();
@@ -47,44 +56,57 @@ void Deadline::serve() {
   }
 }
 
-void Deadline::enforce(std::string_view description, std::string_view wait) {
+void Deadline::enforce(FunctionRef<std::string()> awaited) {
   const Clock::duration timeout = job_.timeout_;
-  const Clock::duration between_roll_calls = timeout / 8;
+  const Clock::duration stall = job_.stall_warning_;
+  const Clock::duration between_roll_calls = std::min(timeout / 8, stall / 4);
   if (idle() < between_roll_calls) return;
   const Clock::time_point now = Clock::now();
   // After a pause of this process's own, the others need a chance to answer.
   if (last_answers_.empty() || now - last_roll_call_ > timeout / 2) {
     last_sign_of_life_ = std::max(last_sign_of_life_, now - timeout / 2);
   }
+  if (now - last_roll_call_ > std::min(stall, timeout / 2)) first_roll_call_ = now;
   if (now - last_roll_call_ >= between_roll_calls) {
     last_roll_call_ = now;
     last_answers_.resize(job_.channel_.ranks());
     job_.notices_.send_to_others({.kind = Notice::Kind::roll_call, .call = call_});
   }
-  if (idle() < timeout) return;
 
-  const std::string silent = name_silent_ranks();
-  throw job_.fail(
-      ErrorCode::timeout,
-      fmt::format("{} timed out after {} s (REPLIQ_TIMEOUT) while rank {} was waiting for {}: {}",
-                  description, std::chrono::duration<double>(timeout).count(), job_.channel_.rank(),
-                  wait, silent.empty() ? "every rank answers, but nothing moves" : silent));
+  const int rank = job_.channel_.rank();
+  if (idle() >= timeout) {
+    throw job_.fail(
+        ErrorCode::timeout,
+        fmt::format("{} timed out after {} s (REPLIQ_TIMEOUT) while rank {} was waiting for {}: {}",
+                    description_, in_seconds(timeout), rank, awaited(),
+                    blame(silent_for(timeout / 2))));
+  }
+  if (idle() < std::max(stall, 2 * last_warning_) || now - first_roll_call_ < stall / 2) return;
+  if (last_warning_ == 0s) stall_start_ = last_sign_of_life_;
+  last_warning_ = idle();
+  const std::vector<int> silent = silent_for(std::min(stall, timeout / 2));
+  // The lowest of the ranks that are waiting speaks for them all.
+  const bool speaks = std::ranges::lower_bound(silent, rank) - silent.begin() == rank;
+  warning_level_ = speaks ? LogLevel::warn : LogLevel::info;
+  job_.log_.write(warning_level_,
+                  fmt::format("{} has waited {:.1f} s for {}: {}; it fails at {} s", description_,
+                              in_seconds(idle()), awaited(), blame(silent), in_seconds(timeout)));
 }
 
-std::string Deadline::name_silent_ranks() const {
+std::vector<int> Deadline::silent_for(Clock::duration time) const {
   std::vector<int> ranks;
-  std::set<std::string> hosts;
   for (int rank = 0; rank < job_.channel_.ranks(); ++rank) {
-    if (rank == job_.channel_.rank() ||
-        Clock::now() - last_answers_[rank] < Clock::duration(job_.timeout_) / 2)
-      continue;
-    ranks.push_back(rank);
-    hosts.insert(job_.channel_.host_name(rank));
+    if (rank != job_.channel_.rank() && Clock::now() - last_answers_[rank] >= time)
+      ranks.push_back(rank);
   }
-  if (ranks.empty()) return {};
-  std::string places;
-  for (const std::string& host : hosts) places += (places.empty() ? "" : ", ") + host;
-  return fmt::format("no answer from {} (on {})", name_ranks(ranks), places);
+  return ranks;
+}
+
+std::string Deadline::blame(const std::vector<int>& silent) const {
+  if (silent.empty()) return "every rank answers, but nothing moves";
+  std::set<std::string> hosts;
+  for (const int rank : silent) hosts.insert(job_.channel_.host_name(rank));
+  return fmt::format("no answer from {} (on {})", name_ranks(silent), fmt::join(hosts, ", "));
 }
 
 }  // namespace repliq::detail

@@ -18,32 +18,42 @@ namespace repliq::detail {
 /// ones.
 class Deadline {
  public:
-  Deadline(Job& job, std::uint64_t call) : job_(job), call_(call) {}
+  Deadline(Job& job, std::string_view description, std::uint64_t call)
+      : job_(job), description_(description), call_(call) {}
 
   /// This rank moved data.
   void note_work();
   /// A wait ended, so the others were there a moment ago.
-  void restart() { last_sign_of_life_ = Clock::now(); }
+  void restart();
   Clock::duration idle() const { return Clock::now() - last_sign_of_life_; }
 
   /// Answers other ranks' notices. Throws if one says that the job has failed.
   void serve();
-  /// Throws a FatalError once the time is up. `wait` completes "while waiting for".
-  void enforce(std::string_view description, std::string_view wait);
+  /// Logs a stall, again each time that it has doubled, and throws a FatalError once the time is
+  /// up. `awaited` completes "waiting for".
+  void enforce(FunctionRef<std::string()> awaited);
 
   bool alarm_raised() const noexcept { return alarm_raised_; }
 
  private:
-  std::string name_silent_ranks() const;
+  std::vector<int> silent_for(Clock::duration time) const;
+  std::string blame(const std::vector<int>& silent) const;
 
   Job& job_;
+  std::string_view description_;
   std::uint64_t call_;
   Clock::time_point last_sign_of_life_ = Clock::now();
   std::optional<Clock::time_point> last_work_;
+  /// Of those that have followed each other without a gap.
+  Clock::time_point first_roll_call_{};
   Clock::time_point last_roll_call_{};
   /// For each rank, from the first roll call on.
   std::vector<Clock::time_point> last_answers_;
   bool alarm_raised_ = false;
+  /// How long the stall had lasted when it was last logged, or zero.
+  Clock::duration last_warning_{};
+  Clock::time_point stall_start_{};
+  LogLevel warning_level_ = LogLevel::warn;
 };
 
 }  // namespace repliq::detail

@@ -47,11 +47,16 @@ void Job::run_here(std::string_view description, FunctionRef<void(Call&)> body) 
   Call call(*this, description, ++calls_);
   const auto ruin = [&](ErrorCode code, std::string_view cause) {
     call.abandon_buffers();
-    if (failure_) return *failure_;
-    return fail(code, fmt::format("{} failed on rank {} ({}): {}", call.description(),
-                                  channel_.rank(), channel_.host_name(channel_.rank()), cause));
+    if (!failure_) {
+      fail(code, fmt::format("{} failed on rank {} ({}): {}", description, channel_.rank(),
+                             channel_.host_name(channel_.rank()), cause));
+    }
+    timeline_.write_own_part();
+    return *failure_;
   };
   try {
+    const TraceScope traced(trace_, Trace::Kind::collective, description);
+    if (log_.wants(LogLevel::debug)) log_.debug(fmt::format("call {}: {}", calls_, description));
     call.keep_alive();  // Hears of a failure that came while this rank was away.
     body(call);
     in_call_ = false;
@@ -83,6 +88,7 @@ bool Job::close(std::chrono::milliseconds patience, FunctionRef<void(Call&)> las
         if (Clock::now() > give_up) detail::fail(ErrorCode::timeout, "other ranks went on");
         call.agree();
         last_step(call);
+        timeline_.write(call);
       });
       closed_ = true;
       channel_.close();

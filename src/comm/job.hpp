@@ -16,6 +16,7 @@
 
 #include "comm/channel.hpp"
 #include "comm/notices.hpp"
+#include "comm/timeline.hpp"
 #include "core/function_ref.hpp"
 #include "core/log.hpp"
 #include "core/settings.hpp"
@@ -39,13 +40,19 @@ class Job {
     ~Errand() = default;
   };
 
-  explicit Job(MPI_Comm parent) : channel_(parent), notices_(channel_), log_(channel_.rank()) {}
+  explicit Job(MPI_Comm parent)
+      : channel_(parent), notices_(channel_), log_(channel_.rank(), Settings{}.log_level) {}
 
   const Channel& channel() const noexcept { return channel_; }
   Log& log() noexcept { return log_; }
-  void set_timeout(std::chrono::milliseconds timeout) noexcept {
+  Trace& trace() noexcept { return trace_; }
+  Timeline& timeline() noexcept { return timeline_; }
+  void set_limits(std::chrono::milliseconds timeout,
+                  std::chrono::milliseconds stall_warning) noexcept {
     shared_timeout_ = timeout_ = timeout;
+    stall_warning_ = stall_warning;
   }
+  std::chrono::milliseconds stall_warning() const noexcept { return stall_warning_; }
   std::chrono::milliseconds timeout() const noexcept { return shared_timeout_; }
   bool failed() const noexcept { return failed_; }
 
@@ -85,6 +92,9 @@ class Job {
   Channel channel_;
   Notices notices_;
   Log log_;
+  Trace trace_;
+  Timeline timeline_{trace_, channel_, log_};
+  std::chrono::milliseconds stall_warning_ = Settings{}.stall_warning;
   std::chrono::milliseconds timeout_ = Settings{}.timeout;
   /// The same, for other threads. It does not shorten at close.
   std::atomic<std::chrono::milliseconds> shared_timeout_ = timeout_;

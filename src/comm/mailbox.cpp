@@ -16,14 +16,15 @@ void Mailbox::send(int to, Message letter) {
 
 void Mailbox::send_parcel(int to, std::span<const std::byte> bytes,
                           std::shared_ptr<const void> memory) {
-  track(channel_.send(bytes, to, Tag::parcel), std::move(memory));
-  ++traffic_.mpi_messages_sent;
-  traffic_.mpi_bytes_sent += bytes.size();
+  const auto busy = std::make_shared<std::pair<Meter::Use, std::shared_ptr<const void>>>(
+      traffic_.mpi, std::move(memory));
+  track(channel_.send(bytes, to, Tag::parcel), busy);
+  traffic_.mpi.count({.transfers = 1, .bytes_sent = bytes.size()});
 }
 
 std::shared_ptr<const Mailbox::Passage> Mailbox::receive_parcel(
     int from, std::span<std::byte> bytes, std::shared_ptr<const void> memory) {
-  traffic_.mpi_bytes_received += bytes.size();
+  traffic_.mpi.count({.bytes_received = bytes.size()});
   return track(channel_.receive(bytes, from, Tag::parcel), std::move(memory));
 }
 

@@ -29,11 +29,17 @@ class Relay final : public Transfer {
   }
 
   void run(Call& call, Supply& supply) override {
+    if (slices_.empty()) return;
+    const Meter::Use use(traffic_.mpi);
     const Clock::time_point start = Clock::now();
     // Chunks below `retired` are done with, below `forwarded` here, and below `begun` on their way.
     std::size_t begun = 0;
     std::size_t forwarded = 0;
     std::size_t retired = 0;
+    const Call::Subject oldest_in_flight(call, [&] {
+      const std::string_view name = extents_[slices_[retired].extent].array_name;
+      return name.empty() ? "" : name_arrays(name);
+    });
     call.wait("the payload", [&] {
       const std::size_t before = begun + forwarded + retired;
       for (; forwarded < begun && has_arrived(forwarded); ++forwarded) forward(call, forwarded);
@@ -66,7 +72,7 @@ class Relay final : public Transfer {
     stage.buffer = backend_.is_host() ? replica : stage.pinned.bytes().first(slice.bytes);
     if (route_.parent) {
       stage.arrival = call.channel().receive(stage.buffer, *route_.parent, Tag::payload);
-      traffic_.mpi_bytes_received += slice.bytes;
+      traffic_.mpi.count({.bytes_received = slice.bytes});
       return true;
     }
 
@@ -91,8 +97,7 @@ class Relay final : public Transfer {
     stage.departures.clear();
     for (const int child : route_.children) {
       stage.departures.push_back(call.channel().send(stage.buffer, child, Tag::payload));
-      ++traffic_.mpi_messages_sent;
-      traffic_.mpi_bytes_sent += slice.bytes;
+      traffic_.mpi.count({.transfers = 1, .bytes_sent = slice.bytes});
     }
     if (backend_.is_host() || !route_.parent) return;
     const Queue queue = backend_.queue(backend_.devices().front(), Lane::upload);

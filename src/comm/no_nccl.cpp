@@ -1,6 +1,9 @@
 #include "comm/nccl_transport.hpp"
+#include "comm/nccl_version.hpp"
 
 namespace repliq::detail {
+
+int nccl_version() { return 0; }
 
 NcclOutcome make_nccl_transport(Call& /*call*/, const NcclTransportSetup& /*setup*/) {
   return {nullptr, "repliq was built without NCCL"};

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <algorithm>
-#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -11,6 +10,7 @@
 #include <repliq/dtype.hpp>
 
 #include "comm/call.hpp"
+#include "comm/traffic.hpp"
 #include "device/queue.hpp"
 
 namespace repliq::detail {
@@ -24,6 +24,8 @@ struct Extent {
   std::byte* source = nullptr;
   /// For each of this rank's devices, where it should go, or null.
   std::vector<std::byte*> targets{};
+  /// The name of its first array, if it has any.
+  std::string_view array_name{};
 };
 
 struct Slice {
@@ -56,25 +58,6 @@ class Transfer {
   virtual ~Transfer() = default;
   /// Returns when this rank's targets are filled and its source is no longer read.
   virtual void run(Call& call, Supply& supply) = 0;
-};
-
-struct Traffic {
-  std::atomic<std::uint64_t> mpi_messages_sent = 0;
-  std::atomic<std::uint64_t> mpi_bytes_sent = 0;
-  std::atomic<std::uint64_t> mpi_bytes_received = 0;
-  std::atomic<std::uint64_t> nccl_calls = 0;
-  std::atomic<std::uint64_t> nccl_bytes = 0;
-  std::atomic<std::uint64_t> shared_bytes = 0;
-  std::atomic<std::uint64_t> exported_bytes = 0;
-  std::atomic<std::uint64_t> delta_bytes_saved = 0;
-  std::atomic<std::uint64_t> deltas_rejected = 0;
-  /// The rate of the last long transfer between nodes, in bytes per second, or 0.
-  std::atomic<double> link_rate = 0;
-
-  void note_rate(std::size_t bytes, Clock::duration time) {
-    constexpr std::size_t long_enough = 16 << 20;
-    if (bytes >= long_enough) link_rate = bytes / std::chrono::duration<double>(time).count();
-  }
 };
 
 /// Transfers between one GPU of this rank and one of another, on demand.

@@ -5,37 +5,42 @@
 #include <spdlog/logger.h>
 #include <spdlog/sinks/stdout_sinks.h>
 
-#include "core/fail.hpp"
-
 namespace repliq::detail {
 namespace {
 
-spdlog::level::level_enum to_spdlog(LogLevel level) {
-  using namespace spdlog::level;
-  return std::array{debug, info, warn, err, off}[static_cast<std::size_t>(level)];
+Logger to_stderr() {
+  auto logger =
+      std::make_shared<spdlog::logger>("repliq", std::make_shared<spdlog::sinks::stderr_sink_mt>());
+  logger->set_level(spdlog::level::debug);
+  return [logger](const LogLine& line) {
+    using namespace spdlog::level;
+    logger->log(std::array{debug, info, warn, err}[static_cast<std::size_t>(line.level)],
+                "[rank {}{}{}] {}", line.rank, line.device.empty() ? "" : ", ", line.device,
+                line.message);
+  };
 }
 
 }  // namespace
 
-LogLevel parse_log_level(std::string_view text) {
-  if (text == "debug") return LogLevel::debug;
-  if (text == "info") return LogLevel::info;
-  if (text == "warn" || text == "warning") return LogLevel::warn;
-  if (text == "error") return LogLevel::error;
-  if (text == "off") return LogLevel::off;
-  reject("unknown log level {}: use debug, info, warn, error or off", quote(text));
+Log::Log(int rank, LogLevel level, Logger logger)
+    : rank_(rank),
+      level_(level),
+      logger_(std::make_shared<Logger>(logger ? std::move(logger) : to_stderr())) {}
+
+Log Log::about(std::span<const Device> devices) const {
+  Log log = *this;
+  log.device_ = devices.front().is_host() ? "host" : "cuda";
+  for (char separator = ':'; const Device& device : devices) {
+    if (!device.is_host())
+      log.device_ += std::exchange(separator, ',') + std::to_string(device.ordinal());
+  }
+  return log;
 }
 
-Log::Log(int rank)
-    : logger_(std::make_shared<spdlog::logger>(fmt::format("repliq rank {}", rank),
-                                               std::make_shared<spdlog::sinks::stderr_sink_mt>())) {
-  set_level(LogLevel::warn);
-}
-
-void Log::set_level(LogLevel level) { logger_->set_level(to_spdlog(level)); }
-
-void Log::write(LogLevel level, std::string_view message) const noexcept {
-  logger_->log(to_spdlog(level), spdlog::string_view_t(message));
+void Log::write(LogLevel level, std::string_view message) const noexcept try {
+  if (wants(level)) (*logger_)({level, rank_, device_, message});
+} catch (...) {
+  // Lines are written in destructors, and halfway through collective calls.
 }
 
 }  // namespace repliq::detail

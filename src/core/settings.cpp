@@ -71,6 +71,16 @@ std::chrono::milliseconds checked_timeout(std::chrono::milliseconds timeout) {
   return std::min(timeout, longest_duration);
 }
 
+std::chrono::milliseconds checked_stall_warning(std::chrono::milliseconds time) {
+  if (time.count() <= 0) reject("the time before a stall warning must be positive");
+  return std::min(time, longest_duration);
+}
+
+LogLevel parse_log_level(const char* text) {
+  if (strcasecmp(text, "warning") == 0) return LogLevel::warn;  // As the lines themselves say.
+  return one_of<LogLevel>({"debug", "info", "warn", "error", "off"})(text);
+}
+
 int checked_threads(int threads) {
   if (threads < 1 || threads > 256) reject("{} is not between 1 and 256", threads);
   return threads;
@@ -123,6 +133,10 @@ Settings resolve(const Options& options) {
   settings.threads = default_threads();
   choose(settings.devices, options.devices, "REPLIQ_DEVICES", as_text, parse_devices);
   choose(settings.timeout, options.timeout, "REPLIQ_TIMEOUT", parse_duration, checked_timeout);
+  settings.stall_warning =
+      std::min(settings.stall_warning, settings.timeout - settings.timeout / 2);
+  choose(settings.stall_warning, options.stall_warning, "REPLIQ_STALL_WARNING", parse_duration,
+         checked_stall_warning);
   choose(settings.nccl, options.nccl, "REPLIQ_NCCL", parse_switch);
   choose(settings.nccl_fetch, options.nccl_fetch, "REPLIQ_NCCL_FETCH", parse_switch);
   choose(settings.deltas, options.deltas, "REPLIQ_DELTAS",
@@ -134,7 +148,8 @@ Settings resolve(const Options& options) {
   choose(settings.bucket_bytes, options.bucket_bytes, "REPLIQ_BUCKET_BYTES", parse_size,
          size_within(256, 64 * gib));
   choose(settings.threads, options.threads, "REPLIQ_THREADS", parse_count, checked_threads);
-  choose(settings.log_level, options.log_level, "REPLIQ_LOG", as_text, parse_log_level);
+  choose(settings.log_level, options.log_level, "REPLIQ_LOG", parse_log_level);
+  choose(settings.trace, options.trace, "REPLIQ_TRACE", as_text);
 
   choose(settings.allocator, options.allocator, "REPLIQ_ALLOCATOR",
          one_of<AllocatorMode>({"direct", "cache_host", "cache_all"}));

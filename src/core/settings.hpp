@@ -29,6 +29,7 @@ DeviceRequest parse_devices(std::string_view text);
 struct Settings {
   DeviceRequest devices;
   std::chrono::milliseconds timeout = std::chrono::minutes(10);
+  std::chrono::milliseconds stall_warning = std::chrono::minutes(1);
   bool nccl = true;
   bool nccl_fetch = false;
   Deltas deltas = Deltas::automatic;
@@ -37,6 +38,7 @@ struct Settings {
   std::size_t bucket_bytes = 128 * mib;
   int threads = 1;
   LogLevel log_level = LogLevel::warn;
+  std::string trace;
 
   AllocatorMode allocator = AllocatorMode::cache_all;
   std::size_t memory_limit = unlimited;

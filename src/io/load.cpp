@@ -25,6 +25,7 @@ SyncReport load(Store& store, const std::filesystem::path& checkpoint, const Loa
 
   SyncReport report;
   state.run(fmt::format("load from rank {}", options.root), [&](Call& call) {
+    const Call::Subject subject(call, [&] { return "checkpoint " + quote(checkpoint.native()); });
     report =
         state.publish(call, {.root = options.root, .write = write, .progress = options.progress});
   });

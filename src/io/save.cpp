@@ -13,6 +13,7 @@ namespace repliq {
 using namespace detail;
 
 void save(const Snapshot& snapshot, const std::filesystem::path& path, const SaveOptions& options) {
+  const TraceScope traced(Access::runtime(snapshot).job.trace(), Trace::Kind::local, "save");
   snapshot.prefetch().wait();
   StagedCheckpoint(snapshot, path, options).publish();
 }
@@ -32,6 +33,7 @@ void save_all(Store& store, const std::filesystem::path& path, const SaveOptions
     snapshot = Access::snapshot(state.runtime(), state.sync(call).version);
   };
   state.run("save_all", pin, [&](Call& call) {
+    const Call::Subject subject(call, [&] { return "checkpoint " + quote(path.native()); });
     SaveOptions own_options = options;
     own_options.progress = [&](std::size_t done, std::size_t total) {
       call.keep_alive();

@@ -49,6 +49,8 @@ SyncReport broadcast_arrays(StoreState& store, std::string_view action,
                             std::span<const NamedArray> arrays, int root, Stream stream) {
   SyncReport report;
   store.run(fmt::format("{} from rank {}", action, root), [&](Call& call) {
+    const Call::Subject subject(
+        call, [&] { return arrays.empty() ? "" : name_arrays(arrays[0].name, arrays.size()); });
     report = store.publish(
         call, {.root = root,
                .write = [&](Draft& draft) { write_arrays(draft, arrays, stream); },

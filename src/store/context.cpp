@@ -37,18 +37,7 @@ MemoryManager& Context::memory() const noexcept { return *runtime_->memory; }
 
 Workspaces& Context::workspaces() const noexcept { return *runtime_->workspaces; }
 
-Counters Context::counters() const {
-  const detail::Traffic& traffic = runtime_->traffic;
-  return {.mpi_messages_sent = traffic.mpi_messages_sent,
-          .mpi_bytes_sent = traffic.mpi_bytes_sent,
-          .mpi_bytes_received = traffic.mpi_bytes_received,
-          .nccl_calls = traffic.nccl_calls,
-          .nccl_bytes = traffic.nccl_bytes,
-          .shared_bytes = traffic.shared_bytes,
-          .exported_bytes = traffic.exported_bytes,
-          .delta_bytes_saved = traffic.delta_bytes_saved,
-          .deltas_rejected = traffic.deltas_rejected};
-}
+Counters Context::counters() const { return runtime_->traffic.read(); }
 
 bool Context::failed() const noexcept { return runtime_->job.failed(); }
 

@@ -25,7 +25,7 @@ void share_addresses(Runtime& runtime, Call& call, const Packs& packs, int holde
       if (pack->bytes == 0) continue;
       pack->replicas[0].loan =
           runtime.arena_of(holder).borrow(offsets.get<std::size_t>(), pack->bytes);
-      runtime.traffic.shared_bytes += pack->bytes;
+      runtime.traffic.shared_memory.count({1, 0, pack->bytes});
     }
   });
 }
@@ -57,7 +57,14 @@ Delivery::Delivery(Runtime& runtime, Call& call, const Shipment& shipment, int r
 
 void Delivery::run() {
   call_.keep(std::make_shared<Packs>(shipment_.packs));
+  const Call::Subject subject(call_, [&] {
+    const Packs& packs = shipment_.packs;
+    if (packs.empty()) return std::string();
+    return name_arrays(packs.front()->array_name, std::max(shipment_.arrays, packs.size()));
+  });
   const int holder = runtime_.topology.holder(call_.rank(), root_);
+  std::optional<Meter::Use> borrowing;
+  if (holder != call_.rank()) borrowing.emplace(runtime_.traffic.shared_memory);
   if (holder == call_.rank()) call_.attempt([&] { allocate(); });
   share_addresses(runtime_, call_, shipment_.packs, holder);
   // Reading starts while the other ranks are still getting ready.
@@ -77,8 +84,11 @@ void Delivery::allocate() {
   std::vector<Extent> extents;
   for (const PackRange packs : extents_) {
     const Pack& first = *packs.front();
+    if (first.home < 0 || first.home >= runtime_.devices_of_ranks[root_])
+      fail(ErrorCode::transport, "a manifest names a device that its root does not have");
     Extent& extent = extents.emplace_back(Extent{packs.back()->bytes, first.home});
     for (const auto& pack : packs.first(packs.size() - 1)) extent.bytes += pack->footprint;
+    extent.array_name = first.array_name;
     if (is_root) extent.source = first.replicas[first.home].data();
 
     for (std::size_t index = 0; index < first.replicas.size(); ++index) {

@@ -15,7 +15,10 @@ Proposal Draft::apply_to(const Version& base) const {
   const auto apply_sets = [&](std::size_t until) {
     for (; applied < until; ++applied) {
       const Revision& revision = *sets_[applied];
-      if (keeper.get() != revision.pack) keeper = revision.pack->shared_from_this();
+      if (keeper.get() != revision.pack) {
+        keeper = revision.pack->shared_from_this();
+        next->bytes_written += keeper->bytes;
+      }
       arrays.set(revision, keeper);
     }
   };

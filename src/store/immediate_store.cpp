@@ -16,6 +16,10 @@ class ImmediateStore final : public StoreState {
       : StoreState(std::move(runtime), name, options) {}
 
   Synced sync(Call& call) override {
+    const Call::Subject unsent(call, [&] {
+      const std::vector<const Revision*> changes = head().get()->arrays.set_after(synced_);
+      return changes.empty() ? "" : name_arrays(changes.front()->name, changes.size());
+    });
     if (!others_are_behind(call)) return {{synced_, 0, 0, {}}, head().get()};
     SyncReport report = ship(call, {.root = writer()}, {head().get()}, {});
     return {std::move(report), head().get()};

@@ -1,6 +1,7 @@
 #include "store/manifest.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <unordered_set>
 #include <utility>
 
@@ -24,6 +25,10 @@ struct ArrayRecord {
   std::uint32_t dtype;
 };
 
+void require_sound(bool holds, std::string_view fault) {
+  if (!holds) fail(ErrorCode::transport, "a manifest is damaged: {}", fault);
+}
+
 bool can_join(const Pack& pack, const Pack& next) {
   const auto filled_alike = [](const auto& a, const auto& b) {
     return a.filled.load() == b.filled.load();
@@ -45,6 +50,7 @@ PackRecord record_of(const Pack& pack) {
 }
 
 std::shared_ptr<Pack> make_pack(const PackRecord& record, const std::shared_ptr<Pools>& pools) {
+  require_sound(record.bytes <= record.footprint, "a pack is larger than its block");
   auto pack = std::make_shared<Pack>(pools, record.id, static_cast<int>(record.home));
   pack->bytes = record.bytes;
   pack->footprint = record.footprint;
@@ -54,7 +60,7 @@ std::shared_ptr<Pack> make_pack(const PackRecord& record, const std::shared_ptr<
 /// All but the arrays that were set.
 void write_opening(MessageWriter& writer, const Version& version, std::uint64_t base,
                    const std::vector<std::string_view>& erased) {
-  writer.put(version.number()).put(version.metadata_version);
+  writer.put(version.number()).put(version.metadata_version).put(version.bytes_written);
   if (version.metadata_version > base) {
     writer.put(version.metadata->size());
     for (const auto& [key, value] : *version.metadata) writer.put_text(key).put_text(value);
@@ -65,7 +71,9 @@ void write_opening(MessageWriter& writer, const Version& version, std::uint64_t 
 
 std::shared_ptr<Version> read_opening(MessageReader& reader, const Version& base) {
   std::shared_ptr<Version> next = base.successor(reader.get<std::uint64_t>());
+  require_sound(next->number() > base.number(), "its version does not follow this rank's");
   next->metadata_version = reader.get<std::uint64_t>();
+  next->bytes_written = reader.get<std::uint64_t>();
   if (next->metadata_version > base.number()) {
     auto metadata = std::make_shared<Metadata>();
     for (auto count = reader.get<std::size_t>(); count > 0; --count) {
@@ -101,14 +109,23 @@ void read_array_records(MessageReader& reader, Visit visit) {
   for (std::vector<std::int64_t> shape; !reader.done();) {
     const auto record = reader.get<ArrayRecord>();
     reader.get_into(shape, record.dimensions);
+    require_sound(record.dtype < dtype_count, "an array has an unknown dtype");
+    require_sound(record.bytes == byte_size(static_cast<DType>(record.dtype), Shape(shape)),
+                  "an array's size does not fit its shape");
     visit(record.pack,
           Revision{reader.get_bytes(record.name_bytes), shape, static_cast<DType>(record.dtype),
                    record.offset, record.bytes, nullptr});
   }
 }
 
+void require_inside(const Pack& pack, const Revision& array) {
+  require_sound(array.offset <= pack.bytes && array.bytes <= pack.bytes - array.offset,
+                "an array lies outside its pack");
+}
+
 /// For a pack that is in use already, under another name or in another version.
 void set_alias(Version& version, Pack& pack, const Revision& revision) {
+  require_inside(pack, revision);
   const auto [alias, keeper] = pack.alias(revision);
   version.arrays.set(alias, keeper);
 }
@@ -172,10 +189,19 @@ Shipment read_manifest(std::string_view manifest, const Version& base,
   for (const PackRecord& record : reader.get_list<PackRecord>()) {
     directory.add(shipment.packs.emplace_back(make_pack(record, pools)));
   }
-  for (const PatchRecord& record : reader.get_list<PatchRecord>()) {
-    shipment.patches.push_back(
-        {make_pack(record.pack, pools), directory.at(record.base), record.width});
-    directory.add(shipment.patches.back().pack);
+  std::size_t left = shipment.packs.size();
+  const auto takes_packs = [&](std::size_t size) {
+    return size > 0 && size <= std::exchange(left, left - size);
+  };
+  require_sound(std::ranges::all_of(shipment.extent_sizes, takes_packs) && left == 0,
+                "its extents are not made of its packs");
+  for (const auto& [record, base_id, width] : reader.get_list<PatchRecord>()) {
+    const Shipment::Patch& patch = shipment.patches.emplace_back(
+        Shipment::Patch{make_pack(record, pools), directory.at(base_id), width});
+    require_sound(record.bytes == patch.base->bytes && std::has_single_bit(width) && width <= 8 &&
+                      record.bytes % width == 0,
+                  "a patch does not fit its base");
+    directory.add(patch.pack);
   }
 
   std::shared_ptr<Pack> pack;
@@ -183,6 +209,7 @@ Shipment read_manifest(std::string_view manifest, const Version& base,
     ++shipment.arrays;
     if (!pack || pack->id != id) pack = directory.at(id);
     if (pack->replicated) return set_alias(*next, *pack, array);
+    require_inside(*pack, array);
     next->arrays.set(
         pack->add_revision(array.name, array.shape, array.dtype, array.offset, array.bytes), pack);
     shipment.bytes += array.bytes;

@@ -39,6 +39,7 @@ const Revision& Pack::add_revision(std::string_view name, std::span<const std::i
   auto* text = reinterpret_cast<char*>(extents + shape.size());
   for (std::size_t dim = 0; dim < shape.size(); ++dim) extents[dim] = shape[dim];
   name.copy(text, name.size());
+  if (array_name.empty()) array_name = {text, name.size()};
   return *new (record)
       Revision{{text, name.size()}, {extents, shape.size()}, dtype, offset, bytes, this};
 }

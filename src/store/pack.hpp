@@ -95,10 +95,11 @@ class Pack final : public Storage, public std::enable_shared_from_this<Pack> {
   std::vector<Replica> replicas;
   /// In the order of their offsets.
   std::vector<Source> sources;
+  /// That of its first array, for messages.
+  std::string_view array_name;
 
   // In a lazy store.
   Lineage lineage;
-  std::string_view array_name;
   std::size_t element_bytes = 1;
   /// On the owner. Copies are made from copies, at any time, so a vote cannot say which are right.
   std::function<std::uint64_t()> digest_at_commit;

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <set>
 
+#include <fmt/format.h>
+
 #include "comm/mpi_transport.hpp"
 #include "comm/nccl_transport.hpp"
 #include "store/device_choice.hpp"
@@ -10,6 +12,8 @@
 #include "store/working/reductions.hpp"
 
 namespace repliq::detail {
+
+using namespace std::chrono_literals;
 
 Runtime::Runtime(MPI_Comm communicator, const Options& options) : job(communicator) {
   try {
@@ -31,12 +35,15 @@ bool Runtime::deltas_pay(bool across_nodes) const noexcept {
 
 void Runtime::start(Call& call, const Options& options) {
   call.attempt([&] { settings = resolve(options); });
-  job.log().set_level(settings.log_level);
+  job.log() = Log(rank(), settings.log_level, options.logger);
   // Ranks start their GPUs and NCCL at different speeds, which a short timeout should not punish.
-  job.set_timeout(std::max<std::chrono::milliseconds>(settings.timeout, std::chrono::minutes(1)));
+  job.set_limits(std::max<std::chrono::milliseconds>(settings.timeout, 1min),
+                 std::max<std::chrono::milliseconds>(settings.stall_warning, 30s));
   call.agree();
+  job.timeline().open(call, settings.trace);
 
   const DeviceChoice choice = choose_devices(call, job.log(), settings.devices);
+  job.log() = job.log().about(choice.backend->devices());
   shared = exchange_arenas(call, job.log(), settings.shared_memory && choice.backend->is_host());
   topology = Topology(job.channel().node_of(), shared.group_of);
   call.attempt([&] {
@@ -48,7 +55,10 @@ void Runtime::start(Call& call, const Options& options) {
   call.agree();
   choose_transport(call, choice.gpus);
   reductions = std::make_unique<Reductions>(*this);
-  job.set_timeout(settings.timeout);
+  job.set_limits(settings.timeout, settings.stall_warning);
+  job.log().info(fmt::format("started on {} as one of {} ranks; transports: [{}]",
+                             job.channel().host_name(rank()), call.ranks(),
+                             fmt::join(transport_names, ", ")));
 }
 
 void Runtime::choose_transport(Call& call, const std::vector<std::string>& own_gpus) {

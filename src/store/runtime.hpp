@@ -63,7 +63,7 @@ struct Runtime {
   std::shared_ptr<Pools> pools;
   std::unique_ptr<MemoryManager> memory;
   std::unique_ptr<Workspaces> workspaces;
-  Traffic traffic;
+  Traffic traffic{job.trace()};
   std::unique_ptr<Transport> transport;
   /// Every way in which a broadcast's bytes travel in this job.
   std::vector<std::string> transport_names;

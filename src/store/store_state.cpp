@@ -62,6 +62,7 @@ std::unique_ptr<Draft> StoreState::new_draft() const {
 }
 
 std::uint64_t StoreState::commit(Draft& draft) {
+  const TraceScope traced(runtime_->job.trace(), Trace::Kind::local, "commit");
   prepare(draft.packer().seal());
   const std::lock_guard lock(write_mutex_);
   if (in_call_) {

@@ -172,22 +172,6 @@ def test_a_file_past_4_gibibytes(tmp_path):
     assert len(digests) == 3
 
 
-def test_a_small_dev_shm_is_no_limit(tmp_path, in_namespace):
-    source = tmp_path / "in.safetensors"
-    source.write_bytes(random_file({"a": ("U8", [100_000_000])}))
-    script = 'mount -t tmpfs -o size=64m tmpfs /dev/shm; "$@"'
-    command = [MPIRUN, "-np", 2, REPLIQ, "replicate", source, "--json"]
-    assert json.loads(succeeded(in_namespace(script, *command)))["transports"] == ["shared memory"]
-
-
-def test_ranks_that_cannot_share_memory_say_so_and_use_mpi(model):
-    command = [REPLIQ, "replicate", model, "--json"]
-    limited = ["sh", "-c", 'ulimit -f 100000; exec "$@"', "sh"]
-    result = on_ranks(2, *command, ":", "-np", 1, *limited, *command)
-    assert json.loads(succeeded(result))["transports"] == ["MPI", "shared memory"]
-    assert "cannot share memory" in result.stderr
-
-
 @pytest.mark.parametrize("launcher", [[], [MPIRUN, "-np", "2"]], ids=["alone", "mpirun"])
 def test_progress_shows_on_a_terminal_only(model, launcher):
     command = [*launcher, REPLIQ, "replicate", model, "--devices", "host"]

@@ -46,7 +46,7 @@ TEST_F(SimulatedFaults, WhenNcclCannotStartOnOneRankAllStageInstead) {
     Context context;
     Store store(context, "test");
     EXPECT_THAT(publish(store).transports, Contains("peer copy")) << step;
-    EXPECT_EQ(context.counters().nccl_calls, 0);
+    EXPECT_EQ(context.counters().nccl.transfers, 0);
     EXPECT_TRUE(holds(context, store, "w", values));
   }
 }

@@ -109,8 +109,8 @@ TEST(Packing, AlignsSmallArraysAndSplitsLargeOnes) {
         0);
   }
   const Counters counters = context.counters();
-  EXPECT_LE(counters.mpi_bytes_sent, 1000 * counters.mpi_messages_sent);
-  EXPECT_LE(counters.nccl_bytes, 4096 * counters.nccl_calls);
+  EXPECT_LE(counters.mpi.bytes_sent, 1000 * counters.mpi.transfers);
+  EXPECT_LE(both_ways(counters.nccl), 4096 * counters.nccl.transfers);
 }
 
 TEST(Packing, MakesCallsGrowWithBytesAndNotWithArrays) {
@@ -126,19 +126,18 @@ TEST(Packing, MakesCallsGrowWithBytesAndNotWithArrays) {
     const Counters before = context.counters();
     store.broadcast(arrays, 0);
     EXPECT_TRUE(holds(context, store, arrays.back().name, arrays.back().value));
-    return Counters{
-        .mpi_messages_sent = context.counters().mpi_messages_sent - before.mpi_messages_sent,
-        .nccl_calls = context.counters().nccl_calls - before.nccl_calls};
+    return Counters{.mpi = {context.counters().mpi.transfers - before.mpi.transfers},
+                    .nccl = {context.counters().nccl.transfers - before.nccl.transfers}};
   };
   const Counters one = calls_for(1, 4 * mebibyte);
   const Counters many = calls_for(4096, kibibyte);
-  if (sum_over_ranks(one.nccl_calls + one.mpi_messages_sent) == 0) {
+  if (sum_over_ranks(one.nccl.transfers + one.mpi.transfers) == 0) {
     GTEST_SKIP() << "this job needs neither NCCL nor MPI for its payload";
   }
-  EXPECT_EQ(many.nccl_calls, one.nccl_calls);
-  EXPECT_EQ(calls_for(64, 64 * kibibyte).nccl_calls, one.nccl_calls);
-  EXPECT_EQ(calls_for(8192, kibibyte).nccl_calls, 2 * one.nccl_calls);
-  EXPECT_LE(many.mpi_messages_sent, 2 * one.mpi_messages_sent);
+  EXPECT_EQ(many.nccl.transfers, one.nccl.transfers);
+  EXPECT_EQ(calls_for(64, 64 * kibibyte).nccl.transfers, one.nccl.transfers);
+  EXPECT_EQ(calls_for(8192, kibibyte).nccl.transfers, 2 * one.nccl.transfers);
+  EXPECT_LE(many.mpi.transfers, 2 * one.mpi.transfers);
 }
 
 TEST(Packing, KeepsGpuSourcesTogetherInAHeapWithHoles) {
@@ -154,10 +153,10 @@ TEST(Packing, KeepsGpuSourcesTogetherInAHeapWithHoles) {
   }
   store.broadcast(all, 0);
   store.broadcast(every_other, 0);
-  const std::uint64_t before = context.counters().nccl_calls;
+  const std::uint64_t before = context.counters().nccl.transfers;
   if (before == 0) GTEST_SKIP() << "this job does not use NCCL";
   store.broadcast(all, 0);
-  EXPECT_LE(context.counters().nccl_calls - before, 10);
+  EXPECT_LE(context.counters().nccl.transfers - before, 10);
   EXPECT_TRUE(holds(context, store, "127", bytes));
 }
 
@@ -174,10 +173,11 @@ TEST_F(Broadcasts, TakeTheExpectedTransportAndMakeOneCopyPerHolder) {
 
   const auto uses = [&](const char* name) { return used.find(name) != std::string::npos; };
   const Counters counters = context.counters();
-  const std::uint64_t sharers = sum_over_ranks(counters.shared_bytes) / values.size();
+  const std::uint64_t sharers =
+      sum_over_ranks(counters.shared_memory.bytes_received) / values.size();
   EXPECT_EQ(sharers > 0, uses("shared memory"));
-  EXPECT_EQ(counters.nccl_bytes, uses("NCCL") ? values.size() : 0);
-  EXPECT_EQ(sum_over_ranks(counters.mpi_bytes_received),
+  EXPECT_EQ(both_ways(counters.nccl), uses("NCCL") ? values.size() : 0);
+  EXPECT_EQ(sum_over_ranks(counters.mpi.bytes_received),
             uses("NCCL") ? 0 : (context.ranks() - sharers - 1) * values.size());
   if (sharers > 0 && !uses("pinned staging")) {
     EXPECT_EQ(context.ranks() - sharers, context.nodes());
@@ -192,7 +192,7 @@ TEST_F(Broadcasts, VerifyNamesTheReplicaThatDiffers) {
   EXPECT_EQ(sound.replicas, sum_over_ranks(context.devices().size()));
 
   // A replica in another rank's arena cannot be written, and the writer's first settles a tie.
-  const bool can_spoil = context.counters().shared_bytes == 0 &&
+  const bool can_spoil = context.counters().shared_memory.bytes_received == 0 &&
                          (!is_writer() || (!last_device().is_host() && last_device().index() > 0));
   if (sum_over_ranks(can_spoil ? 1 : 0) == 0) GTEST_SKIP() << "this job has only one physical copy";
   if (can_spoil) {

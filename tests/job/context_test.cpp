@@ -94,7 +94,8 @@ TEST_F(Contexts, RepeatedUpdatesHoldTwoCopiesAndThenAllocateNothing) {
   EXPECT_EQ(replica_stats(context).misses, warm_misses);
   EXPECT_LE(replica_stats(context).peak_reserved_bytes, 2 * values.size() + 2 * mebibyte);
 
-  if (sum_over_ranks(context.counters().shared_bytes) == 0 || context.nodes() > 1) return;
+  if (sum_over_ranks(context.counters().shared_memory.bytes_received) == 0 || context.nodes() > 1)
+    return;
   for (int round = 0; round < 8; ++round) store.broadcast(arrays, round % context.ranks());
   EXPECT_LE(sum_over_ranks(context.memory().shared_stats().reserved_bytes), 2 * values.size());
 }

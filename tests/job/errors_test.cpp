@@ -31,7 +31,7 @@ TEST_F(AgreedErrors, NameTheArrayAndBothShapes) {
   const Array as_ints = Array::borrow(values.data(), DType::i32, whole.shape());
   EXPECT_THAT(agreed([&] { array.broadcast(context.rank() == 1 ? as_ints : whole); }).what(),
               HasSubstr("is I32[409600] here, but F32[409600]"));
-  EXPECT_EQ(context.counters().mpi_bytes_sent + context.counters().nccl_bytes, 0);
+  EXPECT_EQ(context.counters().mpi.bytes_sent + both_ways(context.counters().nccl), 0);
   EXPECT_EQ(store.version(), 0);
 
   array.broadcast(whole);

@@ -46,7 +46,7 @@ TEST(HugeDelta, ChangesAnElementPastTwoGibibytes) {
     EXPECT_THAT(read_back(context, store.get("w").slice(0, size - 2, size)), ElementsAre(0, last));
   }
   munmap(source, size);
-  EXPECT_GT(sum_over_ranks(context.counters().delta_bytes_saved), size * 99 / 100);
+  EXPECT_GT(sum_over_ranks(context.counters().bytes_saved_by_deltas), size * 99 / 100);
 }
 
 }  // namespace

@@ -21,14 +21,14 @@ class DeltaTest : public LazyTest, public ::testing::WithParamInterface<Sync> {
   }
   /// Returns how many bytes deltas saved this rank, if it `reads`.
   std::uint64_t publish(DType dtype = DType::bf16, bool reads = true) {
-    const std::uint64_t before = context.counters().delta_bytes_saved;
+    const std::uint64_t before = context.counters().bytes_saved_by_deltas;
     const Array array = Array::borrow(std::as_const(values).data(), dtype,
                                       {static_cast<std::int64_t>(8 * size / bits(dtype))});
     if (is_writer()) store.set("w", array);
     store.sync();
     if (reads) EXPECT_TRUE(holds(context, store, "w", array));
     store.sync();
-    return context.counters().delta_bytes_saved - before;
+    return context.counters().bytes_saved_by_deltas - before;
   }
 
   /// A lazy reader may get its copy from a neighbour, which has let go of the base by then.
@@ -153,7 +153,7 @@ TEST(DeltasByDefault, CrossBetweenNodesAndNowhereElse) {
       barrier();
       EXPECT_TRUE(holds(context, store, "w", values));
     }
-    const std::uint64_t saved = sum_over_ranks(context.counters().delta_bytes_saved);
+    const std::uint64_t saved = sum_over_ranks(context.counters().bytes_saved_by_deltas);
     EXPECT_GE(saved, (context.nodes() - 1) * size * 99 / 100);
     if (context.nodes() == 1) EXPECT_EQ(saved, 0);
   }

@@ -18,8 +18,8 @@ inline bool eventually(const std::function<bool()>& test) {
 /// The payload that has come to this rank, or left it by NCCL.
 inline std::uint64_t payload(const Context& context) {
   const Counters counters = context.counters();
-  return counters.mpi_bytes_received + counters.nccl_bytes + counters.shared_bytes +
-         counters.exported_bytes;
+  return counters.mpi.bytes_received + both_ways(counters.nccl) +
+         counters.shared_memory.bytes_received + counters.exported_memory.bytes_received;
 }
 
 /// A store whose writer is rank 0, and whose last rank is a reader unless it is alone.

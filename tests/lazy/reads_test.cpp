@@ -42,10 +42,11 @@ TEST_F(LazyReads, TakeTheExpectedPath) {
   store.sync();
   if (is_last()) EXPECT_TRUE(holds(context, store, "w", values));
   const Counters counters = context.counters();
-  const std::map<std::string, std::uint64_t> paths{{"loan", counters.shared_bytes},
-                                                   {"exported", counters.exported_bytes},
-                                                   {"mpi", counters.mpi_bytes_received},
-                                                   {"nccl", counters.nccl_bytes}};
+  const std::map<std::string, std::uint64_t> paths{
+      {"loan", counters.shared_memory.bytes_received},
+      {"exported", counters.exported_memory.bytes_received},
+      {"mpi", counters.mpi.bytes_received},
+      {"nccl", both_ways(counters.nccl)}};
   if (is_last()) EXPECT_GE(paths.at(expected), values.size());
 }
 
@@ -61,16 +62,16 @@ TEST_F(LazyReads, CauseOneTransferIntoEachNodeAndOneOutOfTheWriters) {
     }
   }
   barrier();
-  if (!is_writer() && context.counters().nccl_bytes == 0)
+  if (!is_writer() && both_ways(context.counters().nccl) == 0)
     EXPECT_EQ(payload(context), 2 * values.size());
-  if (context.nodes() == 1 || sum_over_ranks(context.counters().nccl_bytes) > 0) return;
+  if (context.nodes() == 1 || sum_over_ranks(both_ways(context.counters().nccl)) > 0) return;
   // Where neighbours cannot share memory, MPI carries their copies too.
-  const bool by_mpi_alone =
-      sum_over_ranks(context.counters().shared_bytes + context.counters().exported_bytes) == 0;
+  const bool by_mpi_alone = sum_over_ranks(context.counters().shared_memory.bytes_received +
+                                           context.counters().exported_memory.bytes_received) == 0;
   const std::size_t copies = by_mpi_alone ? context.ranks() - 1 : context.nodes() - 1;
-  EXPECT_EQ(sum_over_ranks(context.counters().mpi_bytes_received), copies * 2 * values.size());
+  EXPECT_EQ(sum_over_ranks(context.counters().mpi.bytes_received), copies * 2 * values.size());
   if (is_writer() && (!by_mpi_alone || context.ranks() == context.nodes())) {
-    EXPECT_EQ(context.counters().mpi_bytes_sent, 2 * values.size());
+    EXPECT_EQ(context.counters().mpi.bytes_sent, 2 * values.size());
   }
 }
 
@@ -104,7 +105,7 @@ TEST_F(LazyReads, PrefetchManyArraysInFewMessages) {
   EXPECT_EQ(snapshot.is_resident("left out", context.device(0)), is_writer());
   EXPECT_EQ(read(snapshot.get("1999", device)), values);
   EXPECT_EQ(snapshot.get("empty").elements(), 0);
-  EXPECT_LE(sum_over_ranks(context.counters().mpi_messages_sent), 8 * (context.ranks() - 1));
+  EXPECT_LE(sum_over_ranks(context.counters().mpi.transfers), 8 * (context.ranks() - 1));
 }
 
 TEST_F(LazyReads, AreSparedByASyncOfTheStaleArraysAmongSome) {
@@ -116,13 +117,13 @@ TEST_F(LazyReads, AreSparedByASyncOfTheStaleArraysAmongSome) {
   EXPECT_TRUE(holds(context, store, "a", values));
   if (is_last()) store.get("b");
   barrier();
-  const std::uint64_t before = context.counters().nccl_bytes;
+  const std::uint64_t before = both_ways(context.counters().nccl);
   const SyncReport report = store.sync(is_last() ? std::vector<std::string>{"d", "b", "a"}
                                                  : std::vector<std::string>{"a", "b", "d"});
   EXPECT_LE(report.bytes, 2 * values.size());
   if (context.ranks() > 2) EXPECT_EQ(report.arrays, 2);
   if (std::ranges::count(report.transports, "NCCL") > 0)
-    EXPECT_EQ(context.counters().nccl_bytes - before, report.bytes);
+    EXPECT_EQ(both_ways(context.counters().nccl) - before, report.bytes);
   for (const Device device : context.devices()) {
     for (const char* name : {"b", "d"}) EXPECT_TRUE(store.snapshot().is_resident(name, device));
   }
@@ -201,6 +202,17 @@ TEST_F(LazyReads, FollowRenamesErasesLoadsAndSaves) {
   save(loaded, copy);
   EXPECT_EQ(inspect(copy).arrays, store.list());
   EXPECT_TRUE(holds(context, loaded, "d", values));
+}
+
+TEST_F(LazyReads, CountWhatWasNeverFetchedAsSaved) {
+  const Bytes values = pattern(1000, 1);
+  for (int version = 0; version < 5; ++version) commit({"a", "b"}, values);
+  store.sync();
+  EXPECT_EQ(context.counters().bytes_saved_by_laziness, is_writer() ? 0 : 10'000);
+  store.sync({"a"});
+  EXPECT_EQ(context.counters().bytes_saved_by_laziness, is_writer() ? 0 : 9'000);
+  store.broadcast({{"c", Array::borrow(values)}}, 0);
+  EXPECT_EQ(context.counters().bytes_saved_by_laziness, is_writer() ? 0 : 10'000);
 }
 
 }  // namespace

@@ -9,7 +9,8 @@
 // libcudart and libnccl through LD_LIBRARY_PATH; docs/testing.md lists its rules. A broken rule
 // aborts the process, unless a test is collecting violations.
 //
-// Variables: SIM_GPUS (4), SIM_SEED (1), SIM_VIRTUAL_MEMORY (1), SIM_PEER_ACCESS (1).
+// Variables: SIM_GPUS (4), SIM_SEED (1), SIM_VIRTUAL_MEMORY (1), SIM_PEER_ACCESS (1),
+// SIM_DRIVER (the toolkit's version), and CUDA_VISIBLE_DEVICES.
 namespace sim {
 
 /// Makes the call after the next `skip` calls of `function` return `code`. For "NCCL kernel", a

@@ -22,6 +22,10 @@ const char* cudaGetErrorString(cudaError_t error) {
   }
 }
 
+cudaError_t cudaDriverGetVersion(int* version) {
+  return runtime_call(__func__, [&](Machine& machine) { *version = machine.driver_version; });
+}
+
 cudaError_t cudaGetDeviceCount(int* count) {
   return runtime_call(__func__, [&](Machine& machine) {
     if (machine.gpus == 0) throw Status{cudaErrorNoDevice};
@@ -34,7 +38,7 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* prop, int device) {
     machine.check_gpu(device);
     *prop = {};
     std::string("simulated GPU").copy(prop->name, sizeof prop->name);
-    prop->uuid.bytes[15] = static_cast<char>(device + 1);
+    prop->uuid.bytes[15] = static_cast<char>(machine.visible_gpus[device] + 1);
     prop->totalGlobalMem = sim::gpu_memory_bytes;
   });
 }

@@ -2,9 +2,11 @@
 
 #include <cstdio>
 #include <cstdlib>
+#include <numeric>
+#include <sstream>
 #include <utility>
 
-#include <driver_types.h>
+#include <cuda_runtime_api.h>
 
 #include "sim/control.hpp"
 
@@ -14,6 +16,18 @@ namespace {
 int setting(const char* variable, int otherwise) {
   const char* text = std::getenv(variable);  // NOLINT(concurrency-mt-unsafe)
   return text != nullptr ? std::stoi(text) : otherwise;
+}
+
+/// As in CUDA, the list ends at its first entry that names no GPU.
+std::vector<int> find_visible_gpus(int count) {
+  std::vector<int> visible(count);
+  std::iota(visible.begin(), visible.end(), 0);
+  const char* text = std::getenv("CUDA_VISIBLE_DEVICES");  // NOLINT(concurrency-mt-unsafe)
+  if (text == nullptr) return visible;
+  visible.clear();
+  std::istringstream list(text);
+  for (int gpu = 0; list >> gpu && gpu >= 0 && gpu < count; list.ignore()) visible.push_back(gpu);
+  return visible;
 }
 
 template <class Action>
@@ -26,7 +40,9 @@ auto locked(Action action) {
 }  // namespace
 
 Machine::Machine()
-    : gpus(setting("SIM_GPUS", 4)),
+    : visible_gpus(find_visible_gpus(setting("SIM_GPUS", 4))),
+      gpus(static_cast<int>(visible_gpus.size())),
+      driver_version(setting("SIM_DRIVER", CUDART_VERSION)),
       virtual_memory(setting("SIM_VIRTUAL_MEMORY", 1) != 0),
       peer_access(setting("SIM_PEER_ACCESS", 1) != 0),
       random(setting("SIM_SEED", 1)) {

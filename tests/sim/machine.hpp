@@ -37,7 +37,10 @@ struct Machine {
   void require_no_launch_in_progress(const std::string& function);
 
   std::mutex mutex;
+  /// For each ordinal, which of the machine's GPUs it is.
+  const std::vector<int> visible_gpus;
   const int gpus;
+  const int driver_version;
   const bool virtual_memory;
   const bool peer_access;
   std::mt19937_64 random;

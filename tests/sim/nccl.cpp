@@ -187,7 +187,8 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* result, int ranks, ncclUniqueId 
     *result = &communicators().emplace_back(ncclComm{id.internal, fabric, rank, ranks, gpu});
     ++machine.communicators;
     enlist(**result);
-    require(fabric->ranks[rank].place.exchange(place_of(gpu)) == 0, "an NCCL rank joined twice");
+    require(fabric->ranks[rank].place.exchange(place_of(machine.visible_gpus[gpu])) == 0,
+            "an NCCL rank joined twice");
     return ncclInProgress;
   });
 }

@@ -39,6 +39,10 @@ inline Bytes pattern(std::size_t size, std::uint64_t seed) {
   return bytes;
 }
 
+inline std::uint64_t both_ways(const TransportCounters& transport) {
+  return transport.bytes_sent + transport.bytes_received;
+}
+
 /// Runs `action`, which must throw an E, and returns that.
 template <class E = Error>
 E thrown_by(const std::function<void()>& action) {

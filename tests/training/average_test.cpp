@@ -248,9 +248,9 @@ TEST_F(Sums, MakeNcclCallsForBytesAndNotForArrays) {
     for (int i = 0; i < arrays; ++i) layout[i].name = std::to_string(i);
     std::vector<Contribution> parts = allocate(layout);
     parts[0].copy = WorkingCopy(context, parts[0].copy.arrays());
-    const std::uint64_t before = context.counters().nccl_calls;
+    const std::uint64_t before = context.counters().nccl.transfers;
     sum(parts);
-    return context.counters().nccl_calls - before;
+    return context.counters().nccl.transfers - before;
   };
   const std::uint64_t for_one = calls(1, 32 * kibibyte);
   if (for_one == 0) GTEST_SKIP() << "needs NCCL";

@@ -138,10 +138,12 @@ TEST_P(WorkingCopies, AreLeftAloneUntilAStagedPullIsApplied) {
     EXPECT_EQ(pinned.is_resident("c", last_device()), !passes_through);
 
     publish({{"c", Floats(values.size(), 3)}});
-    const std::uint64_t fetched =
-        context.counters().shared_bytes + context.counters().exported_bytes;
+    const std::uint64_t fetched = context.counters().shared_memory.bytes_received +
+                                  context.counters().exported_memory.bytes_received;
     EXPECT_EQ(pull.apply(), pinned.version());
-    EXPECT_EQ(context.counters().shared_bytes + context.counters().exported_bytes, fetched);
+    EXPECT_EQ(context.counters().shared_memory.bytes_received +
+                  context.counters().exported_memory.bytes_received,
+              fetched);
     for (const auto& [name, array] : params.arrays())
       EXPECT_TRUE(read(array) == Doubles(values.size(), 2)) << name;
     EXPECT_THROW(pull.apply(), Error);

@@ -46,6 +46,7 @@ void NcclBroadcast::run(Call& call, Supply& supply) {
   };
 
   const GpuLinks::Turn turn = clique_.wait_for_turn(call);
+  const Meter::Use use(traffic_.nccl);
   try {
     for (const Bucket& bucket : buckets_) {
       for (const Slice& slice : bucket) {
@@ -62,8 +63,10 @@ void NcclBroadcast::run(Call& call, Supply& supply) {
            clique_.launch(call, [&](const Clique::Member& member) { enqueue(bucket, member); })) {
         in_flight.push_back(std::move(event));
       }
-      traffic_.nccl_calls += bucket.size();
-      for (const Slice& slice : bucket) traffic_.nccl_bytes += slice.bytes;
+      for (const Slice& slice : bucket) {
+        const bool sends = sender(extents_[slice.extent]) != nullptr;
+        traffic_.nccl.count({1, sends ? slice.bytes : 0, sends ? 0 : slice.bytes});
+      }
     }
     clique_.wait(call, "an NCCL broadcast", all_landed);
   } catch (...) {

@@ -6,6 +6,7 @@
 
 #include "comm/nccl/broadcast.hpp"
 #include "comm/nccl/clique.hpp"
+#include "comm/nccl_version.hpp"
 #include "core/abandon.hpp"
 #include "core/units.hpp"
 #include "device/cuda/runtime.hpp"
@@ -21,12 +22,10 @@ struct Numbering {
 };
 
 Numbering number_gpus(Call& call, const std::vector<std::vector<std::string>>& gpus) {
-  int version = 0;
-  ncclGetVersion(&version);
   // With this variable, NCCL takes processes on one GPU for different hosts.
   const char* host_id = std::getenv("NCCL_HOSTID");  // NOLINT(concurrency-mt-unsafe)
   const std::vector<Message> reports = call.all_gather(
-      MessageWriter().put(version).put_text(host_id != nullptr ? host_id : "").take());
+      MessageWriter().put(nccl_version()).put_text(host_id != nullptr ? host_id : "").take());
 
   Numbering numbering;
   const int first_version = MessageReader(reports[0]).get<int>();
@@ -107,6 +106,12 @@ class NcclTransport final : public Transport {
 };
 
 }  // namespace
+
+int nccl_version() {
+  int version = 0;
+  ncclGetVersion(&version);
+  return version;
+}
 
 NcclOutcome make_nccl_transport(Call& call, const NcclTransportSetup& setup) {
   Numbering numbering = number_gpus(call, setup.gpus);

@@ -42,7 +42,7 @@ bool apply(Runtime& runtime, Call& call, const Shipment::Patch& patch, MessageRe
       pools.backend().copy(target.data(), device, bytes, Device{}, queue);
       wait(pools.backend().record(queue));
     } else if (coder.apply(target, base.data() + at, patch.width, bytes, info.digest)) {
-      runtime.traffic.delta_bytes_saved += target.size() - bytes.size();
+      runtime.traffic.bytes_saved_by_deltas += target.size() - bytes.size();
     } else {
       ++runtime.traffic.deltas_rejected;
       sound = false;

@@ -47,10 +47,13 @@ class Depot {
   /// Runs an NCCL transfer on a thread of its own, since its launch waits for the other rank.
   std::shared_future<void> exchange(GpuLinks::Exchange exchange, GpuLinks::Turn turn,
                                     std::shared_ptr<const void> memory) {
-    runtime.traffic.nccl_calls += exchange.buffers.size();
-    for (const Bytes buffer : exchange.buffers) runtime.traffic.nccl_bytes += buffer.size();
+    for (const Bytes buffer : exchange.buffers) {
+      runtime.traffic.nccl.count(
+          {1, exchange.sends ? buffer.size() : 0, exchange.sends ? 0 : buffer.size()});
+    }
     auto run = [this, exchange = std::move(exchange), turn = std::move(turn)]() mutable {
       const GpuLinks::Turn held = std::move(turn);
+      const Meter::Use use(runtime.traffic.nccl);
       runtime.transport->gpu_links()->run(exchange, runtime.job.timeout());
     };
     return exchanges_

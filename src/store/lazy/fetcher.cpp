@@ -104,19 +104,35 @@ void Fetcher::settle_ended() {
 
 void Fetcher::check_silence() {
   next_check_ = Clock::now() + depot_.patience() / 16;
-  const Job& job = depot_.runtime.job;
+  const Pack* stalled = nullptr;
+  Clock::duration longest{};
   for (const auto& [id, fetch] : fetches_) {
     const int owner = fetch->pack->owner();
     const int source = fetch->source == no_rank ? owner : static_cast<int>(fetch->source);
     const Clock::duration silence = link(source).silence();
     if (source != owner && silence > depot_.patience()) link(owner).take_on(fetch);
-    if (source != owner || silence < job.timeout()) continue;
-    fail(ErrorCode::timeout,
-         "a fetch timed out after {} s (REPLIQ_TIMEOUT) while rank {} was waiting for array {}: no "
-         "answer from rank {} (on {})",
-         std::chrono::duration<double>(job.timeout()).count(), job.channel().rank(),
-         quote(fetch->pack->array_name), owner, job.channel().host_name(owner));
+    if (source != owner || silence <= longest) continue;
+    longest = silence;
+    stalled = fetch->pack.get();
   }
+
+  Job& job = depot_.runtime.job;
+  if (longest < last_warning_) last_warning_ = {};
+  const Clock::duration next_warning =
+      std::max<Clock::duration>(job.stall_warning(), 2 * last_warning_);
+  if (stalled == nullptr || longest < std::min<Clock::duration>(next_warning, job.timeout()))
+    return;
+  const std::string cause =
+      fmt::format("array {}: no answer from rank {} (on {})", quote(stalled->array_name),
+                  stalled->owner(), job.channel().host_name(stalled->owner()));
+  if (longest >= job.timeout()) {
+    fail(ErrorCode::timeout,
+         "a fetch timed out after {} s (REPLIQ_TIMEOUT) while rank {} was waiting for {}",
+         in_seconds(job.timeout()), job.channel().rank(), cause);
+  }
+  last_warning_ = longest;
+  job.log().warn(fmt::format("a fetch has waited {:.1f} s for {}; it fails at {} s",
+                             in_seconds(longest), cause, in_seconds(job.timeout())));
 }
 
 void Fetcher::on_arrival(const std::shared_ptr<Fetch>& fetch) {
@@ -124,6 +140,7 @@ void Fetcher::on_arrival(const std::shared_ptr<Fetch>& fetch) {
   Pack& pack = *fetch->pack;
   const bool crossed = !depot_.on_this_node(static_cast<int>(fetch->source));
   if (crossed && !fetch->base) runtime.traffic.note_rate(pack.bytes, Clock::now() - fetch->start);
+  runtime.traffic.unfetched_bytes -= static_cast<std::int64_t>(pack.bytes);
   pack.offer(fetch->replica, fetch->arrival);
   if (fetch->base && fetch->dense_chunks == 0 && runtime.job.channel().nodes() > 2) {
     spent_bases_.emplace_back(Clock::now() + std::chrono::seconds(1), fetch->base);

@@ -58,6 +58,8 @@ class Fetcher final : private Link::Listener {
   std::deque<std::pair<Clock::time_point, std::shared_ptr<Pack>>> spent_bases_;
   Clock::time_point last_step_;
   Clock::time_point next_check_;
+  /// How long a source had been silent when that was last logged.
+  Clock::duration last_warning_{};
 };
 
 }  // namespace repliq::detail

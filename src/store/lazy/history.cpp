@@ -174,7 +174,9 @@ void History::hear(Depot& depot, int from, LetterKind kind, MessageReader& reade
                                depot.runtime.directory);
   }
   protocol_.receive(announcement, version);
-  if (version) install(std::move(version));
+  if (!version) return;
+  depot.runtime.traffic.unfetched_bytes += version->bytes_written_since(*newest_);
+  install(std::move(version));
 }
 
 bool History::speak(Depot& depot) {

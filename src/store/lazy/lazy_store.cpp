@@ -83,6 +83,8 @@ class LazyStore final : public StoreState {
       ++report.arrays;
       report.bytes += revision->bytes;
     }
+    if (call.rank() != root)
+      runtime.traffic.unfetched_bytes += next->bytes_written_since(*head().get());
     StoreState::change_writer(root);
     history_->hand_over(root, std::move(next));
     return report;

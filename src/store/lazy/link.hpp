@@ -4,6 +4,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "store/lazy/depot.hpp"
@@ -54,6 +55,7 @@ class Link {
     Block staging{};
     std::vector<Block> spares{};
     GpuLinks::Turn turn{};
+    std::optional<Meter::Use> use{};
     FetchReply reply{};
     /// Whether a parcel goes straight to its place.
     bool in_place = false;

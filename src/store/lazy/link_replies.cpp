@@ -57,6 +57,7 @@ void Link::land(Ask& ask) {
     }
   }
   depot_.finish(depot_.queue(ask.request.device));
+  ask.use.reset();
   if (ask.request.path == Path::exported && ask.reply.bytes() > 0) {
     depot_.send(source_, letter(LetterKind::slot_free).put(ask.reply.place).take());
   }
@@ -104,7 +105,7 @@ bool Link::place(Ask& ask, std::size_t index) {
   if (path == Path::loan) {
     fetch->arrival.loan = std::move(loan);
     fetch->arrival.lender = lender;
-    runtime.traffic.shared_bytes += wanted.bytes;
+    runtime.traffic.shared_memory.count({1, 0, wanted.bytes});
   } else if (part.form == Form::delta) {
     if (!DeltaCoder(*runtime.pools, queue.device, wanted.bytes)
              .apply({fetch->data + wanted.offset, wanted.bytes},
@@ -114,12 +115,12 @@ bool Link::place(Ask& ask, std::size_t index) {
       fetch->base = nullptr;
       return start_again();
     }
-    runtime.traffic.delta_bytes_saved += wanted.bytes - part.bytes;
+    runtime.traffic.bytes_saved_by_deltas += wanted.bytes - part.bytes;
   } else if (path != Path::nccl && !ask.in_place) {
     runtime.backend().copy(fetch->data + wanted.offset, queue.device,
                            {from + part.offset, part.bytes},
                            path == Path::exported ? queue.device : Device{}, queue);
-    if (path == Path::exported) runtime.traffic.exported_bytes += part.bytes;
+    if (path == Path::exported) runtime.traffic.exported_memory.count({1, 0, part.bytes});
   }
   if (wanted.base != no_pack)
     fetch->dense_chunks = part.form == Form::delta ? 0 : fetch->dense_chunks + 1;
@@ -133,7 +134,7 @@ std::byte* Link::import_for(const Ask& ask) {
     memory = depot_.runtime.backend().import_memory(device, ask.reply.text);
     can_import_ = memory != nullptr;
     if (!can_import_) {
-      depot_.runtime.job.log().warn(fmt::format(
+      depot_.runtime.job.log().about(device).warn(fmt::format(
           "staging fetches from rank {} through the host, as CUDA cannot open its GPU's memory",
           source_));
     }

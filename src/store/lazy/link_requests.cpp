@@ -15,6 +15,12 @@ constexpr std::size_t urgent_room = 2;
 constexpr int chunks_to_seem_dense = 2;
 constexpr std::size_t chunks_per_sample = 8;
 
+Meter& meter_of(Traffic& traffic, Path path) {
+  if (path == Path::mpi) return traffic.mpi;
+  if (path == Path::nccl) return traffic.nccl;
+  return path == Path::loan ? traffic.shared_memory : traffic.exported_memory;
+}
+
 }  // namespace
 
 void Link::take_on(const std::shared_ptr<Fetch>& fetch) {
@@ -95,6 +101,7 @@ bool Link::ask_for_more() {
     return true;
   }
   expect(0);
+  ask->use.emplace(meter_of(depot_.runtime.traffic, ask->request.path));
   depot_.send(source_, ask->request.write());
   asks_[ask->request.ticket] = ask;
   return true;

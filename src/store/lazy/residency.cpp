@@ -59,6 +59,8 @@ void broadcast_packs(Runtime& runtime, Call& call, const Packs& packs, int owner
   }
   Delivery(runtime, call, shipment, owner, {}).run();
   for (std::size_t i = 0; i < packs.size(); ++i) {
+    if (packs[i]->filled_replica(0) == nullptr)
+      runtime.traffic.unfetched_bytes -= static_cast<std::int64_t>(packs[i]->bytes);
     for (std::size_t replica = 0; replica < packs[i]->replicas.size(); ++replica) {
       packs[i]->offer(replica, shipment.packs[i]->replicas[replica]);
     }
@@ -93,7 +95,9 @@ std::shared_ptr<FetchOrder> order_replicas(Runtime& runtime, const VersionRef& v
 }
 
 void wait_for_order(Runtime& runtime, const std::shared_ptr<FetchOrder>& order) {
-  while (order && !runtime.courier->wait_for(*order, 100ms)) {
+  if (!order) return;
+  const TraceScope traced(runtime.job.trace(), Trace::Kind::wait, "a fetch");
+  while (!runtime.courier->wait_for(*order, 100ms)) {
   }
 }
 

@@ -82,12 +82,11 @@ bool Exchange::finished() { return all_over(others_); }
 void Exchange::send(ConstBytes bytes, int to, Tag tag) {
   if (bytes.empty()) return;
   others_.push_back(runtime_.job.channel().send(bytes, to, tag));
-  ++runtime_.traffic.mpi_messages_sent;
-  runtime_.traffic.mpi_bytes_sent += bytes.size();
+  runtime_.traffic.mpi.count({.transfers = 1, .bytes_sent = bytes.size()});
 }
 
 Request Exchange::receive(Bytes bytes, int from, Tag tag) {
-  runtime_.traffic.mpi_bytes_received += bytes.size();
+  runtime_.traffic.mpi.count({.bytes_received = bytes.size()});
   return bytes.empty() ? Request{} : runtime_.job.channel().receive(bytes, from, tag);
 }
 

@@ -33,11 +33,14 @@ class GpuReducer final : public Reducer {
 
   void run(Call& call, const Terms& terms) override {
     const GpuLinks::Turn turn = sums_ != nullptr ? sums_->wait_for_turn(call) : nullptr;
+    std::optional<Meter::Use> use;
+    if (sums_ != nullptr) use.emplace(runtime_.traffic.nccl);
     const std::size_t replicas = terms.replicas();
     const bool nccl_may_divide = terms.even_mean() && sums_ != nullptr && replicas == sums_->gpus();
     try {
       for (std::size_t index = 0; index < buckets_.front()->all().size(); ++index) {
         const Bucket& bucket = buckets_.front()->all()[index];
+        const Call::Subject subject(call, [&] { return party_.name_arrays_in(bucket); });
         wait(call, "an array to be marked ready", [&] { return party_.is_ready(bucket); });
         // A launch into a full stream blocks, where no deadline could be checked.
         constexpr std::size_t most_in_flight = 4;
@@ -49,8 +52,7 @@ class GpuReducer final : public Reducer {
           gather(gpu, index, divides ? nullptr : terms.of(call.rank()).data());
         if (sums_ != nullptr) {
           sums_->all_reduce(call, buffers_, bucket.bytes, bucket.dtype, divides);
-          ++runtime_.traffic.nccl_calls;
-          runtime_.traffic.nccl_bytes += bucket.bytes;
+          runtime_.traffic.nccl.count({1, bucket.bytes, bucket.bytes});
         }
         for (const Gpu& gpu : gpus_) hand_out(gpu, index);
       }

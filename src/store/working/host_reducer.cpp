@@ -54,6 +54,11 @@ class HostReducer final : public Reducer {
   void run(Call& call, const Terms& terms) override {
     meet(terms);
     filling_ = partials_sent_ = results_sent_ = draining_ = drained_ = 0;
+    std::optional<Meter::Use> shared_memory;
+    std::optional<Meter::Use> mpi;
+    if (group_.size() > 1) shared_memory.emplace(runtime_.traffic.shared_memory);
+    if (!exchanges_.empty()) mpi.emplace(runtime_.traffic.mpi);
+    const Call::Subject subject(call, [&] { return party_.name_arrays_in(plan()[drained_]); });
     call.wait("the other ranks' arrays, or its own to be marked ready", [&] {
       // Some steps at a time, since a pause after each would give the core away.
       for (int steps = 0; steps < 256 && (drain() || exchange() || reduce() || fill()); ++steps)
@@ -188,8 +193,9 @@ class HostReducer final : public Reducer {
     if (exchanges_sums_)
       sum_.add_target(exchange_slot(index).partial + shard.first * element_bytes(target));
     combine_on_host(sum_.job(bucket.dtype, target, shard.count));
-    runtime_.traffic.shared_bytes +=
-        (replicas_.size() - own_.size()) * shard.count * element_bytes(bucket.dtype);
+    const std::size_t others = replicas_.size() - own_.size();
+    runtime_.traffic.shared_memory.count(
+        {others, 0, others * shard.count * element_bytes(bucket.dtype)});
     stages_->reduced.store(index + 1, std::memory_order_release);
     return true;
   }

@@ -66,6 +66,11 @@ void Party::report_difference(Call& call, std::uint64_t model) const {
   call.agree();
 }
 
+std::string Party::name_arrays_in(const Bucket& bucket) const {
+  return name_arrays(members_.front().copy->buffers[bucket.buffers.front()].names.front(),
+                     bucket.buffers.size());
+}
+
 void Party::mark_ready(std::string_view name, std::optional<Device> device) {
   Backend& backend = runtime_.backend();
   if (device) backend.index_of(*device);

@@ -46,6 +46,7 @@ class Party {
   void check() const;
   /// Collective, for when not every description has the `model` hash. Throws an AgreedError.
   void report_difference(Call& call, std::uint64_t model) const;
+  std::string name_arrays_in(const Bucket& bucket) const;
 
   // Any thread may call these.
   void mark_ready(std::string_view name, std::optional<Device> device);

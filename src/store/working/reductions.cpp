@@ -48,8 +48,8 @@ void Reductions::run(std::span<const Contribution> contributions, Operation oper
   runtime_.job.run(name_of(operation), [&](Call& call) {
     const std::unique_ptr<Party, Disband> until_done(&party_);
     operation_ = operation;
+    party_.assemble(contributions);
     call.attempt([&] {
-      party_.assemble(contributions);
       party_.check();
       party_.mark_all_ready();
     });
@@ -94,6 +94,10 @@ void Reductions::carry_out(Call& call) {
 }
 
 void Reductions::reduce(Call& call, std::size_t gpu_bucket_bytes) {
+  const Call::Subject subject(call, [&] {
+    const std::vector<NamedArray>& arrays = party_.members().front().copy->arrays;
+    return arrays.empty() ? "" : name_arrays(arrays.front().name, arrays.size());
+  });
   call.attempt([&] {
     for (const Party::Member& member : party_.members()) {
       if (std::isfinite(member.weight) && member.weight >= 0) continue;

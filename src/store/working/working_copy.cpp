@@ -132,6 +132,7 @@ std::uint64_t WorkingCopy::pull(const Store& store, Stream stream, const PullOpt
 
 std::uint64_t WorkingCopy::pull(const Snapshot& snapshot, Stream stream,
                                 const PullOptions& options) {
+  const detail::TraceScope traced(state_->runtime->job.trace(), detail::Trace::Kind::local, "pull");
   return stage(snapshot, options).apply(stream);
 }
 

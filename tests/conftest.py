@@ -1,29 +1,49 @@
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+from checkpoints import random_file
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[1]
 BUILD = Path(os.environ.get("BUILD_FOLDER", ROOT / "build"))
 MPIRUN = ROOT / "launch/local-mpirun.sh"
+LAUNCHER = ROOT / "launch/run.sh"
 REPLIQ = BUILD / "bin/repliq"
 # mpirun would otherwise wait two seconds after each job that fails.
 DEFAULTS = {
     "REPLIQ_TIMEOUT": "60",
     "REPLIQ_DEVICES": "host",
     "OMPI_MCA_odls_base_sigkill_timeout": "0",
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
 }
+PRINT_ARGUMENTS = [sys.executable, "-c", "import json, sys; print(json.dumps(sys.argv[1:]))"]
+AWKWARD_ARGUMENTS = [
+    "",
+    " a  b ",
+    ":",
+    "--mca",
+    "btl",
+    "x",
+    "-np",
+    "=",
+    "*",
+    "$(id)",
+    "'\"\\\n;",
+    "权",
+]
 
 
-def run(*command, env=None, **options):
+def run(*command, env=None, timeout=200, **options):
     environment = {**os.environ, **DEFAULTS, **(env or {})}
     return subprocess.run(
         [os.fsencode(str(word)) for word in command],
         env=environment,
         capture_output=True,
         errors="replace",
-        timeout=200,
+        timeout=timeout,
         check=False,
         **options,
     )
@@ -31,6 +51,13 @@ def run(*command, env=None, **options):
 
 def on_ranks(ranks, *command, **options):
     return run(MPIRUN, "--quiet", "-np", ranks, *command, **options)
+
+
+def on_hosts(hosts, ranks_per_host, *command, **options):
+    result = run(ROOT / "launch/virtual-hosts.sh", hosts, ranks_per_host, *command, **options)
+    if result.returncode == 77:
+        pytest.skip(result.stdout.removeprefix("skipped: "))
+    return result
 
 
 def replicate(*arguments, ranks=2, **options):
@@ -47,6 +74,13 @@ def only_message(result, status=1):
     assert (result.returncode, result.stdout) == (status, ""), result.stderr
     (line,) = [line for line in result.stderr.splitlines() if line.startswith("repliq:")]
     return line
+
+
+@pytest.fixture
+def small_model(tmp_path):
+    path = tmp_path / "model.safetensors"
+    path.write_bytes(random_file({"weight": ("F32", [1000, 1000]), "bias": ("BF16", [7])}))
+    return path
 
 
 @pytest.fixture

@@ -1,0 +1,136 @@
+#!/usr/bin/env bash
+# Usage: repliq-run [OPTIONS] PROGRAM [ARGUMENTS...]
+#
+# Starts an MPI job on this host, on those of a hostfile, or in a Slurm allocation. It gives each
+# rank its own share of its host's cores, and forwards the REPLIQ_* and NCCL_* variables.
+#
+#   -n, --ranks N        By default every slot, or on this host alone one rank for each GPU.
+#   --ranks-per-host N   That many on each host, whatever its slots.
+#   --hostfile FILE      A host on each line, with an optional slots=N.
+#   --interface NAME     The network for MPI and NCCL, such as eth0.
+#   --no-binding         Lets every rank use all the cores.
+#   -x NAME[=VALUE]      Forwards one more variable.
+#   --mca NAME VALUE     Sets a parameter of Open MPI.
+set -euo pipefail
+
+usage() { sed -n '2,/^set /s/^# \?//p' "$0"; }
+
+refuse() {
+  printf 'repliq-run: %s\n' "$1" >&2
+  exit "${2:-2}"
+}
+
+# Runs on each rank. Ranks get whole cores, in the order of NUMA nodes, as GPUs are numbered too.
+# shellcheck disable=SC2317
+start_rank() {
+  local share='' bind=$1
+  shift
+  if [[ $bind == yes ]]; then
+    share=$(lscpu --parse=NODE,CORE,CPU | grep -v '^#' | sort -t, -k1,1n -k2,2n |
+      awk -F, -v allowed="$(sed -n 's/^Cpus_allowed_list:\s*//p' /proc/self/status)" \
+        -v rank="$OMPI_COMM_WORLD_LOCAL_RANK" -v ranks="$OMPI_COMM_WORLD_LOCAL_SIZE" '
+        BEGIN {
+          for (i = split(allowed, ranges); i > 0; --i) {
+            last = split(ranges[i], ends, "-")
+            for (cpu = ends[1] + 0; cpu <= ends[last] + 0; ++cpu) usable[cpu]
+          }
+        }
+        $3 in usable {
+          if (!($2 in place)) place[$2] = cores++
+          threads[place[$2]] = threads[place[$2]] "," $3
+          ++count
+        }
+        END {
+          if (cores < ranks || count < 2 * ranks) exit
+          for (i = int(rank * cores / ranks); i < int((rank + 1) * cores / ranks); ++i)
+            printf "%s", threads[i]
+        }')
+  fi
+  [[ -z $share ]] || taskset --cpu-list --pid "${share#,}" $$ >/dev/null
+  exec -- "${@#=}"
+}
+
+# Open MPI reads neither a byte order mark nor Windows' line ends. Leaves the copy on descriptor 3.
+open_clean_hostfile() {
+  local copy
+  [[ -r $1 && ! -d $1 ]] || refuse "cannot read the hostfile ${1@Q}" 1
+  copy=$(mktemp)
+  exec 3<"$copy"
+  head -c 16777217 -- "$1" >"$copy"
+  rm "$copy"
+  (($(stat -L -c %s /dev/fd/3) <= 16777216)) || refuse "the hostfile ${1@Q} is over 16 MiB" 1
+  local text
+  ! LC_ALL=C grep -qaP '\x00' /dev/fd/3 || refuse "the hostfile ${1@Q} is not UTF-8; is it UTF-16?" 1
+  text=$(LC_ALL=C tr '\r' '\n' </dev/fd/3 | LC_ALL=C sed $'1s/^\xef\xbb\xbf//; s/#.*//; /^\s*$/d')
+  [[ -n $text ]] || refuse "the hostfile ${1@Q} names no host" 1
+  printf '%s\n' "$text" >/dev/fd/3
+}
+
+options=(--bind-to none --oversubscribe)
+bind=yes
+counted=${SLURM_JOB_ID:-}
+while [[ ${1:-} == -* ]]; do
+  case $1 in
+    -h | --help) usage && exit ;;
+    --) shift && break ;;
+    --no-binding) bind=no && shift && continue ;;
+    --*=*) set -- "${1%%=*}" "${1#*=}" "${@:2}" && continue ;;
+    --mca)
+      [[ $# -ge 3 ]] || refuse "--mca needs a name and a value"
+      options+=("${@:1:3}") && shift 3 && continue
+      ;;
+    -n | --ranks | --ranks-per-host | --hostfile | --interface | -x)
+      [[ $# -ge 2 ]] || refuse "$1 needs a value"
+      ;;
+    *) refuse "unknown option ${1@Q}; see repliq-run --help" ;;
+  esac
+  [[ $1 != -n && $1 != --ranks* || $2 =~ ^[1-9][0-9]{0,6}$ ]] ||
+    refuse "$1 needs a positive number, not ${2@Q}"
+  case $1 in
+    -n | --ranks) options+=(-np "$2") && counted=yes ;;
+    --ranks-per-host) options+=(--map-by "ppr:$2:node") && counted=yes ;;
+    --hostfile) open_clean_hostfile "$2" && options+=(--hostfile /dev/fd/3) && counted=yes ;;
+    --interface)
+      options+=(--mca btl_tcp_if_include "$2" --mca oob_tcp_if_include "$2")
+      export NCCL_SOCKET_IFNAME=${NCCL_SOCKET_IFNAME:-=$2}
+      ;;
+    -x) options+=(-x "$2") ;;
+  esac
+  shift 2
+done
+[[ $# -gt 0 ]] || refuse "no program was given; see repliq-run --help"
+
+if [[ -z $counted ]]; then
+  gpus=$(nvidia-smi --list-gpus 2>/dev/null | grep -c '^GPU' || true)
+  if [[ -v CUDA_VISIBLE_DEVICES ]]; then
+    IFS=, read -ra visible <<<"$CUDA_VISIBLE_DEVICES"
+    ((gpus <= ${#visible[@]})) || gpus=${#visible[@]}
+  fi
+  options+=(-np $((gpus > 0 ? gpus : 1)))
+fi
+
+# Once a rank has failed, mpirun waits a quarter of an hour for a host that is cut off. So it has to
+# miss that host before the deadline, as it does by default after 480 s of repliq's 600.
+if [[ ${REPLIQ_TIMEOUT:-} =~ ^\ *([0-9.]+)\ *(ms|s|m|min|h|)\ *$ ]]; then
+  read -r period probes < <(awk -v number="${BASH_REMATCH[1]}" -v unit="${BASH_REMATCH[2]}" 'BEGIN {
+    seconds = number * (unit == "ms" ? 0.001 : unit ~ /^m/ ? 60 : unit == "h" ? 3600 : 1)
+    seconds = seconds < 3 ? 3 : seconds > 2e5 ? 2e5 : seconds
+    period = seconds < 8 ? 1 : int(seconds / 8)
+    print period, int(0.75 * seconds / period) - 1
+  }')
+  : "${OMPI_MCA_oob_tcp_keepalive_time=$period}" "${OMPI_MCA_oob_tcp_keepalive_intvl=$period}" \
+    "${OMPI_MCA_oob_tcp_keepalive_probes=$probes}"
+  export "${!OMPI_MCA_oob_tcp_keepalive_@}"
+fi
+
+# NCCL_HOSTID is what tells hosts apart.
+for name in $(compgen -e); do
+  case $name in
+    NCCL_HOSTID) ;;
+    REPLIQ_* | NCCL_* | PATH | LD_LIBRARY_PATH) options+=(-x "$name") ;;
+  esac
+done
+
+# Without the mark in front, mpirun would take an argument such as ":" or "--mca" for its own.
+exec mpirun "${options[@]}" bash -c "$(declare -f start_rank); start_rank \"\$@\"" repliq-run \
+  "$bind" "${@/#/=}"

@@ -1,0 +1,94 @@
+#include <cstdlib>
+#include <thread>
+
+#include <repliq/repliq.hpp>
+
+#include "cli/doctor/report.hpp"
+#include "cli/doctor/watchdog.hpp"
+#include "cli/job.hpp"
+
+namespace repliq::cli {
+namespace {
+
+/// Leaves time for the library's own deadlines, whose messages say more.
+constexpr int timeouts_per_step = 3;
+
+int tasks_in_slurm_step() {
+  // mpirun starts its daemons as a step too.
+  // NOLINTBEGIN(concurrency-mt-unsafe)
+  const char* tasks = std::getenv("SLURM_STEP_NUM_TASKS");
+  const bool by_mpirun = std::getenv("OMPI_COMM_WORLD_SIZE") != nullptr;
+  // NOLINTEND(concurrency-mt-unsafe)
+  return tasks != nullptr && !by_mpirun ? static_cast<int>(std::strtol(tasks, nullptr, 10)) : 0;
+}
+
+/// Collective. Surveys the ranks, and returns the trials that they can run.
+std::vector<Trial> examine(const Options& options, DoctorReport& report) {
+  const Watchdog watchdog(
+      *options.timeout * timeouts_per_step,
+      "the ranks could not all reach each other as the job started\n  fix: Check that every rank "
+      "runs repliq doctor, and name a network that joins all hosts, as in --mca "
+      "btl_tcp_if_include eth0.");
+  std::vector<std::string> warnings;
+  Options listening = options;
+  listening.log_level = LogLevel::warn;
+  listening.logger = [&](const LogLine& line) { warnings.emplace_back(line.message); };
+  listening.stall_warning = std::chrono::hours(24);
+  const Context context(listening);
+  report.ranks = survey_job(context, warnings);
+  report.problems = find_problems(report.ranks, tasks_in_slurm_step());
+
+  int has_gpus = context.device(0).is_host() ? 0 : 1;
+  MPI_Allreduce(MPI_IN_PLACE, &has_gpus, 1, MPI_INT, MPI_MAX, MPI_COMM_WORLD);
+  return plan_trials(options, has_gpus != 0, context.ranks());
+}
+
+/// Collective. Says whether the ranks can still talk.
+bool try_transfers(const std::vector<Trial>& trials, DoctorReport& report) {
+  for (const Trial& trial : trials) {
+    const std::string subject = fmt::format("the transfer \"{}\"", trial.name);
+    const Watchdog watchdog(*trial.options.timeout * timeouts_per_step,
+                            fmt::format("{} hangs\n  fix: {}", subject, trial.fix));
+    try {
+      report.transfers.push_back(run_trial(trial));
+    } catch (const Error& error) {
+      const bool lacks_memory = error.code() == ErrorCode::out_of_memory;
+      report.problems.push_back(
+          {"transfer", true, fmt::format("{} failed: {}", subject, error.what()),
+           lacks_memory ? "Free some memory, or raise REPLIQ_MEMORY_LIMIT." : trial.fix});
+      if (dynamic_cast<const FatalError*>(&error) != nullptr) return false;
+    }
+  }
+  return true;
+}
+
+}  // namespace
+
+ExitStatus doctor(const DoctorArguments& arguments) {
+  const Options options{.devices = arguments.devices,
+                        .timeout = std::chrono::seconds(arguments.timeout_seconds)};
+  DoctorReport report;
+  std::vector<Trial> trials;
+  try {
+    trials = examine(options, report);
+  } catch (const AgreedError& error) {
+    const bool bad_usage = error.code() == ErrorCode::invalid_argument;
+    return fail_together(error.what(), bad_usage ? exit_bad_usage : exit_failed);
+  }
+
+  const bool connected = try_transfers(trials, report);
+  if (speaks_for_job()) {
+    arguments.json ? report.print_json() : report.print_text();
+    static_cast<void>(std::fflush(stdout));
+  }
+  if (!connected) {
+    // The first rank to exit ends the job, so the report gets a head start.
+    if (!speaks_for_job()) std::this_thread::sleep_for(*options.timeout + std::chrono::seconds(2));
+    abort_job(report.problems.back().text);
+  }
+  int status = report.fit() ? exit_done : exit_failed;
+  MPI_Bcast(&status, 1, MPI_INT, 0, MPI_COMM_WORLD);
+  return static_cast<ExitStatus>(status);
+}
+
+}  // namespace repliq::cli

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "cli/doctor/survey.hpp"
+
+namespace repliq::cli {
+
+struct Problem {
+  /// A name that scripts can match.
+  std::string id;
+  /// Whether jobs will fail or run wrongly, as opposed to slowly.
+  bool is_error;
+  std::string text;
+  std::string fix;
+  /// Empty if it is the whole job's.
+  std::vector<int> ranks{};
+};
+
+/// `launched_tasks` is the number that the scheduler started, or 0 if that is not known.
+std::vector<Problem> find_problems(const std::vector<Survey>& ranks, int launched_tasks);
+
+}  // namespace repliq::cli

@@ -1,0 +1,148 @@
+#include "cli/doctor/survey.hpp"
+
+#include <array>
+#include <filesystem>
+
+#include <fmt/core.h>
+#include <glob.h>
+#include <sched.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include "comm/nccl_version.hpp"
+#include "core/wire.hpp"
+
+namespace repliq::cli {
+namespace {
+
+using detail::Message;
+using detail::MessageReader;
+using detail::MessageWriter;
+
+std::size_t soft_limit(int resource) {
+  rlimit limit{};
+  return getrlimit(resource, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY ? unlimited
+                                                                             : limit.rlim_cur;
+}
+
+std::size_t count_paths(const char* pattern) {
+  glob_t found{};
+  glob(pattern, GLOB_NOSORT, nullptr, &found);  // NOLINT(concurrency-mt-unsafe): it has no tilde.
+  const std::size_t count = found.gl_pathc;
+  globfree(&found);
+  return count;
+}
+
+std::vector<int> allowed_cores() {
+  std::array<cpu_set_t, 8> mask{};
+  sched_getaffinity(0, sizeof mask, mask.data());
+  std::vector<int> cores;
+  for (int core = 0; core < static_cast<int>(mask.size()) * CPU_SETSIZE; ++core) {
+    if (CPU_ISSET_S(core, sizeof mask, mask.data())) cores.push_back(core);
+  }
+  return cores;
+}
+
+Survey survey_rank(const Context& context) {
+  std::array<char, MPI_MAX_PROCESSOR_NAME> host{};
+  std::array<char, MPI_MAX_LIBRARY_VERSION_STRING> library{};
+  int length = 0;
+  int thread_level = 0;
+  MPI_Get_processor_name(host.data(), &length);
+  MPI_Get_library_version(library.data(), &length);
+  MPI_Query_thread(&thread_level);
+  const std::string_view mpi = library.data();
+  std::error_code absent;
+  const std::size_t free_shm = std::filesystem::space("/dev/shm", absent).available;
+
+  Survey survey;
+  survey.host = host.data();
+  survey.mpi_version = mpi.substr(0, mpi.find_first_of(",\n"));
+  survey.numbers = {.node = context.node(),
+                    .thread_level = thread_level,
+                    .nccl_version = detail::nccl_version(),
+                    .machine_cores = static_cast<std::size_t>(sysconf(_SC_NPROCESSORS_ONLN)),
+                    .free_shm_bytes = absent ? 0 : free_shm,
+                    .memlock_bytes = soft_limit(RLIMIT_MEMLOCK),
+                    .open_files = soft_limit(RLIMIT_NOFILE),
+                    .rdma_adapters = count_paths("/sys/class/infiniband/*"),
+                    .gpu_files = count_paths("/dev/nvidia[0-9]*")};
+  survey.cores = allowed_cores();
+  survey.cuda = detail::survey_gpus();
+  for (const Device device : context.devices()) {
+    if (!device.is_host()) survey.ordinals.push_back(device.ordinal());
+  }
+  return survey;
+}
+
+Message encode(const Survey& survey) {
+  MessageWriter writer;
+  writer.put_text(survey.host).put_text(survey.mpi_version).put(survey.numbers);
+  writer.put_list(survey.cores).put_list(survey.ordinals);
+  writer.put(survey.cuda.runtime_version).put(survey.cuda.driver_version);
+  writer.put_text(survey.cuda.absence).put(survey.cuda.gpus.size());
+  for (const auto& [name, uuid, memory_bytes, peers] : survey.cuda.gpus)
+    writer.put_text(name).put_text(uuid).put(memory_bytes).put_list(peers);
+  for (const std::string& warning : survey.warnings) writer.put_text(warning);
+  return writer.take();
+}
+
+Survey decode(MessageReader reader) {
+  const auto text = [&] { return std::string(reader.get_text()); };
+  Survey survey;
+  survey.host = text();
+  survey.mpi_version = text();
+  survey.numbers = reader.get<Survey::Numbers>();
+  survey.cores = reader.get_list<int>();
+  survey.ordinals = reader.get_list<int>();
+  survey.cuda = {reader.get<int>(), reader.get<int>(), {}, text()};
+  for (auto count = reader.get<std::size_t>(); count > 0; --count)
+    survey.cuda.gpus.push_back({text(), text(), reader.get<std::size_t>(), reader.get_list<int>()});
+  while (!reader.done()) survey.warnings.push_back(text());
+  return survey;
+}
+
+}  // namespace
+
+std::vector<Survey> survey_job(const Context& context, std::vector<std::string> warnings) {
+  Survey own = survey_rank(context);
+  own.warnings = std::move(warnings);
+  Message message = MessageWriter().put_text(encode(own)).take();
+  auto each = static_cast<int>(message.size());
+  MPI_Allreduce(MPI_IN_PLACE, &each, 1, MPI_INT, MPI_MAX, MPI_COMM_WORLD);
+  message.resize(each);
+  Message all(context.rank() == 0 ? message.size() * context.ranks() : 0, '\0');
+  MPI_Gather(message.data(), each, MPI_BYTE, all.data(), each, MPI_BYTE, 0, MPI_COMM_WORLD);
+
+  std::vector<Survey> surveys;
+  for (MessageReader slots(all); !slots.done();)
+    surveys.push_back(decode(MessageReader(MessageReader(slots.get_bytes(each)).get_text())));
+  return surveys;
+}
+
+std::string cuda_version_text(std::int64_t version) {
+  return version == 0 ? "none" : fmt::format("{}.{}", version / 1000, version % 1000 / 10);
+}
+
+std::string nccl_version_text(std::int64_t version) {
+  if (version == 0) return "none";
+  return fmt::format("{}.{}.{}", version / 10000, version / 100 % 100, version % 100);
+}
+
+std::string_view thread_level_text(std::int64_t level) {
+  if (level == MPI_THREAD_MULTIPLE) return "multiple";
+  if (level == MPI_THREAD_SERIALIZED) return "serialized";
+  return level == MPI_THREAD_FUNNELED ? "funneled" : "single";
+}
+
+std::string ranges_text(const std::vector<int>& sorted) {
+  std::string text;
+  for (std::size_t first = 0, last = 0; first < sorted.size(); first = ++last) {
+    while (last + 1 < sorted.size() && sorted[last + 1] == sorted[last] + 1) ++last;
+    text += fmt::format("{}{}", first > 0 ? "," : "", sorted[first]);
+    if (last > first) text += fmt::format("-{}", sorted[last]);
+  }
+  return text;
+}
+
+}  // namespace repliq::cli

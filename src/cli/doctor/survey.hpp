@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <vector>
+
+#include <repliq/context.hpp>
+
+#include "device/gpu_survey.hpp"
+
+namespace repliq::cli {
+
+/// What one rank sees of its machine. A limit that is not set is `unlimited`.
+struct Survey {
+  std::string host;
+  std::string mpi_version;
+  struct Numbers {
+    std::int64_t node;
+    std::int64_t thread_level;
+    std::int64_t nccl_version;
+    std::size_t machine_cores;
+    std::size_t free_shm_bytes;
+    std::size_t memlock_bytes;
+    std::size_t open_files;
+    /// Entries in /sys/class/infiniband, and of the form /dev/nvidia0.
+    std::size_t rdma_adapters;
+    std::size_t gpu_files;
+  } numbers{};
+  /// Those that it may run on.
+  std::vector<int> cores;
+  detail::GpuSurvey cuda;
+  /// The GPU of each of its devices. Empty on the host.
+  std::vector<int> ordinals;
+  /// What the library logged as it started.
+  std::vector<std::string> warnings;
+};
+
+/// Collective. Rank 0 gets every rank's, and the others none.
+std::vector<Survey> survey_job(const Context& context, std::vector<std::string> warnings);
+
+/// Such as "13.0" and "2.28.3", or "none".
+std::string cuda_version_text(std::int64_t version);
+std::string nccl_version_text(std::int64_t version);
+std::string_view thread_level_text(std::int64_t level);
+/// Such as "0-3,8".
+std::string ranges_text(const std::vector<int>& sorted);
+
+}  // namespace repliq::cli

@@ -1,0 +1,60 @@
+#include "comm/timeline.hpp"
+
+#include <array>
+#include <fstream>
+
+#include "comm/call.hpp"
+
+namespace repliq::detail {
+namespace {
+
+std::string cannot_write(const std::filesystem::path& path) {
+  return fmt::format("cannot write the trace {}: {}", quote(path.native()), system_error_text());
+}
+
+}  // namespace
+
+void Timeline::open(Call& call, const std::string& path) {
+  call.attempt([&] {
+    if (call.rank() != 0 || path.empty()) return;
+    path_ = std::filesystem::absolute(path);
+    if (!std::ofstream(path_, std::ios::app)) fail(ErrorCode::file, "{}", cannot_write(path_));
+  });
+  if (call.agree(path_.empty() ? 0 : 1) == 0) return;
+  path_ = call.broadcast(path_, 0);
+
+  // Nodes leave a barrier within a latency of each other, and the ranks of one share its clock.
+  call.agree();
+  const std::vector<Message> times =
+      call.all_gather(MessageWriter().put(Clock::now().time_since_epoch().count()).take());
+  MessageReader node_time(times[channel_.node_ranks().front()]);
+  trace_.start(Clock::time_point(Clock::duration(node_time.get<Clock::rep>())));
+}
+
+void Timeline::write(Call& call) const {
+  if (!trace_.on()) return;
+  if (call.rank() != 0) return call.send(own_events(), std::array{0});
+  std::ofstream file(path_);
+  file << "[\n" << own_events();
+  for (int rank = 1; rank < call.ranks(); ++rank) {
+    file << ",\n" << call.receive(rank);
+    call.keep_alive();
+  }
+  if (!(file << "\n]\n" << std::flush)) log_.error(cannot_write(path_));
+}
+
+void Timeline::write_own_part() const noexcept try {
+  if (!trace_.on()) return;
+  std::filesystem::path path = path_;
+  path.replace_extension(fmt::format(".rank{}{}", channel_.rank(), path_.extension().native()));
+  if (!(std::ofstream(path) << "[\n" << own_events() << "\n]\n" << std::flush))
+    log_.error(cannot_write(path));
+} catch (const std::exception& error) {
+  log_.error(error.what());
+}
+
+std::string Timeline::own_events() const {
+  return trace_.json_events(channel_.rank(), channel_.host_name(channel_.rank()));
+}
+
+}  // namespace repliq::detail

@@ -1,0 +1,85 @@
+"""What docker/ ships. Building the image takes minutes, so that runs only when asked for."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+
+import pytest
+import yaml
+from conftest import ROOT, on_hosts, run, succeeded
+
+DOCKER = ROOT / "docker"
+IMAGE = "localhost/repliq:cpu"
+
+
+def test_compose_accepts_its_file():
+    if not shutil.which("docker-compose"):
+        pytest.skip("needs docker-compose")
+    config = ["docker-compose", "--file", DOCKER / "compose.yaml", "config"]
+    services = yaml.safe_load(succeeded(run(*config, env={"CHECKPOINT": "/models"})))["services"]
+    assert [service["hostname"] for service in services.values()] == ["host1", "host2"]
+    assert "set CHECKPOINT" in run(*config, env={"CHECKPOINT": ""}).stderr
+
+
+def test_the_mpijob_agrees_with_the_image():
+    spec = yaml.safe_load((DOCKER / "mpijob.yaml").read_text())["spec"]
+    sshd = (DOCKER / "sshd_config").read_text()
+    pod = spec["mpiReplicaSpecs"]["Worker"]["template"]["spec"]
+    (worker,) = pod["containers"]
+    assert f"HostKey {spec['sshAuthMountPath']}/id_rsa\n" in sshd
+    assert f"Port {worker['readinessProbe']['tcpSocket']['port']}\n" in sshd
+    assert f"/usr/local/bin/{worker['command'][0]}\n" in (DOCKER / "Dockerfile").read_text()
+    assert spec["slotsPerWorker"] == worker["resources"]["limits"]["nvidia.com/gpu"]
+    assert {mount["name"] for mount in worker["volumeMounts"]} == {v["name"] for v in pod["volumes"]}
+
+
+@pytest.fixture(scope="module")
+def containers():
+    base = os.environ.get("BASE_IMAGE")
+    if not base:
+        pytest.skip("launch/image-check.sh builds the image and runs it")
+    build = ["buildah", "bud", "--isolation", "chroot", "--layers", "--tag", IMAGE]
+    build += ["--build-arg", f"BASE_IMAGE={base}", "--file", DOCKER / "Dockerfile", ROOT]
+    succeeded(run(*build, timeout=1500))
+    names = [succeeded(run("buildah", "from", "--pull-never", IMAGE)).strip() for _ in range(2)]
+    yield names
+    run("buildah", "rm", *names)
+
+
+def inside(container, *command, volumes=()):
+    mounts = [word for volume in volumes for word in ["--volume", volume]]
+    return ["buildah", "run", "--isolation", "chroot", *mounts, container, "--", *command]
+
+
+@pytest.mark.timeout(1800)
+def test_the_image_has_an_ordinary_user_and_no_key(containers):
+    assert succeeded(run(*inside(containers[0], "id", "-u"))) == "10001\n"
+    root = succeeded(run("buildah", "mount", containers[0])).strip()
+    keys = run("grep", "-rlI", "^-----BEGIN .*PRIVATE KEY", f"{root}/etc", f"{root}/home")
+    assert (keys.returncode, keys.stdout) == (1, "")
+    assert re.search(r"^repliq:\*:", run("cat", f"{root}/etc/shadow").stdout, re.MULTILINE)
+
+
+@pytest.mark.timeout(1800)
+def test_the_commands_of_the_compose_file_replicate_across_two_containers(
+    containers, small_model, tmp_path_factory
+):
+    services = yaml.safe_load((DOCKER / "compose.yaml").read_text())["services"]
+    keys = tmp_path_factory.mktemp("keys")
+    os.chown(keys, 10001, 10001)
+    small_model.parent.chmod(0o755)
+    mounts = [f"{keys}:/home/repliq/.ssh", "/etc/hosts:/etc/hosts:ro"]
+    second = inside(containers[1], *services["host2"]["command"], volumes=mounts)
+    health = inside(containers[1], *services["host2"]["healthcheck"]["test"][1:], volumes=mounts)
+    *shell, command = services["host1"]["command"]
+    mounts.append(f"{small_model.parent}:/checkpoint:ro")
+    first = inside(containers[0], *shell, command + " --json", volumes=mounts)
+    script = f"""$AGENT host2 {shlex.quote(shlex.join(second))} >&2 &
+                 until $AGENT host2 {shlex.quote(shlex.join(health))}; do sleep 1; done
+                 {shlex.join(first)}"""
+    result = on_hosts(2, 0, "sh", "-c", script, env={"ALL_USERS": "1"}, timeout=120)
+    report = json.loads(succeeded(result))
+    assert (report["nodes"], report["ranks"]) == (2, 4)
+    assert report["transports"] == ["MPI", "shared memory"]

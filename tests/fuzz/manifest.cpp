@@ -1,0 +1,65 @@
+// An input is a byte that chooses between a manifest and a lazy store's description, and then that.
+
+#include "store/manifest.hpp"
+
+#include <bit>
+
+#include "fuzz/fuzz.hpp"
+
+namespace repliq::fuzz {
+
+using namespace detail;
+
+namespace {
+
+/// What the rest of the store takes for granted.
+void check(const Version& version, const Version& base) {
+  require(version.number() > base.number(), "versions go forward");
+  for (const Revision* array : version.arrays.sorted()) {
+    require(static_cast<int>(array->dtype) < dtype_count, "a dtype exists");
+    try {
+      require(array->bytes == byte_size(array->dtype, array->shape), "a shape fits its bytes");
+    } catch (const Error&) {
+      require(false, "a shape has a size");
+    }
+    const Pack& pack = *array->pack;
+    require(array->offset <= pack.bytes && array->bytes <= pack.bytes - array->offset,
+            "an array lies inside its pack");
+    require(pack.bytes <= pack.footprint, "a pack fits its block");
+  }
+}
+
+void check(const Shipment& shipment) {
+  std::size_t left = shipment.packs.size();
+  for (const std::size_t packs : shipment.extent_sizes) {
+    require(packs > 0 && packs <= left, "an extent is made of packs");
+    left -= packs;
+  }
+  require(left == 0, "every pack is in an extent");
+  for (const auto& [pack, base, width] : shipment.patches) {
+    require(pack->bytes == base->bytes, "a patch is as long as its base");
+    require(std::has_single_bit(width) && width <= 8 && pack->bytes % width == 0,
+            "a patch is made of elements");
+  }
+}
+
+}  // namespace
+
+void run(std::string_view input) {
+  if (input.empty()) return;
+  PackDirectory directory;
+  const auto pack = std::make_shared<Pack>(pools(), 1, 0);
+  pack->bytes = pack->footprint = 8;
+  pack->replicated = true;
+  directory.add(pack);
+  const std::shared_ptr<Version> base = Version().successor(1);
+  base->arrays.set(pack->add_revision("a", std::array<std::int64_t, 1>{2}, DType::f32, 0, 8), pack);
+
+  if (input[0] % 2 == 0)
+    return check(*read_description(input.substr(1), *base, 1, pools(), directory), *base);
+  const Shipment shipment = read_manifest(input.substr(1), *base, pools(), directory);
+  check(*shipment.version, *base);
+  check(shipment);
+}
+
+}  // namespace repliq::fuzz
