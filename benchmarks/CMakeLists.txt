@@ -21,6 +21,9 @@ target_link_libraries(bench_average PRIVATE bench_support)
 add_executable(bench_traces traces.cpp)
 target_link_libraries(bench_traces PRIVATE bench_harness repliq_objects)
 
+add_executable(bench_tracing tracing.cpp)
+target_link_libraries(bench_tracing PRIVATE bench_harness repliq_objects)
+
 if(REPLIQ_HAS_CUDA)
   add_executable(bench_gpu_delta gpu_delta.cpp)
   target_link_libraries(bench_gpu_delta PRIVATE bench_harness repliq_objects)

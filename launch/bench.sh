@@ -2,14 +2,15 @@
 # Usage: bench.sh GROUP [--json FILE] [--traces FOLDER]
 #
 # Runs one group of benchmarks, and prints a table. A ratio above 1 is in repliq's favour.
-# Groups: broadcast, memory, lazy, average (each with its GPU cases where it can), gpu (those alone).
+# Groups: broadcast, memory, lazy, average (each with its GPU cases where it can), gpu (those alone),
+# tracing.
 # --traces makes a case of memory from each .csv file in FOLDER.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 bin=$root/build/bin
 
 usage() {
-  sed -n '2,6s/^# \?//p' "$0" >&2
+  sed -n '2,7s/^# \?//p' "$0" >&2
   exit 2
 }
 
@@ -83,6 +84,10 @@ group_average() {
   on_ranks 4 "$bin/bench_average" resnet50
   on_hosts 2 2 "$bin/bench_average" hosts
   on_all_gpus average
+}
+
+group_tracing() {
+  on_ranks 1 "$bin/bench_tracing" commit
 }
 
 group_gpu() {

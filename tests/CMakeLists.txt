@@ -211,6 +211,7 @@ set_tests_properties(example.lazy PROPERTIES PASS_REGULAR_EXPRESSION
 foreach(case fresh_read idle commit reads)
   add_program_test(bench.lazy.${case} 2 bench_lazy ${case})
 endforeach()
+add_program_test(bench.tracing 1 bench_tracing commit)
 foreach(case resnet50 lent)
   add_program_test(bench.average.${case} 2 bench_average ${case})
 endforeach()
