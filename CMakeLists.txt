@@ -5,6 +5,7 @@ project(repliq VERSION 0.1.0 LANGUAGES CXX
 set(REPLIQ_CUDA AUTO CACHE STRING "Build the CUDA backend: AUTO, ON or OFF")
 set(REPLIQ_NCCL AUTO CACHE STRING "Build the NCCL transport: AUTO, ON or OFF")
 option(REPLIQ_WERROR "Treat warnings as errors" OFF)
+option(REPLIQ_PYTHON "Build the Python package, as pip does" OFF)
 option(REPLIQ_FUZZERS "Build the fuzzers, as the fuzz preset does" OFF)
 option(REPLIQ_TESTS "Build the tests, examples and benchmarks" ${PROJECT_IS_TOP_LEVEL})
 
@@ -35,6 +36,9 @@ set(CMAKE_COMPILE_WARNING_AS_ERROR ${REPLIQ_WERROR})
 
 add_subdirectory(src)
 include(Install)
+if(REPLIQ_PYTHON)
+  add_subdirectory(python)
+endif()
 
 if(REPLIQ_TESTS)
   enable_testing()

@@ -44,4 +44,6 @@ RUN ldconfig && useradd --create-home --uid 10001 --shell /bin/bash --password '
 ENV OMPI_MCA_btl_vader_single_copy_mechanism=none
 USER 10001:10001
 WORKDIR /home/repliq
+# NVIDIA's images have one that prints a banner to stdout.
+ENTRYPOINT []
 CMD ["repliq", "doctor"]

@@ -3,7 +3,7 @@
 #
 # Runs one group of benchmarks, and prints a table. A ratio above 1 is in repliq's favour.
 # Groups: broadcast, memory, lazy, average (each with its GPU cases where it can), gpu (those alone),
-# tracing.
+# torch, tracing.
 # --traces makes a case of memory from each .csv file in FOLDER.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
@@ -84,6 +84,14 @@ group_average() {
   on_ranks 4 "$bin/bench_average" resnet50
   on_hosts 2 2 "$bin/bench_average" hosts
   on_all_gpus average
+}
+
+group_torch() {
+  local meeting
+  "$root/launch/python.sh"
+  meeting=$(mktemp --dry-run)
+  "$root/launch/local-mpirun.sh" -np 2 "$root/build/venv/bin/python" \
+    "$root/benchmarks/against_gloo.py" "$meeting"
 }
 
 group_tracing() {

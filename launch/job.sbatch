@@ -19,4 +19,5 @@ fi
 
 # Without --kill-on-bad-exit, the others would outlive a rank that has died, until their deadline.
 # Some versions of srun do not inherit --cpus-per-task.
-exec srun --mpi=pmix --kill-on-bad-exit=1 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" -- "$@"
+exec srun --mpi=pmix --kill-on-bad-exit=1 \
+  ${SLURM_CPUS_PER_TASK:+--cpus-per-task="$SLURM_CPUS_PER_TASK"} -- "$@"

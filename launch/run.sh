@@ -4,7 +4,8 @@
 # Starts an MPI job on this host, on those of a hostfile, or in a Slurm allocation. It gives each
 # rank its own share of its host's cores, and forwards the REPLIQ_* and NCCL_* variables.
 #
-#   -n, --ranks N        By default every slot, or on this host alone one rank for each GPU.
+#   -n, --ranks N        By default every slot, or on this host alone one rank for each GPU. It may
+#                        be more than there are slots.
 #   --ranks-per-host N   That many on each host, whatever its slots.
 #   --hostfile FILE      A host on each line, with an optional slots=N.
 #   --interface NAME     The network for MPI and NCCL, such as eth0.
@@ -47,7 +48,12 @@ start_rank() {
         }')
   fi
   [[ -z $share ]] || taskset --cpu-list --pid "${share#,}" $$ >/dev/null
-  exec -- "${@#=}"
+  set -- "${@#=}"
+  if ! type -P -- "$1" >/dev/null; then
+    echo "repliq-run: there is no program ${1@Q} on $HOSTNAME" >&2
+    exit 127
+  fi
+  exec -- "$@"
 }
 
 # Open MPI reads neither a byte order mark nor Windows' line ends. Leaves the copy on descriptor 3.
@@ -59,14 +65,18 @@ open_clean_hostfile() {
   head -c 16777217 -- "$1" >"$copy"
   rm "$copy"
   (($(stat -L -c %s /dev/fd/3) <= 16777216)) || refuse "the hostfile ${1@Q} is over 16 MiB" 1
-  local text
+  local text line
   ! LC_ALL=C grep -qaP '\x00' /dev/fd/3 || refuse "the hostfile ${1@Q} is not UTF-8; is it UTF-16?" 1
-  text=$(LC_ALL=C tr '\r' '\n' </dev/fd/3 | LC_ALL=C sed $'1s/^\xef\xbb\xbf//; s/#.*//; /^\s*$/d')
-  [[ -n $text ]] || refuse "the hostfile ${1@Q} names no host" 1
+  text=$(LC_ALL=C sed $'1s/^\xef\xbb\xbf//; s/\r$//; s/\r/\\n/g' /dev/fd/3 | LC_ALL=C sed 's/#.*//')
+  [[ $text == *[![:space:]]* ]] || refuse "the hostfile ${1@Q} names no host" 1
+  if line=$(LC_ALL=C grep -anvE -m1 '^\s*(\^?([[:alnum:]_.@-]+|[0-9a-fA-F:]*:[0-9a-fA-F]*:[0-9a-fA-F]*)(\s+[a-z_-]+\s*=\s*\S+)*\s*)?$' <<<"$text"); then
+    refuse "line ${line%%:*} of the hostfile ${1@Q} is not of the form HOST or HOST slots=N" 1
+  fi
   printf '%s\n' "$text" >/dev/fd/3
 }
 
 options=(--bind-to none --oversubscribe)
+assignments=()
 bind=yes
 counted=${SLURM_JOB_ID:-}
 while [[ ${1:-} == -* ]]; do
@@ -92,9 +102,13 @@ while [[ ${1:-} == -* ]]; do
     --hostfile) open_clean_hostfile "$2" && options+=(--hostfile /dev/fd/3) && counted=yes ;;
     --interface)
       options+=(--mca btl_tcp_if_include "$2" --mca oob_tcp_if_include "$2")
-      export NCCL_SOCKET_IFNAME=${NCCL_SOCKET_IFNAME:-=$2}
+      # NCCL takes no subnets.
+      [[ $2 == */* ]] || export NCCL_SOCKET_IFNAME=${NCCL_SOCKET_IFNAME:-=$2}
       ;;
-    -x) options+=(-x "$2") ;;
+    -x)
+      [[ ${2%%=*} =~ ^[A-Za-z_][A-Za-z0-9_]*$ ]] || refuse "${2@Q} does not name a variable"
+      assignments+=("$2")
+      ;;
   esac
   shift 2
 done
@@ -111,7 +125,11 @@ fi
 
 # Once a rank has failed, mpirun waits a quarter of an hour for a host that is cut off. So it has to
 # miss that host before the deadline, as it does by default after 480 s of repliq's 600.
-if [[ ${REPLIQ_TIMEOUT:-} =~ ^\ *([0-9.]+)\ *(ms|s|m|min|h|)\ *$ ]]; then
+timeout=${REPLIQ_TIMEOUT:-}
+for assignment in "${assignments[@]}"; do
+  [[ $assignment != REPLIQ_TIMEOUT=* ]] || timeout=${assignment#*=}
+done
+if [[ ${timeout,,} =~ ^\ *([0-9.][0-9.e+-]*)\ *(ms|s|m|min|h|)\ *$ ]]; then
   read -r period probes < <(awk -v number="${BASH_REMATCH[1]}" -v unit="${BASH_REMATCH[2]}" 'BEGIN {
     seconds = number * (unit == "ms" ? 0.001 : unit ~ /^m/ ? 60 : unit == "h" ? 3600 : 1)
     seconds = seconds < 3 ? 3 : seconds > 2e5 ? 2e5 : seconds
@@ -130,7 +148,10 @@ for name in $(compgen -e); do
     REPLIQ_* | NCCL_* | PATH | LD_LIBRARY_PATH) options+=(-x "$name") ;;
   esac
 done
+# The last of one name wins.
+for assignment in "${assignments[@]}"; do options+=(-x "$assignment"); done
 
 # Without the mark in front, mpirun would take an argument such as ":" or "--mca" for its own.
-exec mpirun "${options[@]}" bash -c "$(declare -f start_rank); start_rank \"\$@\"" repliq-run \
+# Under sshd, bash would read ~/.bashrc, and so undo what was forwarded.
+exec mpirun "${options[@]}" bash --norc -c "$(declare -f start_rank); start_rank \"\$@\"" repliq-run \
   "$bind" "${@/#/=}"

@@ -10,9 +10,8 @@ launch/packages.sh g++ cmake ninja-build openmpi-bin libopenmpi-dev libspdlog-de
   libhwy-dev rapidjson-dev libcli11-dev libgtest-dev libgmock-dev libmimalloc-dev zlib1g-dev \
   libopenblas-serial-dev
 
-if [[ -n ${CI:-} ]]; then
-  cmake --preset release -DREPLIQ_WERROR=ON >&2
-elif [[ ! -f build/build.ninja ]]; then
-  cmake --preset release >&2
+options=(${CI:+-DREPLIQ_WERROR=ON} ${WITH_PYTHON:+-DREPLIQ_PYTHON=ON "-DPython_EXECUTABLE=$WITH_PYTHON"})
+if [[ ${#options[@]} -gt 0 || ! -f build/build.ninja ]]; then
+  cmake --preset release "${options[@]}" >&2
 fi
 cmake --build build --parallel "$(nproc)" --target "${@:-all}" >&2

@@ -4,15 +4,9 @@
 # Builds repliq, runs every test that this machine can run, and says which it skipped and why.
 set -euo pipefail
 cd "$(dirname "$0")/.."
+launch/python.sh
 launch/setup.sh
-launch/packages.sh iproute2 util-linux hostname python3-venv dataset-fashion-mnist
-
-tools=build/venv
-if ! cmp -s tests/requirements.txt $tools/requirements.txt; then
-  python3 -m venv $tools
-  $tools/bin/pip install --quiet --requirement tests/requirements.txt
-  cp tests/requirements.txt $tools/
-fi
+launch/packages.sh git iproute2 util-linux hostname dataset-fashion-mnist
 
 status=0
 ctest --preset release --parallel 2 --no-tests=error "$@" || status=$?

@@ -28,6 +28,7 @@ add_library(repliq_objects OBJECT
   memory/heap.cpp
   memory/memory_manager.cpp
   memory/new_array.cpp
+  memory/parallel_copy.cpp
   memory/pools.cpp
   memory/reclaim_schedule.cpp
   memory/shared_arena.cpp

@@ -230,12 +230,33 @@ endif()
 add_test(NAME package COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/package/check.sh ${PROJECT_BINARY_DIR})
 set_tests_properties(package PROPERTIES TIMEOUT 180)
 
-# launch/test.sh makes this environment.
+# launch/python.sh makes this environment.
 set(python ${PROJECT_SOURCE_DIR}/build/venv/bin/python)
-foreach(folder cli cluster)
-  add_test(NAME ${folder} COMMAND sh -c [[
+function(add_pytest name path)
+  cmake_parse_arguments(PARSE_ARGV 2 py "" RANKS ENVIRONMENT)
+  set(launcher env)
+  if(py_RANKS)
+    # A rank that went on alone after a failure would be out of step.
+    set(launcher ${launch}/local-mpirun.sh -np ${py_RANKS} env PYTEST_ADDOPTS=--exitfirst)
+  endif()
+  add_test(NAME ${name} COMMAND sh -c [[
     test -x "$0" || { echo "skipped: needs the Python packages that launch/test.sh installs"; exit 77; }
-    exec "$0" -B -m pytest "$1"]] ${python} ${CMAKE_CURRENT_SOURCE_DIR}/${folder})
-  set_tests_properties(${folder} PROPERTIES TIMEOUT 600 SKIP_RETURN_CODE 77 COST 100
-                       ENVIRONMENT BUILD_FOLDER=${PROJECT_BINARY_DIR})
-endforeach()
+    exec "$@"]] ${python} ${launcher} BUILD_FOLDER=${PROJECT_BINARY_DIR} REPLIQ_TIMEOUT=60
+    OMP_NUM_THREADS=1 ${py_ENVIRONMENT} ${python} -m pytest ${CMAKE_CURRENT_SOURCE_DIR}/${path})
+  set_tests_properties(${name} PROPERTIES TIMEOUT 1000 SKIP_RETURN_CODE 77 COST 100)
+endfunction()
+
+add_pytest(cli cli)
+add_pytest(cluster cluster)
+if(REPLIQ_PYTHON)
+  add_pytest(python.1rank python/ranks RANKS 1 ENVIRONMENT REPLIQ_DEVICES=host)
+  add_pytest(python.3ranks python/ranks RANKS 3 ENVIRONMENT REPLIQ_DEVICES=host)
+  add_pytest(python.outside python/outside)
+  if(REPLIQ_HAS_NCCL)
+    set(simulator LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/sim)
+    add_pytest(sim.python.streams python/gpu RANKS 1 ENVIRONMENT ${simulator})
+    add_pytest(sim.python.2ranks python/ranks/test_store.py RANKS 2 ENVIRONMENT ${simulator} SIM_GPUS=2)
+  endif()
+else()
+  add_skipped_test(python "launch/python.sh builds the Python package")
+endif()

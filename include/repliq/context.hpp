@@ -61,6 +61,8 @@ class REPLIQ_API Context {
 
  private:
   friend struct detail::Access;
+  explicit Context(std::shared_ptr<detail::Runtime> runtime);
+
   std::shared_ptr<detail::Runtime> runtime_;
 };
 

@@ -22,6 +22,7 @@ enum class ErrorCode {
   mismatch,       ///< Ranks disagree about a collective call.
   timeout,        ///< A wait on another rank passed its deadline.
   transport,      ///< MPI or NCCL failed.
+  interrupted,    ///< Options::interrupt asked for it.
   other,
 };
 

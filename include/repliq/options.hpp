@@ -3,6 +3,7 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -40,6 +41,9 @@ struct Options {
   std::optional<std::chrono::milliseconds> timeout{};
   /// When such a wait is first logged. REPLIQ_STALL_WARNING, 60s or half the timeout if less.
   std::optional<std::chrono::milliseconds> stall_warning{};
+  /// Asked about every 20 ms, by any thread that is in a long call, whether to stop. The call then
+  /// throws, with ErrorCode::interrupted. That is fatal to the context if the call is collective.
+  std::function<bool()> interrupt{};
   /// Whether GPUs talk through NCCL where it can serve. REPLIQ_NCCL, on.
   std::optional<bool> nccl{};
   /// Whether a lazy fetch from another node may use NCCL too. REPLIQ_NCCL_FETCH, off.
@@ -52,7 +56,7 @@ struct Options {
   std::optional<std::size_t> chunk_bytes{};
   /// The largest NCCL call. REPLIQ_BUCKET_BYTES, 128MiB.
   std::optional<std::size_t> bucket_bytes{};
-  /// Threads that read and copy for the root. REPLIQ_THREADS, this rank's cores up to 16.
+  /// Threads that read and copy, for a root or a pull. REPLIQ_THREADS, its cores up to 16.
   std::optional<int> threads{};
   /// REPLIQ_LOG, warn.
   std::optional<LogLevel> log_level{};

@@ -57,9 +57,10 @@ SharedMemory exchange_arenas(Call& call, const Log& log, bool willing) {
   }
   call.agree();
 
-  while (const auto parcel = socket ? socket->receive() : std::nullopt) {
+  while (auto parcel = socket ? socket->receive() : std::nullopt) {
     if (!std::binary_search(node_ranks.begin(), node_ranks.end(), parcel->sender)) continue;
-    tolerate([&] { shared.others.emplace(parcel->sender, SharedArena::open(parcel->file)); });
+    tolerate(
+        [&] { shared.others.emplace(parcel->sender, SharedArena::open(std::move(parcel->file))); });
   }
   std::vector<int> opened;
   for (const auto& entry : shared.others) opened.push_back(entry.first);

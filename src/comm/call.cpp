@@ -82,6 +82,11 @@ std::uint64_t Call::agree(std::uint64_t value) {
   return vote[3];
 }
 
+void Call::refuse(std::string_view cause) {
+  attempt([&] { reject("{}", cause); });
+  agree();
+}
+
 void Call::throw_agreed_error() {
   MessageWriter writer;
   writer.put_text(description_);
@@ -195,6 +200,7 @@ void Call::wait(std::string_view what, FunctionRef<bool()> done) {
   while (!done()) {
     if (Clock::now() >= next_notices) {
       deadline_.serve();
+      stop_if_interrupted();
       deadline_.enforce(awaited);
       next_notices = Clock::now() + notice_period;
     }
@@ -210,6 +216,11 @@ void Call::finish(Request request, std::string_view what) {
 void Call::keep_alive() {
   deadline_.note_work();
   deadline_.serve();
+  stop_if_interrupted();
+}
+
+void Call::stop_if_interrupted() {
+  if (job_.interrupted()) throw job_.fail_for_interrupt(description_);
 }
 
 void Call::raise_alarm() {

@@ -59,6 +59,8 @@ class Call {
   /// Throws the same AgreedError on every rank if one has failed or is in another call. Otherwise
   /// returns the largest `value`. Also a barrier.
   std::uint64_t agree(std::uint64_t value = 0);
+  /// In place of a whole call, for a rank whose input is bad. Throws an AgreedError.
+  void refuse(std::string_view cause);
 
   /// Returns the root's message.
   Message broadcast(Message message, int root);
@@ -75,6 +77,9 @@ class Call {
   void note_work() { deadline_.note_work(); }
   /// The same for a long stretch of work with no wait in it. Call it every so often.
   void keep_alive();
+  void depend_on_caller(std::function<std::string()> owed) {
+    deadline_.depend_on_caller(std::move(owed));
+  }
   /// Lets the others' waits in this call know that this rank's part will never come.
   void raise_alarm();
   bool alarm_raised() const noexcept { return deadline_.alarm_raised(); }
@@ -96,6 +101,7 @@ class Call {
     return *holder;
   }
   void finish(Request request, std::string_view what);
+  void stop_if_interrupted();
   [[noreturn]] void throw_agreed_error();
 
   Job& job_;

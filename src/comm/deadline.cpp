@@ -36,13 +36,15 @@ void Deadline::serve() {
       case Notice::Kind::roll_call: {
         const milliseconds idle =
             last_work_ ? duration_cast<milliseconds>(Clock::now() - *last_work_) : -1ms;
-        job_.notices_.send({.kind = Notice::Kind::present, .call = notice->call, .idle = idle},
-                           notice->sender);
+        job_.notices_.send(
+            {.kind = Notice::Kind::present, .call = notice->call, .idle = idle, .text = owed_()},
+            notice->sender);
         break;
       }
       case Notice::Kind::present:
         if (notice->call != call_ || last_answers_.empty()) break;
         last_answers_[notice->sender] = Clock::now();
+        debts_[notice->sender] = notice->text;
         if (notice->idle >= 0ms) {
           last_sign_of_life_ = std::max(last_sign_of_life_, Clock::now() - notice->idle);
         }
@@ -102,11 +104,23 @@ std::vector<int> Deadline::silent_for(Clock::duration time) const {
   return ranks;
 }
 
-std::string Deadline::blame(const std::vector<int>& silent) const {
-  if (silent.empty()) return "every rank answers, but nothing moves";
+std::string Deadline::name_with_hosts(const std::vector<int>& ranks) const {
   std::set<std::string> hosts;
-  for (const int rank : silent) hosts.insert(job_.channel_.host_name(rank));
-  return fmt::format("no answer from {} (on {})", name_ranks(silent), fmt::join(hosts, ", "));
+  for (const int rank : ranks) hosts.insert(job_.channel_.host_name(rank));
+  return fmt::format("{} (on {})", name_ranks(ranks), fmt::join(hosts, ", "));
+}
+
+std::string Deadline::blame(const std::vector<int>& silent) const {
+  if (!silent.empty()) return "no answer from " + name_with_hosts(silent);
+  std::map<int, std::string> debts = debts_;
+  debts[job_.channel_.rank()] = owed_();
+  std::vector<int> late;
+  for (const auto& [rank, debt] : debts) {
+    if (!debt.empty()) late.push_back(rank);
+  }
+  if (late.empty()) return "every rank answers, but nothing moves";
+  return fmt::format("it is held up by {}; rank {} {}", name_with_hosts(late), late.front(),
+                     debts[late.front()]);
 }
 
 }  // namespace repliq::detail

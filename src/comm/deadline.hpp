@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -33,10 +35,15 @@ class Deadline {
   /// up. `awaited` completes "waiting for".
   void enforce(FunctionRef<std::string()> awaited);
 
+  /// For a call that goes on while its caller works: `owed` says what that has yet to do, such as
+  /// "has not marked ...", or nothing. A rank that is stuck there still answers roll calls.
+  void depend_on_caller(std::function<std::string()> owed) { owed_ = std::move(owed); }
+
   bool alarm_raised() const noexcept { return alarm_raised_; }
 
  private:
   std::vector<int> silent_for(Clock::duration time) const;
+  std::string name_with_hosts(const std::vector<int>& ranks) const;
   std::string blame(const std::vector<int>& silent) const;
 
   Job& job_;
@@ -49,6 +56,9 @@ class Deadline {
   Clock::time_point last_roll_call_{};
   /// For each rank, from the first roll call on.
   std::vector<Clock::time_point> last_answers_;
+  std::function<std::string()> owed_ = [] { return std::string(); };
+  /// What each rank said of its caller, in its last answer.
+  std::map<int, std::string> debts_;
   bool alarm_raised_ = false;
   /// How long the stall had lasted when it was last logged, or zero.
   Clock::duration last_warning_{};

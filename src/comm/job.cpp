@@ -7,6 +7,12 @@
 
 namespace repliq::detail {
 
+namespace {
+
+constexpr std::chrono::milliseconds interrupt_period(20);
+
+}  // namespace
+
 void Job::run(std::string_view description, FunctionRef<void(Call&)> body) {
   refuse_if_started(description);
   run_here(description, body);
@@ -30,6 +36,31 @@ void Job::start(std::string_view description, Errand& errand) {
 std::exception_ptr Job::join() noexcept {
   if (worker_) worker_->wait();
   return std::exchange(started_, std::nullopt)->error;
+}
+
+void Job::wait_for_errand() {
+  while (worker_ && !worker_->wait_for(interrupt_period)) {
+    if (!failed_ && interrupted()) fail_for_interrupt(started_->description);
+  }
+}
+
+bool Job::interrupted() const {
+  if (!interrupt_) return false;
+  thread_local Clock::time_point last_asked;
+  if (Clock::now() - last_asked < interrupt_period) return false;
+  const bool answer = interrupt_();
+  last_asked = Clock::now();
+  return answer;
+}
+
+void Job::stop_if_interrupted(std::string_view description) const {
+  if (interrupted()) detail::fail(ErrorCode::interrupted, "{} was interrupted", description);
+}
+
+FatalError Job::fail_for_interrupt(std::string_view description) {
+  return fail_later(ErrorCode::interrupted,
+                    fmt::format("{} was interrupted on rank {} ({})", description, channel_.rank(),
+                                channel_.host_name(channel_.rank())));
 }
 
 void Job::refuse_if_started(std::string_view description) const {

@@ -5,6 +5,7 @@
 #include <chrono>
 #include <cstdint>
 #include <exception>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -56,6 +57,14 @@ class Job {
   std::chrono::milliseconds timeout() const noexcept { return shared_timeout_; }
   bool failed() const noexcept { return failed_; }
 
+  void set_interrupt(std::function<bool()> interrupt) { interrupt_ = std::move(interrupt); }
+  /// Whether the application wants this thread's call to stop. Cheap enough for any loop.
+  bool interrupted() const;
+  /// For a call that is not collective.
+  void stop_if_interrupted(std::string_view description) const;
+  /// For one that is.
+  FatalError fail_for_interrupt(std::string_view description);
+
   /// Ends the job from outside a collective call, on any thread. The other ranks hear of it when
   /// this one is next in such a call.
   FatalError fail_later(ErrorCode code, const std::string& message);
@@ -74,6 +83,8 @@ class Job {
   /// null. Both arguments must last until then.
   void start(std::string_view description, Errand& errand);
   std::exception_ptr join() noexcept;
+  /// Before join: waits for the errand, which an interrupt makes fail.
+  void wait_for_errand();
   void refuse_if_started(std::string_view description) const;
 
   /// Waits until every rank is closing, for no longer than `patience`, and then runs `last_step`.
@@ -92,6 +103,7 @@ class Job {
   Channel channel_;
   Notices notices_;
   Log log_;
+  std::function<bool()> interrupt_;
   Trace trace_;
   Timeline timeline_{trace_, channel_, log_};
   std::chrono::milliseconds stall_warning_ = Settings{}.stall_warning;

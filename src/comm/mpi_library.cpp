@@ -60,4 +60,6 @@ void begin_using_mpi() {
 
 void end_using_mpi_cleanly() noexcept { --unfinished_uses; }
 
+void skip_mpi_finalize() noexcept { ++unfinished_uses; }
+
 }  // namespace repliq::detail

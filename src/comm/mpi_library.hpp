@@ -15,5 +15,6 @@ bool mpi_allows_threads() noexcept;
 /// use has ended cleanly: MPI_Finalize waits for all ranks, without a deadline.
 void begin_using_mpi();
 void end_using_mpi_cleanly() noexcept;
+void skip_mpi_finalize() noexcept;
 
 }  // namespace repliq::detail

@@ -17,7 +17,7 @@ namespace repliq::detail {
 struct Notice {
   enum class Kind : std::uint8_t {
     roll_call,  ///< Who is inside a collective call?
-    present,    ///< I am, and last moved data `idle` ago.
+    present,    ///< I am, and last moved data `idle` ago. `text` is what my caller owes.
     alarm,      ///< Stop waiting for this step: my part of it failed.
     fatal,      ///< The context has failed, with `code`, for the reason in `text`.
   };

@@ -18,10 +18,14 @@ void Timeline::open(Call& call, const std::string& path) {
   call.attempt([&] {
     if (call.rank() != 0 || path.empty()) return;
     path_ = std::filesystem::absolute(path);
-    if (!std::ofstream(path_, std::ios::app)) fail(ErrorCode::file, "{}", cannot_write(path_));
+    // An earlier job's trace must not pass for this one's.
+    if (!(std::ofstream(path_) << "[]\n" << std::flush))
+      fail(ErrorCode::file, "{}", cannot_write(path_));
   });
   if (call.agree(path_.empty() ? 0 : 1) == 0) return;
   path_ = call.broadcast(path_, 0);
+  std::error_code absent;
+  std::filesystem::remove(own_path(), absent);
 
   // Nodes leave a barrier within a latency of each other, and the ranks of one share its clock.
   call.agree();
@@ -45,12 +49,16 @@ void Timeline::write(Call& call) const {
 
 void Timeline::write_own_part() const noexcept try {
   if (!trace_.on()) return;
-  std::filesystem::path path = path_;
-  path.replace_extension(fmt::format(".rank{}{}", channel_.rank(), path_.extension().native()));
+  const std::filesystem::path path = own_path();
   if (!(std::ofstream(path) << "[\n" << own_events() << "\n]\n" << std::flush))
     log_.error(cannot_write(path));
 } catch (const std::exception& error) {
   log_.error(error.what());
+}
+
+std::filesystem::path Timeline::own_path() const {
+  return std::filesystem::path(path_).replace_extension(
+      fmt::format(".rank{}{}", channel_.rank(), path_.extension().native()));
 }
 
 std::string Timeline::own_events() const {

@@ -25,6 +25,7 @@ class Timeline {
   void write_own_part() const noexcept;
 
  private:
+  std::filesystem::path own_path() const;
   std::string own_events() const;
 
   Trace& trace_;

@@ -22,6 +22,10 @@ struct ArrayAccess {
     array.expiry_ = &expiry;
     array.owner_ = true;
   }
+  /// For borrowed memory whose owner can be kept after all.
+  static void set_storage(Array& array, std::shared_ptr<Storage> storage) {
+    array.storage_ = std::move(storage);
+  }
   static bool is_owner(const Array& array) { return array.owner_; }
 
   static std::size_t axis(const Array& array, std::int64_t dim) { return array.axis(dim); }

@@ -6,6 +6,7 @@ namespace {
 class Never final : public Completion {
   bool done() const override { return false; }
   void wait() const override {}
+  bool open_ended() const override { return true; }
 };
 
 }  // namespace

@@ -11,12 +11,15 @@ class Completion {
   virtual bool done() const = 0;
   /// Blocks until done, unless that depends on another rank.
   virtual void wait() const = 0;
+  /// Whether it is no queued work, so that neither a stream nor a thread can wait it out.
+  virtual bool open_ended() const { return false; }
 };
 
 /// Null stands for something that has already happened, as all work on the host has.
 using Event = std::shared_ptr<const Completion>;
 
 inline bool done(const Event& event) { return !event || event->done(); }
+inline bool is_open_ended(const Event& event) { return event && event->open_ended(); }
 inline void wait(const Event& event) {
   if (event) event->wait();
 }

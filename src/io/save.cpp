@@ -13,9 +13,15 @@ namespace repliq {
 using namespace detail;
 
 void save(const Snapshot& snapshot, const std::filesystem::path& path, const SaveOptions& options) {
-  const TraceScope traced(Access::runtime(snapshot).job.trace(), Trace::Kind::local, "save");
+  Job& job = Access::runtime(snapshot).job;
+  const TraceScope traced(job.trace(), Trace::Kind::local, "save");
   snapshot.prefetch().wait();
-  StagedCheckpoint(snapshot, path, options).publish();
+  SaveOptions own_options = options;
+  own_options.progress = [&](std::size_t done, std::size_t total) {
+    job.stop_if_interrupted("the save");
+    if (options.progress) options.progress(done, total);
+  };
+  StagedCheckpoint(snapshot, path, own_options).publish();
 }
 
 void save_all(Store& store, const std::filesystem::path& path, const SaveOptions& options) {

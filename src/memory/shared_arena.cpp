@@ -80,24 +80,25 @@ std::shared_ptr<SharedArena> SharedArena::create(std::size_t node_ranks) {
       ftruncate(file.get(), static_cast<off_t>(file_bytes(capacity))) != 0) {
     fail_with_errno("create");
   }
-  std::shared_ptr<SharedArena> arena(new SharedArena(file.get(), capacity, PROT_READ | PROT_WRITE));
-  arena->file_ = std::move(file);
-  return arena;
+  return std::shared_ptr<SharedArena>(
+      new SharedArena(std::move(file), capacity, PROT_READ | PROT_WRITE));
 }
 
-std::shared_ptr<SharedArena> SharedArena::open(const Descriptor& file) {
+std::shared_ptr<SharedArena> SharedArena::open(Descriptor file) {
   struct stat status {};
   if (fstat(file.get(), &status) != 0) fail_with_errno("open");
   const std::size_t capacity = static_cast<std::size_t>(status.st_size) /
                                (payload_per_counter_byte + 1) * payload_per_counter_byte;
-  return std::shared_ptr<SharedArena>(new SharedArena(file.get(), capacity, PROT_READ));
+  return std::shared_ptr<SharedArena>(new SharedArena(std::move(file), capacity, PROT_READ));
 }
 
-SharedArena::SharedArena(int file, std::size_t capacity, int payload_access)
-    : capacity_(capacity), range_(round_up(file_bytes(capacity), huge_page_bytes)) {
+SharedArena::SharedArena(Descriptor file, std::size_t capacity, int payload_access)
+    : file_(std::move(file)),
+      capacity_(capacity),
+      range_(round_up(file_bytes(capacity), huge_page_bytes)) {
   const auto map = [&](const AddressRange& range, std::size_t from, std::size_t to, int access) {
-    if (mmap(range.data() + from, to - from, access, MAP_SHARED | MAP_FIXED | MAP_NORESERVE, file,
-             static_cast<off_t>(from)) == MAP_FAILED) {
+    if (mmap(range.data() + from, to - from, access, MAP_SHARED | MAP_FIXED | MAP_NORESERVE,
+             file_.get(), static_cast<off_t>(from)) == MAP_FAILED) {
       fail_with_errno("map");
     }
     // A core dump would read, and so allocate, every page of the sparse file.
@@ -108,6 +109,18 @@ SharedArena::SharedArena(int file, std::size_t capacity, int payload_access)
   if (payload_access != PROT_READ) return;
   writable_ = AddressRange(capacity);
   map(writable_, 0, capacity, PROT_READ | PROT_WRITE);
+}
+
+std::shared_ptr<std::byte> SharedArena::map_privately(std::span<const std::byte> bytes) const {
+  const std::size_t offset = reinterpret_cast<std::uintptr_t>(bytes.data()) -
+                             reinterpret_cast<std::uintptr_t>(range_.data());
+  if (offset >= capacity_) return nullptr;
+  const std::size_t lead = offset % sysconf(_SC_PAGESIZE);
+  const std::size_t length = lead + bytes.size();
+  void* start = mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE,
+                     file_.get(), static_cast<off_t>(offset - lead));
+  if (start == MAP_FAILED) return nullptr;
+  return {static_cast<std::byte*>(start) + lead, [=](auto*) { munmap(start, length); }};
 }
 
 void SharedArena::withdraw(std::span<std::byte> pages) noexcept {

@@ -23,7 +23,7 @@ class SharedArena : public std::enable_shared_from_this<SharedArena> {
   /// A new arena, for one of `node_ranks` ranks that will each map all the others'.
   static std::shared_ptr<SharedArena> create(std::size_t node_ranks);
   /// Another rank's arena.
-  static std::shared_ptr<SharedArena> open(const Descriptor& file);
+  static std::shared_ptr<SharedArena> open(Descriptor file);
 
   int descriptor() const noexcept { return file_.get(); }
   std::size_t offset_of(const std::byte* block) const noexcept {
@@ -42,6 +42,10 @@ class SharedArena : public std::enable_shared_from_this<SharedArena> {
   void lend(std::size_t offset) { borrowers(offset).fetch_add(1, std::memory_order_acquire); }
   std::shared_ptr<std::byte> accept(std::size_t offset);
 
+  /// A copy of `bytes` that takes memory only for the pages that are written. The rest follow the
+  /// original, which must be held meanwhile. Null if they do not lie here, or cannot be mapped.
+  std::shared_ptr<std::byte> map_privately(std::span<const std::byte> bytes) const;
+
   /// For the others, in a reduction. It is a second mapping, so that loans stay read-only.
   std::byte* writable(std::size_t offset) const noexcept { return writable_.data() + offset; }
   /// For the owner: puts private zeros in the place of whole pages that others may still write.
@@ -52,10 +56,10 @@ class SharedArena : public std::enable_shared_from_this<SharedArena> {
   class Pages;
   class Returned;
 
-  SharedArena(int file, std::size_t capacity, int payload_access);
+  SharedArena(Descriptor file, std::size_t capacity, int payload_access);
   std::atomic_ref<std::uint32_t> borrowers(std::size_t offset) const noexcept;
 
-  Descriptor file_;  // Only the owner keeps it.
+  Descriptor file_;
   std::size_t capacity_;
   AddressRange range_;
   AddressRange writable_;

@@ -50,7 +50,7 @@ void StreamOrder::add_pending(Span* span, std::vector<Event> holds, Event one_mo
   pending_bytes_ += span->bytes;
   try {
     if (one_more) holds.push_back(std::move(one_more));
-    const bool awaitable = std::ranges::count(holds, never()) == 0;
+    const bool awaitable = std::ranges::none_of(holds, is_open_ended);
     pending_.emplace(span, std::move(holds));
     if (awaitable) awaitable_.insert(span);
   } catch (const std::bad_alloc&) {

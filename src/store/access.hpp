@@ -14,6 +14,9 @@ struct Access {
   static const std::shared_ptr<Runtime>& runtime(const Context& context) {
     return context.runtime_;
   }
+  static std::shared_ptr<Context> context(std::shared_ptr<Runtime> runtime) {
+    return std::shared_ptr<Context>(new Context(std::move(runtime)));
+  }
   static Runtime& runtime(const Snapshot& snapshot) { return *snapshot.runtime_; }
   static const std::shared_ptr<const Version>& version(const Snapshot& snapshot) {
     return snapshot.version_;

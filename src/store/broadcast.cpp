@@ -1,5 +1,7 @@
 #include "store/broadcast.hpp"
 
+#include <unordered_map>
+
 #include "core/array_access.hpp"
 #include "device/host/kernels.hpp"
 #include "store/store_state.hpp"
@@ -15,16 +17,31 @@ class HostMemory final : public Origin {
   }
 };
 
+bool are_tied(const Array& a, const Array& b) {
+  return a.device() == b.device() && a.dtype() == b.dtype() && a.shape() == b.shape() &&
+         a.strides() == b.strides();
+}
+
 void write_arrays(Draft& draft, std::span<const NamedArray> arrays, Stream stream) {
   static const HostMemory host_memory;
+  // By address, to find tied names. Small arrays cost less to send twice than to look up.
+  std::unordered_map<const void*, std::pair<const Array*, const Revision*>> large;
   for (const auto& [name, value] : arrays) {
-    // The caller waits for the whole call, so plain host memory can be read while it is being sent.
-    if (value && value.valid() && value.device().is_host() && value.contiguous()) {
-      draft.set(draft.packer().reserve(name, value.dtype(), value.shape(), host_memory,
-                                       reinterpret_cast<std::uintptr_t>(value.data())));
-    } else {
-      draft.set(draft.packer().copy_in(name, value, stream));
+    const bool usable = value && value.valid();
+    auto* const twin =
+        usable && value.bytes() >= small_array_bytes ? &large[value.data()] : nullptr;
+    if (twin != nullptr && twin->first != nullptr && are_tied(*twin->first, value)) {
+      draft.set_tied(name, *twin->second);
+      continue;
     }
+    // The caller waits for the whole call, so plain host memory can be read while it is being sent.
+    const Revision& revision =
+        usable && value.device().is_host() && value.contiguous()
+            ? draft.packer().reserve(name, value.dtype(), value.shape(), host_memory,
+                                     reinterpret_cast<std::uintptr_t>(value.data()))
+            : draft.packer().copy_in(name, value, stream);
+    draft.set(revision);
+    if (twin != nullptr) *twin = {&value, &revision};
   }
 }
 

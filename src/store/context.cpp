@@ -12,6 +12,8 @@ Context::Context(const Options& options) : Context(MPI_COMM_WORLD, options) {}
 Context::Context(MPI_Comm communicator, const Options& options)
     : runtime_(std::make_shared<detail::Runtime>(communicator, options)) {}
 
+Context::Context(std::shared_ptr<detail::Runtime> runtime) : runtime_(std::move(runtime)) {}
+
 Context::~Context() { runtime_->close(); }
 
 int Context::rank() const noexcept { return runtime_->rank(); }

@@ -26,6 +26,10 @@ class Draft {
   Packer& packer() noexcept { return packer_; }
   /// Takes a revision from packer().
   void set(const Revision& revision) { sets_.push_back(&revision); }
+  /// Gives such a revision's bytes another name too.
+  void set_tied(std::string_view name, const Revision& twin) {
+    set(twin.pack->add_revision(name, twin.shape, twin.dtype, twin.offset, twin.bytes));
+  }
   void erase(std::string_view name) { edit(Edit::Kind::erase, name); }
   void rename(std::string_view from, std::string_view to) { edit(Edit::Kind::rename, from, to); }
   void set_metadata(std::string_view key, std::string_view value) {

@@ -15,9 +15,22 @@ namespace repliq::detail {
 
 using namespace std::chrono_literals;
 
-Runtime::Runtime(MPI_Comm communicator, const Options& options) : job(communicator) {
+namespace {
+
+/// Null where there can be none.
+std::shared_ptr<SharedArena> lone_arena() try {
+  return SharedArena::create(1);
+} catch (const Error&) {
+  return nullptr;
+}
+
+}  // namespace
+
+Runtime::Runtime(MPI_Comm communicator, const Options& options, bool always_in_arena)
+    : job(communicator) {
   try {
-    job.run("the context's constructor", [&](Call& call) { start(call, options); });
+    job.run("the context's constructor",
+            [&](Call& call) { start(call, options, always_in_arena); });
   } catch (...) {
     close();
     throw;
@@ -33,8 +46,9 @@ bool Runtime::deltas_pay(bool across_nodes) const noexcept {
   return across_nodes && traffic.link_rate < as_fast_as_deltas;
 }
 
-void Runtime::start(Call& call, const Options& options) {
+void Runtime::start(Call& call, const Options& options, bool always_in_arena) {
   call.attempt([&] { settings = resolve(options); });
+  job.set_interrupt(options.interrupt);
   job.log() = Log(rank(), settings.log_level, options.logger);
   // Ranks start their GPUs and NCCL at different speeds, which a short timeout should not punish.
   job.set_limits(std::max<std::chrono::milliseconds>(settings.timeout, 1min),
@@ -44,10 +58,13 @@ void Runtime::start(Call& call, const Options& options) {
 
   const DeviceChoice choice = choose_devices(call, job.log(), settings.devices);
   job.log() = job.log().about(choice.backend->devices());
-  shared = exchange_arenas(call, job.log(), settings.shared_memory && choice.backend->is_host());
+  const bool may_share = settings.shared_memory && choice.backend->is_host();
+  shared = exchange_arenas(call, job.log(), may_share);
   topology = Topology(job.channel().node_of(), shared.group_of);
   call.attempt([&] {
-    pools = std::make_shared<Pools>(choice.backend, shared.own, settings, job.log());
+    const bool needs_arena = always_in_arena && may_share && !shared.own;
+    pools = std::make_shared<Pools>(choice.backend, needs_arena ? lone_arena() : shared.own,
+                                    settings, job.log());
     pools->reclaimers().add(bases);
     memory = std::make_unique<MemoryManager>(pools, settings);
     workspaces = std::make_unique<Workspaces>(pools, settings.workspace_debug);

@@ -24,11 +24,14 @@ class Reductions;
 
 /// What a Context is made of. Its stores share it, so that they can be read after it has gone.
 struct Runtime {
-  /// Collective.
-  Runtime(MPI_Comm communicator, const Options& options);
+  /// Collective. With `always_in_arena`, host replicas lie in an arena even on a rank that shares
+  /// with none, so that they can be mapped privately.
+  Runtime(MPI_Comm communicator, const Options& options, bool always_in_arena = false);
   ~Runtime();
   /// Collective. Ends all communication, and leaves the replicas.
   void close() noexcept;
+  /// Makes close wait as briefly as it does while an exception unwinds.
+  void leave_in_haste() noexcept { exceptions_at_start_ = -1; }
 
   Backend& backend() const noexcept { return pools->backend(); }
   int rank() const noexcept { return job.channel().rank(); }
@@ -75,7 +78,7 @@ struct Runtime {
   std::unique_ptr<Reductions> reductions;
 
  private:
-  void start(Call& call, const Options& options);
+  void start(Call& call, const Options& options, bool always_in_arena);
   void choose_transport(Call& call, const std::vector<std::string>& own_gpus);
 
   std::atomic<std::uint64_t> packs_made_ = 0;

@@ -53,6 +53,7 @@ bool Store::wait_for(std::uint64_t version, std::chrono::milliseconds timeout) c
   // In slices, since no version will come once the context has failed.
   for (auto left = timeout; !state_->head().wait_for(version, std::clamp(left, 0ms, 100ms));) {
     state_->runtime()->job.require_sound();
+    state_->runtime()->job.stop_if_interrupted("the wait for a version");
     if (left <= 100ms) return false;
     left -= 100ms;
   }

@@ -32,7 +32,9 @@ def test_the_mpijob_agrees_with_the_image():
     assert f"Port {worker['readinessProbe']['tcpSocket']['port']}\n" in sshd
     assert f"/usr/local/bin/{worker['command'][0]}\n" in (DOCKER / "Dockerfile").read_text()
     assert spec["slotsPerWorker"] == worker["resources"]["limits"]["nvidia.com/gpu"]
-    assert {mount["name"] for mount in worker["volumeMounts"]} == {v["name"] for v in pod["volumes"]}
+    assert {mount["name"] for mount in worker["volumeMounts"]} == {
+        v["name"] for v in pod["volumes"]
+    }
 
 
 @pytest.fixture(scope="module")

@@ -106,7 +106,24 @@ def test_one_gpu_for_each_task_is_not_taken_for_one_shared_gpu(simulator):
 
 def test_problems_with_gpus(simulator):
     env = {**simulator, "SIM_PEER_ACCESS": "0", "SIM_DRIVER": "11080"}
-    result = on_ranks(2, *DOCTOR, "--devices", "cuda:0,1", env=env)
-    assert result.returncode == 1
-    found = problems_in(json.loads(result.stdout))
-    assert {"old-driver", "shared-gpu", "no-peer-access", "no-nccl"} <= set(found)
+    report = json.loads(succeeded(on_ranks(2, *DOCTOR, "--devices", "cuda:0,1", env=env)))
+    assert set(problems_in(report)) - {"oversubscribed"} == {
+        "old-driver",
+        "shared-gpu",
+        "no-peer-access",
+    }
+
+
+def test_the_rank_without_a_gpu_is_the_one_that_is_named(simulator):
+    job = ["env", "CUDA_VISIBLE_DEVICES=", *DOCTOR, ":", "-np", 1, *DOCTOR]
+    result = on_ranks(1, *job, env={**simulator, "REPLIQ_DEVICES": "auto"})
+    assert problems_in(json.loads(succeeded(result)))["mixed-devices"] == [0]
+
+
+def test_devices_that_cannot_be_opened_still_get_a_report(tmp_path):
+    env = {"CUDA_VISIBLE_DEVICES": "", "REPLIQ_TRACE": str(tmp_path / "trace.json")}
+    result = on_ranks(2, *DOCTOR, "--devices", "cuda", env=env)
+    report = json.loads(result.stdout)
+    assert (result.returncode, problems_in(report)["devices"]) == (1, [0, 1])
+    assert transports_in(report)["host"] == ["shared memory"]
+    assert list(tmp_path.iterdir()) == []

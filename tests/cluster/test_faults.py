@@ -95,7 +95,11 @@ def test_a_host_that_is_cut_off_ends_the_job_on_both_sides(tmp_path):
 
 def test_after_a_fault_each_survivor_writes_its_own_trace(tmp_path):
     env = {**settings("average"), "REPLIQ_TRACE": str(tmp_path / "trace.json")}
+    for stale in ["trace.json", "trace.rank1.json"]:
+        (tmp_path / stale).write_text("from an earlier job")
     run(MPIRUN, "--quiet", "-np", 2, VICTIM, "average", "freeze", tmp_path, env=env)
+    assert json.loads((tmp_path / "trace.json").read_text()) == []
+    assert "earlier" not in "".join(path.read_text() for path in tmp_path.glob("trace.rank*"))
     events = json.loads((tmp_path / "trace.rank0.json").read_text())
     last = max((event for event in events if event["ph"] == "X"), key=lambda event: event["dur"])
     assert last["name"] == "average"

@@ -54,7 +54,13 @@ def test_a_hostfile_from_windows_gives_the_same_job(hostfile, small_model):
 
 @pytest.mark.parametrize(
     "text, cause",
-    [(None, "cannot read"), (b"# none\n", "names no host"), ("host1".encode("utf-16"), "UTF-16")],
+    [
+        (None, "cannot read"),
+        (b"# none\n", "names no host"),
+        ("host1".encode("utf-16"), "UTF-16"),
+        (b"# Two.\r\n\r\nhost1:2\r\n", "line 3 "),
+        (b"host1 2", "line 1 "),
+    ],
 )
 def test_a_bad_hostfile_is_named(tmp_path, text, cause):
     if text is not None:
@@ -77,6 +83,25 @@ def test_bad_usage(arguments, cause):
     result = launch(*arguments)
     assert result.returncode == 2
     assert cause in result.stderr
+
+
+def test_what_is_asked_for_wins_over_the_environment_and_over_bashrc(tmp_path):
+    (tmp_path / ".bashrc").write_text("export NCCL_DEBUG=VERSION")
+    env = {"NCCL_DEBUG": "WARN", "HOME": str(tmp_path)}
+    options = ["-x", "NCCL_DEBUG=INFO", "-x", "SSH_CLIENT=a", "-x", "SHLVL=0"]
+    assert succeeded(launch(*options, "printenv", "NCCL_DEBUG", env=env)) == "INFO\n"
+
+
+@pytest.mark.parametrize("timeout", ["120", "2MIN", "1.2e2s", "120000ms"])
+def test_mpirun_misses_a_host_after_three_quarters_of_the_timeout(timeout):
+    names = [f"OMPI_MCA_oob_tcp_keepalive_{name}" for name in ["time", "intvl", "probes"]]
+    result = launch("-x", f"REPLIQ_TIMEOUT={timeout}", "printenv", *names)
+    idle, interval, probes = map(int, succeeded(result).split())
+    assert idle + interval * probes == 90
+
+
+def test_a_missing_program_is_named():
+    assert "there is no program './nothing' on" in launch("./nothing").stderr
 
 
 def test_the_programs_status_is_the_launchers():

@@ -212,5 +212,14 @@ TEST_F(Broadcasts, VerifyNamesTheReplicaThatDiffers) {
   }
 }
 
+TEST_F(Broadcasts, SendALargeTiedArrayOnce) {
+  const Bytes values = pattern(mebibyte, 1);
+  const Array square = Array::borrow(values).reshape({1024, 1024});
+  store.broadcast({{"a", square}, {"b", square}, {"turned", square.transpose()}}, 0);
+  EXPECT_EQ(store.get("a").data(), store.get("b").data());
+  EXPECT_TRUE(holds("b", square));
+  EXPECT_TRUE(holds("turned", square.transpose()));
+}
+
 }  // namespace
 }  // namespace repliq::test

@@ -122,6 +122,24 @@ TEST(Deadlines, AnAbsentRankIsNamedAndReplicasSurvive) {
   EXPECT_EQ(inspect(path).arrays, store.list());
 }
 
+TEST(Interrupts, EndALocalWaitAloneAndACollectiveOneEverywhere) {
+  std::atomic<bool> stop = false;
+  Context context({.interrupt = [&] { return stop.load(); }});
+  Store store(context, "test");
+  stop = world_rank() == 0;
+  if (stop) {
+    EXPECT_EQ(thrown_by([&] { store.wait_for(1, 1h); }).code(), ErrorCode::interrupted);
+    EXPECT_FALSE(context.failed());
+  }
+  if (world_size() == 1) stop = false;
+  NEEDS_RANKS(2);
+  if (!stop) barrier();
+  const auto error = thrown_by<FatalError>([&] { store.sync(); });
+  EXPECT_EQ(error.code(), ErrorCode::interrupted);
+  EXPECT_THAT(error.what(), HasSubstr("was interrupted on rank 0"));
+  if (stop) barrier();
+}
+
 TEST(Deadlines, ARootThatKeepsWorkingMayTakeLongerThanTheTimeout) {
   NEEDS_RANKS(2);
   const SharedFolder folder;

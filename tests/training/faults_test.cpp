@@ -80,6 +80,20 @@ TEST_F(AverageFaults, ADroppedReductionFailsOnEveryRankUntilZeroed) {
   EXPECT_EQ(read(parts[0].copy["w"])[0], 0);
 }
 
+TEST(AverageStall, NamesTheRankWhoseCallerHasNotMarkedAnArray) {
+  Context context({.timeout = 1500ms});
+  std::vector<Contribution> parts;
+  for (const Device device : context.devices())
+    parts.push_back({{context, device, {{"a", DType::f32, {3}}, {"b", DType::f32, {3}}}}});
+  Reduction pending = start_average(parts);
+  pending.ready("b");
+  if (context.rank() == last_rank()) EXPECT_TRUE(eventually([&] { return context.failed(); }));
+  const std::string rank = "rank " + std::to_string(last_rank());
+  EXPECT_THAT(message_of<FatalError>([&] { pending.wait(); }),
+              AllOf(HasSubstr("held up by " + rank + " (on "),
+                    HasSubstr(rank + " has not marked array \"a\" ready")));
+}
+
 TEST(AverageShutdown, EndsAReductionThatOutlivesItsContext) {
   std::optional<Context> context(std::in_place);
   std::vector<Contribution> parts;

@@ -43,6 +43,19 @@ std::vector<Trial> examine(const Options& options, DoctorReport& report) {
   return plan_trials(options, has_gpus != 0, context.ranks());
 }
 
+std::vector<Trial> examine_on_any_devices(Options options, DoctorReport& report) try {
+  return examine(options, report);
+} catch (const AgreedError& error) {
+  if (error.code() != ErrorCode::device) throw;
+  options.devices = "host";
+  std::vector<Trial> trials = examine(options, report);
+  report.problems.push_back({"devices", true, error.what(),
+                             "Choose among the GPUs that `nvidia-smi -L` lists in this job. In a "
+                             "container, pass them in with --gpus all.",
+                             error.ranks()});
+  return trials;
+}
+
 /// Collective. Says whether the ranks can still talk.
 bool try_transfers(const std::vector<Trial>& trials, DoctorReport& report) {
   for (const Trial& trial : trials) {
@@ -65,12 +78,14 @@ bool try_transfers(const std::vector<Trial>& trials, DoctorReport& report) {
 }  // namespace
 
 ExitStatus doctor(const DoctorArguments& arguments) {
+  // A trace would overwrite that of the job which is being looked into.
   const Options options{.devices = arguments.devices,
-                        .timeout = std::chrono::seconds(arguments.timeout_seconds)};
+                        .timeout = std::chrono::seconds(arguments.timeout_seconds),
+                        .trace = ""};
   DoctorReport report;
   std::vector<Trial> trials;
   try {
-    trials = examine(options, report);
+    trials = examine_on_any_devices(options, report);
   } catch (const AgreedError& error) {
     const bool bad_usage = error.code() == ErrorCode::invalid_argument;
     return fail_together(error.what(), bad_usage ? exit_bad_usage : exit_failed);

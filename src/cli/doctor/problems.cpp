@@ -92,7 +92,7 @@ void check_limits(const Patient& rank, Problems& found) {
 void check_gpus(const Patient& rank, Problems& found) {
   const detail::GpuSurvey& cuda = rank.own.cuda;
   if (cuda.driver_version > 0 && cuda.driver_version / 1000 < cuda.runtime_version / 1000) {
-    found.push_back({"old-driver", true,
+    found.push_back({"old-driver", false,
                      fmt::format("the driver supports CUDA {}, and repliq was built for {}",
                                  cuda_version_text(cuda.driver_version),
                                  cuda_version_text(cuda.runtime_version)),
@@ -103,8 +103,10 @@ void check_gpus(const Patient& rank, Problems& found) {
                      "Check CUDA_VISIBLE_DEVICES, start the container with --gpus all, and use a "
                      "build with CUDA."});
   }
-  if (rank.own.ordinals.empty() != rank.job[0].ordinals.empty()) {
-    found.push_back({"mixed-devices", false, "of it and rank 0, only one runs on GPUs",
+  const auto has_gpus = [](const Survey& survey) { return !survey.ordinals.empty(); };
+  if (!has_gpus(rank.own) && std::ranges::any_of(rank.job, has_gpus)) {
+    found.push_back({"mixed-devices", false,
+                     "it has no GPU and other ranks do, so NCCL cannot serve",
                      "Give every rank a GPU, or set REPLIQ_DEVICES=host."});
   }
 
@@ -170,6 +172,11 @@ Problems find_problems(const std::vector<Survey>& ranks, int launched_tasks) {
     }
     ++rank;
   }
+  const auto has = [&](std::string_view id) {
+    return std::ranges::count(problems, id, &Problem::id) > 0;
+  };
+  if (has("shared-gpu") || has("mixed-devices"))
+    std::erase_if(problems, [](const Problem& problem) { return problem.id == "no-nccl"; });
   return problems;
 }
 

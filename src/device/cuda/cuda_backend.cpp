@@ -99,7 +99,7 @@ class CudaBackend final : public Backend {
     return std::make_shared<CudaEvent>(queue);
   }
   void order_after(Queue queue, const Event& event) override {
-    if (event == never()) fail(ErrorCode::device, "cannot wait for work that was not recorded");
+    if (is_open_ended(event)) fail(ErrorCode::device, "cannot wait for work that was not recorded");
     const auto* recorded = static_cast<const CudaEvent*>(event.get());
     if (recorded == nullptr || recorded->known_done()) return;
     refuse_capture(queue);

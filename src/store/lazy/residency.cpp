@@ -97,8 +97,7 @@ std::shared_ptr<FetchOrder> order_replicas(Runtime& runtime, const VersionRef& v
 void wait_for_order(Runtime& runtime, const std::shared_ptr<FetchOrder>& order) {
   if (!order) return;
   const TraceScope traced(runtime.job.trace(), Trace::Kind::wait, "a fetch");
-  while (!runtime.courier->wait_for(*order, 100ms)) {
-  }
+  while (!runtime.courier->wait_for(*order, 20ms)) runtime.job.stop_if_interrupted("a fetch");
 }
 
 void wait_for_order(Runtime& runtime, const std::shared_ptr<FetchOrder>& order, Call& call) {

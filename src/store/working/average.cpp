@@ -44,7 +44,7 @@ void Reduction::ready(std::string_view name, Device device) {
 }
 
 void Reduction::wait() {
-  running().party().mark_all_ready();
+  running().wait();
   if (const std::exception_ptr error = std::exchange(running_, nullptr)->finish())
     std::rethrow_exception(error);
 }

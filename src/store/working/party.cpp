@@ -126,6 +126,18 @@ bool Party::is_ready(const Bucket& bucket) const {
   });
 }
 
+const std::string* Party::last_unready() const {
+  const std::lock_guard lock(mutex_);
+  for (const Member& member : members_) {
+    for (std::size_t index = member.copy->buffers.size(); !member.all_ready && index-- > 0;) {
+      const WorkingState::Buffer& buffer = member.copy->buffers[index];
+      if (can_combine(buffer.dtype) && (member.after.empty() || !member.after[index]))
+        return &buffer.names.front();
+    }
+  }
+  return nullptr;
+}
+
 void Party::follow(std::size_t index, const Bucket& bucket, Queue queue) const {
   Backend& backend = runtime_.backend();
   const std::lock_guard lock(mutex_);

@@ -55,6 +55,8 @@ class Party {
   void abandon() noexcept;
   bool abandoned() const;
   bool is_ready(const Bucket& bucket) const;
+  /// The name of the last array that is not, or null.
+  const std::string* last_unready() const;
   /// Once it is: makes `queue` wait for the work on that member's part of it.
   void follow(std::size_t member, const Bucket& bucket, Queue queue) const;
 

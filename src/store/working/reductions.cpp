@@ -63,13 +63,10 @@ void Reductions::start(std::span<const Contribution> contributions, Operation op
   job.refuse_if_started(description);
   if (job.channel().ranks() > 1 && !mpi_allows_threads()) {
     job.run(description, [&](Call& call) {
-      call.attempt([&] {
-        reject(
-            "{} needs a thread: start MPI with MPI_Init_thread and MPI_THREAD_MULTIPLE, or let "
-            "the context start it",
-            description);
-      });
-      call.agree();
+      call.refuse(fmt::format(
+          "{} needs a thread: start MPI with MPI_Init_thread and MPI_THREAD_MULTIPLE, or let the "
+          "context start it",
+          description));
     });
   }
   std::unique_ptr<Party, Disband> unless_started(&party_);
@@ -77,6 +74,11 @@ void Reductions::start(std::span<const Contribution> contributions, Operation op
   operation_ = operation;
   job.start(description, *this);
   for (const Party::Member& member : unless_started.release()->members()) member.copy->busy = true;
+}
+
+void Reductions::wait() {
+  party_.mark_all_ready();
+  runtime_.job.wait_for_errand();
 }
 
 std::exception_ptr Reductions::finish() noexcept {
@@ -88,6 +90,10 @@ std::exception_ptr Reductions::finish() noexcept {
 }
 
 void Reductions::carry_out(Call& call) {
+  call.depend_on_caller([this] {
+    const std::string* name = party_.last_unready();
+    return name != nullptr ? fmt::format("has not marked array {} ready", quote(*name)) : "";
+  });
   call.attempt([&] { party_.check(); });
   // The first bucket cannot start before all its arrays are ready, so these are smaller.
   reduce(call, runtime_.settings.bucket_bytes / 4);

@@ -19,6 +19,8 @@ class Reductions final : private Job::Errand {
   /// The same on another thread, which takes arrays as the party marks them ready.
   void start(std::span<const Contribution> contributions, Operation operation);
   Party& party() noexcept { return party_; }
+  /// Marks the rest ready, and waits until finish would not have to.
+  void wait();
   /// Ends what start began, giving up on arrays that are not ready. Returns its error, or null.
   std::exception_ptr finish() noexcept;
 

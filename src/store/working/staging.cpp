@@ -5,6 +5,7 @@
 #include "memory/array_copy.hpp"
 #include "memory/digests.hpp"
 #include "memory/new_array.hpp"
+#include "memory/parallel_copy.hpp"
 #include "store/lazy/courier.hpp"
 
 namespace repliq::detail {
@@ -120,6 +121,10 @@ std::uint64_t Staging::apply(Stream stream) {
   if (copy_->exchanges != exchanges_)
     reject("the working copy was pulled or committed after this pull began; stage a new one");
   runtime_.backend().refuse_capture({copy_->device, stream});
+  while (background_.valid() &&
+         background_.wait_for(std::chrono::milliseconds(20)) != std::future_status::ready) {
+    runtime_.job.stop_if_interrupted("a pull");
+  }
   if (background_.valid()) background_.get();
   wait_for_order(runtime_, order_);
 
@@ -139,11 +144,19 @@ std::uint64_t Staging::apply(Stream stream) {
   }
 
   try {
+    ParallelCopy on_host;
     for (const std::size_t index : stale) {
       WorkingState::Buffer& buffer = copy_->buffers[index];
-      copy_array(*runtime_.pools, buffer.array, staged(*values_[index][0], stream), stream);
+      const Array value = staged(*values_[index][0], stream);
+      if (copy_->device.is_host() && buffer.array.contiguous()) {
+        on_host.add(static_cast<std::byte*>(buffer.array.mutable_data()),
+                    {bytes_of(value), value.bytes()});
+      } else {
+        copy_array(*runtime_.pools, buffer.array, value, stream);
+      }
       buffer.holds = id_of(*values_[index][0]);
     }
+    on_host.run(runtime_.settings.threads);
   } catch (...) {
     copy_->invalidate();
     throw;

@@ -156,8 +156,7 @@ void WorkingState::write_to(Draft& draft, Stream stream) {
     const Revision& first = *revisions[index];
     draft.set(first);
     for (const std::string& name : std::span(buffers[index].names).subspan(1))
-      draft.set(
-          first.pack->add_revision(name, first.shape, first.dtype, first.offset, first.bytes));
+      draft.set_tied(name, first);
     buffers[index].holds = id_of(first);
   }
 }

@@ -23,10 +23,7 @@ void Terms::agree(Call& call, const Party& party, Operation operation) {
   if (std::ranges::count(offers_, model, &Offer::description_hash) < std::ssize(offers_))
     party.report_difference(call, model);
   const auto [least, most] = std::ranges::minmax(offers_, {}, &Offer::factor);
-  if (most.factor == 0) {
-    call.attempt([] { reject("every weight is zero"); });
-    call.agree();
-  }
+  if (most.factor == 0) call.refuse("every weight is zero");
   even_mean_ = operation == Operation::average && least.factor == most.factor;
   if (operation == Operation::sum) return;
 

@@ -1,0 +1,77 @@
+"""Keeps named arrays replicated on every device of an MPI job. For PyTorch, see repliq.torch."""
+
+from . import _core
+from ._array import Array, ArrayLike
+from ._context import Context
+from ._core import Device, MemoryStats, Prefetch, WorkspaceStats
+from ._errors import (
+    AgreedError,
+    ArgumentError,
+    DeadlineError,
+    DeviceError,
+    Error,
+    ExpiredError,
+    FatalError,
+    FileError,
+    MismatchError,
+    NotAnArrayError,
+    NotFoundError,
+    NotWriterError,
+    OutOfMemoryError,
+    PinLimitError,
+    TransportError,
+)
+from ._reductions import Contribution, Reduction, average, start_average, start_sum, sum, verify
+from ._reports import ArrayInfo, CheckpointInfo, Mismatch, SyncReport, VerifyReport, inspect
+from ._snapshot import Snapshot
+from ._store import Store
+from ._transaction import Transaction
+from ._working_copy import StagedPull, WorkingCopy
+from ._workspace import Workspace, WorkspaceScope
+
+__version__: str = _core.version
+
+__all__ = [
+    "AgreedError",
+    "ArgumentError",
+    "Array",
+    "ArrayInfo",
+    "ArrayLike",
+    "CheckpointInfo",
+    "Context",
+    "Contribution",
+    "DeadlineError",
+    "Device",
+    "DeviceError",
+    "Error",
+    "ExpiredError",
+    "FatalError",
+    "FileError",
+    "MemoryStats",
+    "Mismatch",
+    "MismatchError",
+    "NotAnArrayError",
+    "NotFoundError",
+    "NotWriterError",
+    "OutOfMemoryError",
+    "PinLimitError",
+    "Prefetch",
+    "Reduction",
+    "Snapshot",
+    "StagedPull",
+    "Store",
+    "SyncReport",
+    "Transaction",
+    "TransportError",
+    "VerifyReport",
+    "WorkingCopy",
+    "Workspace",
+    "WorkspaceScope",
+    "WorkspaceStats",
+    "average",
+    "inspect",
+    "start_average",
+    "start_sum",
+    "sum",
+    "verify",
+]

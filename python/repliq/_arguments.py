@@ -1,0 +1,77 @@
+"""Python's ways to say things, in those of _core."""
+
+import datetime
+import enum
+import operator
+from collections.abc import Sequence
+from typing import Any, Protocol, TypeVar
+
+from . import _core
+from ._errors import ArgumentError
+
+
+class HasCudaStream(Protocol):
+    @property
+    def cuda_stream(self) -> int: ...
+
+
+StreamLike = int | HasCudaStream | None
+"""A cudaStream_t as a number, a torch.cuda.Stream, or None for the default stream."""
+Size = int | str
+"""Bytes, or a text such as "512MiB"."""
+DTypeLike = Any
+"""A name such as "bfloat16", or a dtype of NumPy or PyTorch."""
+
+Choice = TypeVar("Choice", bound=enum.Enum)
+
+LEGACY_STREAM = 1
+_LONGEST = datetime.timedelta(days=3650)
+
+
+def stream_handle(stream: StreamLike) -> int:
+    handle = getattr(stream, "cuda_stream", 0 if stream is None else stream)
+    if not isinstance(handle, int) or not 0 <= handle < 2**64:
+        raise ArgumentError(f"{stream!r} is not a CUDA stream")
+    return 0 if handle == LEGACY_STREAM else handle
+
+
+def to_stream(stream: StreamLike) -> _core.Stream:
+    return _core.Stream(stream_handle(stream))
+
+
+def to_bytes(size: Size) -> int:
+    if isinstance(size, str):
+        return _core.parse_size(size)
+    if not 0 <= operator.index(size) < 2**64:
+        raise ArgumentError(f"{size} is not a size in bytes")
+    return size
+
+
+def to_duration(seconds: float) -> datetime.timedelta:
+    if not seconds >= 0:
+        raise ArgumentError(f"{seconds} is not a number of seconds")
+    return datetime.timedelta(seconds=min(seconds, _LONGEST.total_seconds()))
+
+
+def to_choice(choices: type[Choice], name: str) -> Choice:
+    if name not in choices.__members__:
+        raise ArgumentError(f"{name!r} is not one of {', '.join(choices.__members__)}")
+    return choices[name]
+
+
+def to_dtype(dtype: DTypeLike) -> _core.DType:
+    return to_choice(_core.DType, getattr(dtype, "__name__", str(dtype)).removeprefix("torch."))
+
+
+def to_shape(shape: int | Sequence[int]) -> list[int]:
+    return [shape] if isinstance(shape, int) else [operator.index(extent) for extent in shape]
+
+
+def to_name(name: object) -> str:
+    if not isinstance(name, str):
+        raise ArgumentError(f"an array's name is a str, not {name!r}")
+    try:
+        name.encode()
+    except UnicodeEncodeError as error:
+        raise ArgumentError(f"the name {name!r} is not Unicode text") from error
+    return name

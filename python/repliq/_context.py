@@ -1,0 +1,190 @@
+import atexit
+import json
+import logging
+import os
+import sys
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any, Literal, Protocol, TypeVar
+
+from . import _core
+from ._arguments import Size, to_bytes, to_choice, to_duration
+from ._errors import ArgumentError
+from ._reports import PathLike
+
+DeviceLike = _core.Device | int | None
+"""One of `Context.devices`, its position there, or None for the first."""
+
+_Given = TypeVar("_Given")
+_Converted = TypeVar("_Converted")
+
+_LEVELS = {
+    _core.LogLevel.debug: logging.DEBUG,
+    _core.LogLevel.info: logging.INFO,
+    _core.LogLevel.warn: logging.WARNING,
+    _core.LogLevel.error: logging.ERROR,
+}
+
+
+class Communicator(Protocol):
+    """An mpi4py communicator."""
+
+    def py2f(self) -> int: ...
+
+
+def _unless_none(
+    convert: Callable[[_Given], _Converted], value: _Given | None
+) -> _Converted | None:
+    return None if value is None else convert(value)
+
+
+class Context:
+    """One rank's runtime: its devices, its memory and its links to the other ranks.
+
+    Making and closing it are collective. It joins the mpirun job, or `comm` if that is given, or
+    runs alone. It stays open until `close`, the end of a `with` block, or the interpreter's exit.
+    The options are those of docs/configuration.md, with times in seconds.
+    """
+
+    def __init__(
+        self,
+        comm: Communicator | None = None,
+        *,
+        devices: str | None = None,
+        timeout: float | None = None,
+        stall_warning: float | None = None,
+        nccl: bool | None = None,
+        nccl_fetch: bool | None = None,
+        deltas: Literal["off", "auto", "always"] | None = None,
+        shared_memory: bool | None = None,
+        chunk_bytes: Size | None = None,
+        bucket_bytes: Size | None = None,
+        threads: int | None = None,
+        log_level: Literal["debug", "info", "warn", "error", "off"] | None = None,
+        logger: logging.Logger | None = None,
+        trace: PathLike | None = None,
+        memory_limit: Size | None = None,
+        cache_limit: Size | None = None,
+    ) -> None:
+        if comm is not None and not hasattr(comm, "py2f"):
+            raise ArgumentError(f"{comm!r} is not an mpi4py communicator")
+        options = _core.Options()
+        options.devices = devices
+        options.timeout = _unless_none(to_duration, timeout)
+        options.stall_warning = _unless_none(to_duration, stall_warning)
+        options.nccl = nccl
+        options.nccl_fetch = nccl_fetch
+        options.deltas = None if deltas is None else to_choice(_core.Deltas, deltas)
+        options.shared_memory = shared_memory
+        options.chunk_bytes = _unless_none(to_bytes, chunk_bytes)
+        options.bucket_bytes = _unless_none(to_bytes, bucket_bytes)
+        options.threads = threads
+        options.log_level = None if log_level is None else to_choice(_core.LogLevel, log_level)
+        options.trace = _unless_none(str, trace)
+        options.memory_limit = _unless_none(to_bytes, memory_limit)
+        options.cache_limit = _unless_none(to_bytes, cache_limit)
+        if logger is not None:
+            options.set_logger(
+                lambda level, rank, device, message: logger.log(
+                    _LEVELS[level], "[rank %d, %s] %s", rank, device, message
+                )
+            )
+
+        self._core = _core.Context(options, None if comm is None else comm.py2f())
+        _exit.watch(self)
+        self.rank = self._core.rank
+        self.ranks = self._core.ranks
+        self.node = self._core.node
+        self.nodes = self._core.nodes
+        self.local_rank = self._core.local_rank
+        self.devices = tuple(self._core.devices)
+
+    @property
+    def failed(self) -> bool:
+        """Whether a FatalError has ended this context's collective calls."""
+        return self._core.failed
+
+    def device(self, device: DeviceLike = None) -> _core.Device:
+        if isinstance(device, _core.Device) and device in self.devices:
+            return device
+        if device is None or (isinstance(device, int) and 0 <= device < len(self.devices)):
+            return self.devices[device or 0]
+        raise ArgumentError(f"{device!r} is not among this rank's devices, {list(self.devices)}")
+
+    def counters(self) -> dict[str, Any]:
+        """What this rank has moved, by transport, and what deltas and laziness have saved it."""
+        return dict(json.loads(self._core.counters_json()))
+
+    def memory_stats(self, device: DeviceLike = None) -> _core.MemoryStats:
+        return self._core.memory_stats(self.device(device))
+
+    def reclaim(self) -> None:
+        """Gives idle cached memory back to the system, for another allocator to use."""
+        self._core.reclaim()
+
+    def close(self) -> None:
+        """Collective. Resident arrays stay readable."""
+        _exit.close(self, in_haste=False)
+
+    def __enter__(self) -> "Context":
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        # An exception should be seen soon, even if the other ranks are busy elsewhere.
+        succeeds = error is None or (isinstance(error, SystemExit) and not error.code)
+        _exit.close(self, in_haste=not succeeds)
+
+    def __repr__(self) -> str:
+        return f"<repliq.Context rank {self.rank} of {self.ranks}, with {list(self.devices)}>"
+
+
+class _Exit:
+    """Closes contexts as the interpreter exits, and after a failure waits for no other rank."""
+
+    def __init__(self) -> None:
+        self._open: list[Context] = []
+        self._process: int | None = None
+        self._failed = False
+        atexit.register(self._run)
+
+    def watch(self, context: Context) -> None:
+        self._open.append(context)
+        self._process = os.getpid()
+
+    def close(self, context: Context, in_haste: bool) -> None:
+        if context not in self._open or os.getpid() != self._process:
+            return
+        self._open.remove(context)
+        try:
+            context._core.close(in_haste)
+        finally:
+            self._failed |= context.failed
+
+    def _run(self) -> None:
+        if os.getpid() != self._process:
+            return
+        # At a prompt, and under pytest, the last exception is not the end of the program.
+        survives = hasattr(sys, "ps1") or "pytest" in sys.modules
+        uncaught = None if survives else getattr(sys, "last_value", None)
+        try:
+            for context in self._open[::-1]:
+                if uncaught is not None:
+                    context._core.fail(f"rank {context.rank} ended with {uncaught!r}")
+                self.close(context, in_haste=False)
+        finally:
+            if uncaught is not None or self._failed:
+                self._skip_mpi_finalize()
+
+    @staticmethod
+    def _skip_mpi_finalize() -> None:
+        _core.skip_mpi_finalize()
+        if "mpi4py.MPI" in sys.modules:
+            __import__("mpi4py.run").run.set_abort_status(1)
+
+
+_exit = _Exit()

@@ -1,0 +1,90 @@
+"""Collective calls on working copies. Each rank passes one for each of its devices."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from . import _core
+from ._arguments import StreamLike, to_name, to_stream
+from ._errors import ArgumentError
+from ._reports import VerifyReport, verify_report
+from ._working_copy import WorkingCopy
+
+
+@dataclass(frozen=True)
+class Contribution:
+    """One device's part, for a rank with several whose weights or streams differ."""
+
+    copy: WorkingCopy
+    weight: float = 1
+    stream: StreamLike = None
+
+
+Copies = WorkingCopy | Sequence[WorkingCopy | Contribution]
+
+
+def _contributions(copies: Copies, weight: float, stream: StreamLike) -> list[_core.Contribution]:
+    parts = []
+    for each in copies if isinstance(copies, Sequence) else [copies]:
+        part = each if isinstance(each, Contribution) else Contribution(each, weight, stream)
+        if not isinstance(part.copy, WorkingCopy):
+            raise ArgumentError(f"expected a WorkingCopy, not {type(part.copy).__name__}")
+        parts.append(
+            _core.Contribution(part.copy._core, float(part.weight), to_stream(part.stream))
+        )
+    return parts
+
+
+def average(copies: Copies, weight: float = 1, *, stream: StreamLike = None) -> None:
+    """Replaces each float array by the weighted mean over the job, and leaves the others alone."""
+    _core.average(_contributions(copies, weight, stream))
+
+
+def sum(copies: Copies, weight: float = 1, *, stream: StreamLike = None) -> None:
+    """The same with the weighted sum."""
+    _core.sum(_contributions(copies, weight, stream))
+
+
+def verify(copies: Copies, *, stream: StreamLike = None) -> VerifyReport:
+    """Names each array, rank and device that differs from most."""
+    return verify_report(_core.verify(_contributions(copies, 1, stream)))
+
+
+class Reduction:
+    """An average or a sum that another thread runs, from the last array to the first.
+
+    A `with` block waits for it at its end. After an exception it is dropped instead, and then the
+    other ranks get an AgreedError. Until then, other collective calls on the context raise.
+    """
+
+    def __init__(self, core: _core.Reduction) -> None:
+        self._core = core
+        self._waited = False
+
+    def ready(self, name: str, device: _core.Device | None = None) -> None:
+        """Says that the array is final, once the work now on its stream is done."""
+        if device is None:
+            self._core.ready(to_name(name))
+        else:
+            self._core.ready_on(to_name(name), device)
+
+    def wait(self) -> None:
+        """Says so of the rest, and then ends as `average` does."""
+        self._waited = True
+        self._core.wait()
+
+    def __enter__(self) -> "Reduction":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *rest: object) -> None:
+        if kind is not None:
+            self._core.drop()
+        elif not self._waited:
+            self.wait()
+
+
+def start_average(copies: Copies, weight: float = 1, *, stream: StreamLike = None) -> Reduction:
+    return Reduction(_core.start_average(_contributions(copies, weight, stream)))
+
+
+def start_sum(copies: Copies, weight: float = 1, *, stream: StreamLike = None) -> Reduction:
+    return Reduction(_core.start_sum(_contributions(copies, weight, stream)))

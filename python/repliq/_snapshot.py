@@ -1,0 +1,96 @@
+from collections.abc import Iterable, Iterator, Mapping
+
+from . import _core
+from ._arguments import Size, to_bytes, to_name
+from ._array import Array
+from ._context import Context, DeviceLike
+from ._core import Prefetch
+from ._errors import ArgumentError, NotFoundError
+from ._reports import ArrayInfo, PathLike, array_infos
+
+
+def to_key(name: object) -> str:
+    """A mapping has no key that could not be a name."""
+    try:
+        return to_name(name)
+    except ArgumentError as error:
+        raise NotFoundError(str(error)) from None
+
+
+def to_names(names: Iterable[str]) -> list[str]:
+    return [to_name(name) for name in ([names] if isinstance(names, str) else names)]
+
+
+class Snapshot(Mapping[str, Array]):
+    """One version of a whole store, unchanged by later commits.
+
+    It pins that version until `release`, the end of a `with` block, or its own. Arrays that have
+    been read from it outlive it.
+    """
+
+    def __init__(self, context: Context, core: _core.Snapshot) -> None:
+        self._context = context
+        self._pinned: _core.Snapshot | None = core
+        self.version = core.version
+
+    @property
+    def _core(self) -> _core.Snapshot:
+        if self._pinned is None:
+            raise ArgumentError(f"the snapshot of version {self.version} has been released")
+        return self._pinned
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        return self._core.metadata
+
+    def describe(self) -> dict[str, ArrayInfo]:
+        """Every array's dtype and shape, with nothing fetched."""
+        return array_infos(self._core.arrays())
+
+    def read(self, name: str, device: DeviceLike = None) -> Array:
+        """The replica on `device`, fetched first if need be."""
+        core = self._core.get(to_key(name), self._context.device(device))
+        return Array(self._context._core, core)
+
+    def is_resident(self, name: str, device: DeviceLike = None) -> bool:
+        return self._core.is_resident(to_key(name), self._context.device(device))
+
+    def prefetch(self, names: Iterable[str] | None = None, device: DeviceLike = None) -> Prefetch:
+        """Starts fetching those arrays, or all."""
+        wanted = to_names(self if names is None else names)
+        return self._core.prefetch(wanted, self._context.device(device))
+
+    def save(self, path: PathLike, *, shard_bytes: Size = 0) -> None:
+        """Writes safetensors. Whenever it fails, `path` has the old checkpoint or the new one."""
+        self._core.save(path, to_bytes(shard_bytes))
+
+    def release(self) -> None:
+        self._pinned = None
+
+    def __getitem__(self, name: str) -> Array:
+        return self.read(name)
+
+    def __contains__(self, name: object) -> bool:
+        try:
+            return self._core.contains(to_key(name))
+        except NotFoundError:
+            return False
+
+    def __iter__(self) -> Iterator[str]:
+        return (info.name for info in self._core.arrays())
+
+    def __len__(self) -> int:
+        return self._core.size
+
+    # Mapping's own would fetch every array.
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+    def __enter__(self) -> "Snapshot":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.release()
+
+    def __repr__(self) -> str:
+        return f"<repliq.Snapshot of version {self.version}>"

@@ -1,0 +1,157 @@
+import math
+from collections.abc import ItemsView, Iterable, Iterator, Mapping, MutableMapping, ValuesView
+from typing import Any
+
+from . import _core
+from ._arguments import Size, StreamLike, to_bytes, to_duration, to_name, to_stream
+from ._array import Array, ArrayLike, borrow_all
+from ._context import Context, DeviceLike
+from ._errors import Error
+from ._reports import PathLike, SyncReport, VerifyReport, sync_report, verify_report
+from ._snapshot import Snapshot, to_key, to_names
+from ._transaction import Transaction
+
+
+class Store(MutableMapping[str, Any]):
+    """Named arrays with one history of versions, replicated on every device of the job.
+
+    Making one is collective. As a mapping it shows the newest version that this rank has, and each
+    change is a commit, which only the writer may make. Two reads may see two versions; those of one
+    `snapshot`, `items` or `values` cannot.
+    """
+
+    def __init__(
+        self,
+        context: Context,
+        name: str,
+        *,
+        lazy: bool = False,
+        writer: int = 0,
+        pinned_limit: Size | None = None,
+    ) -> None:
+        limit = None if pinned_limit is None else to_bytes(pinned_limit)
+        self._core = _core.Store(context._core, to_name(name), lazy, writer, limit)
+        self.context = context
+        self.name = name
+        self.lazy = lazy
+
+    @property
+    def writer(self) -> int:
+        return self._core.writer
+
+    @property
+    def version(self) -> int:
+        return self._core.version
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(self.context, self._core.snapshot())
+
+    def wait_for(self, version: int, timeout: float = math.inf) -> bool:
+        """Says whether this rank has that version, or a later one, within `timeout` seconds."""
+        return self._core.wait_for(version, to_duration(timeout))
+
+    def read(self, name: str, device: DeviceLike = None) -> Array:
+        """The replica on `device`, fetched first if need be. Its bytes never change."""
+        return Array(self.context._core, self._core.get(to_key(name), self.context.device(device)))
+
+    def begin(self, stream: StreamLike = None) -> Transaction:
+        """Raises unless this rank is the writer. GPU arrays are read in the order of `stream`."""
+        return Transaction(self.context, self._core.begin(), stream)
+
+    def sync(self, names: Iterable[str] | None = None) -> SyncReport:
+        """Collective. Every rank gets the newest version; if it is lazy, only `names` move."""
+        if names is None:
+            return sync_report(self._core.sync())
+        return sync_report(self._core.sync_names(to_names(names)))
+
+    def broadcast(
+        self,
+        arrays: Mapping[str, ArrayLike] | None = None,
+        root: int = 0,
+        *,
+        stream: StreamLike = None,
+    ) -> SyncReport:
+        """Collective. Makes `root` the writer, commits its `arrays` as one version, and syncs.
+
+        Other ranks may pass nothing. What they do pass must match in dtype and shape.
+        """
+        try:
+            views = borrow_all(self.context._core, {} if arrays is None else arrays, stream)
+            order = to_stream(stream)
+        except Error as error:
+            self._refuse_broadcast(root, error)
+            raise
+        return sync_report(self._core.broadcast(views, root, order))
+
+    def _refuse_broadcast(self, root: int, error: Error) -> None:
+        """Gives one rank's bad input to all, who would otherwise wait for it."""
+        self._core.refuse(f"broadcast from rank {root}", str(error))
+
+    def hand_over(self, rank: int) -> None:
+        """Collective. Syncs, then makes `rank` the writer."""
+        self._core.hand_over(rank)
+
+    def verify(self) -> VerifyReport:
+        """Collective. Syncs, then hashes every resident replica and compares them."""
+        return verify_report(self._core.verify())
+
+    def repair(self) -> VerifyReport:
+        """Collective. The same, and rewrites those that differ."""
+        return verify_report(self._core.repair())
+
+    def load(self, checkpoint: PathLike, root: int = 0, *, replace: bool = False) -> SyncReport:
+        """Collective. `root` reads it as one version. With `replace`, all other arrays go."""
+        return sync_report(self._core.load(checkpoint, root, replace))
+
+    def save(self, path: PathLike, *, shard_bytes: Size = 0) -> None:
+        """As `Snapshot.save`, and not collective."""
+        self.snapshot().save(path, shard_bytes=shard_bytes)
+
+    def save_all(self, path: PathLike, *, shard_bytes: Size = 0) -> None:
+        """Collective. One rank per node saves, or every rank if `path` has "{rank}" in it."""
+        self._core.save_all(path, to_bytes(shard_bytes))
+
+    def __getitem__(self, name: str) -> Array:
+        return self.read(name)
+
+    def __setitem__(self, name: str, value: ArrayLike) -> None:
+        with self.begin() as change:
+            change[name] = value
+
+    def __delitem__(self, name: str) -> None:
+        with self.begin() as change:
+            del change[to_key(name)]
+
+    def update(self, arrays: Any = (), /, **more: Any) -> None:
+        """Sets them all in one version."""
+        with self.begin() as change:
+            change.update(arrays if isinstance(arrays, Mapping) else dict(arrays))
+            change.update(more)
+
+    def clear(self) -> None:
+        """Erases them all in one version."""
+        with self.begin() as change:
+            for name in self:
+                del change[name]
+
+    def items(self) -> ItemsView[str, Array]:
+        return self.snapshot().items()
+
+    def values(self) -> ValuesView[Array]:
+        return self.snapshot().values()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.snapshot()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.snapshot())
+
+    def __len__(self) -> int:
+        return len(self.snapshot())
+
+    # Mapping's own would fetch every array.
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+    def __repr__(self) -> str:
+        return f"<repliq.Store {self.name!r} at version {self.version}, with {len(self)} arrays>"

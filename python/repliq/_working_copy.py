@@ -1,0 +1,160 @@
+from collections.abc import Iterator, Mapping, Sequence
+
+from . import _core
+from ._arguments import DTypeLike, StreamLike, to_dtype, to_name, to_shape, to_stream
+from ._array import Array, ArrayLike, borrow_all
+from ._context import Context, DeviceLike
+from ._errors import NotFoundError
+from ._snapshot import Snapshot
+from ._store import Store
+
+
+class _LastWrite:
+    """The end of repliq's queued writes to some arrays, which whoever takes one must follow."""
+
+    mark: _core.Mark | None = None
+
+    def __call__(self) -> _core.Mark | None:
+        return self.mark
+
+
+class WorkingCopy(Mapping[str, Array]):
+    """Writable arrays on one device, whose addresses never change. No call on it is collective.
+
+    Make one with `lend`, `allocate` or `checkout`. On a GPU, a call reads and writes the arrays in
+    the order of its `stream`.
+    """
+
+    def __init__(self, context: Context, core: _core.WorkingCopy) -> None:
+        self.context = context
+        self._core = core
+        self._written = _LastWrite()
+        self._arrays = {
+            array.name: Array(context._core, array.value, self._written) for array in core.arrays()
+        }
+
+    @staticmethod
+    def lend(
+        context: Context,
+        arrays: Mapping[str, ArrayLike],
+        *,
+        device: DeviceLike = None,
+        stream: StreamLike = None,
+    ) -> "WorkingCopy":
+        """Uses the caller's arrays where they lie, and keeps them alive.
+
+        They may be strided. Names for the very same array are tied, and count once. `device` is
+        needed only to choose among logical devices that share their memory.
+        """
+        place = None if device is None else context.device(device)
+        views = borrow_all(context._core, arrays, stream, place)
+        return WorkingCopy(context, _core.WorkingCopy.lend(context._core, views))
+
+    @staticmethod
+    def allocate(
+        context: Context,
+        arrays: Mapping[str, tuple[DTypeLike, int | Sequence[int]]],
+        *,
+        device: DeviceLike = None,
+    ) -> "WorkingCopy":
+        """Packed and zeroed arrays of those dtypes and shapes, which average faster than lent."""
+        infos = [
+            _core.ArrayInfo(to_name(name), to_dtype(dtype), to_shape(shape))
+            for name, (dtype, shape) in arrays.items()
+        ]
+        core = _core.WorkingCopy.allocate(context._core, context.device(device), infos)
+        return WorkingCopy(context, core)
+
+    @staticmethod
+    def checkout(store: Store, *, device: DeviceLike = None) -> "WorkingCopy":
+        """A copy of every array of the newest version, sorted by name, with no ties."""
+        core = _core.WorkingCopy.checkout(store._core, store.context.device(device))
+        return WorkingCopy(store.context, core)
+
+    def zeros_like(self) -> "WorkingCopy":
+        return WorkingCopy(self.context, self._core.zeros_like())
+
+    @property
+    def device(self) -> _core.Device:
+        return self._core.device
+
+    @property
+    def valid(self) -> bool:
+        """False after a pull or a reduction has failed halfway, until the next pull or zero."""
+        return self._core.valid
+
+    def zero(self, *, stream: StreamLike = None) -> None:
+        self._core.zero(to_stream(stream))
+        self._note_write(stream)
+
+    def pull(
+        self,
+        source: Store | Snapshot,
+        *,
+        stream: StreamLike = None,
+        everything: bool = False,
+        stage_on_host: bool = False,
+    ) -> int:
+        """Brings in what the store has changed since the last pull or commit, and its version.
+
+        All is fetched and checked before anything is written. `everything` undoes local writes too.
+        """
+        version = self._core.pull(_pin(source), to_stream(stream), everything, stage_on_host)
+        self._note_write(stream)
+        return version
+
+    def stage(
+        self, source: Store | Snapshot, *, everything: bool = False, stage_on_host: bool = False
+    ) -> "StagedPull":
+        """Starts the slow half of a pull, and leaves the arrays free for use until its `apply`."""
+        return StagedPull(self, self._core.stage(_pin(source), everything, stage_on_host))
+
+    def commit(self, store: Store, *, stream: StreamLike = None) -> int:
+        """Sets every array in one version, and returns it."""
+        change = store.begin(stream)
+        change.update(self)
+        return change.commit()
+
+    def _write_to(self, change: _core.Transaction, stream: StreamLike) -> None:
+        self._core.write_to(change, to_stream(stream))
+
+    def _note_write(self, stream: StreamLike) -> None:
+        self._written.mark = self.context._core.mark(self.device, to_stream(stream))
+
+    def __getitem__(self, name: str) -> Array:
+        if name not in self._arrays:
+            raise NotFoundError(f"there is no array {name!r} in the working copy")
+        return self._arrays[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._arrays)
+
+    def __len__(self) -> int:
+        return len(self._arrays)
+
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+    def __repr__(self) -> str:
+        return f"<repliq.WorkingCopy of {len(self)} arrays on {repr(self.device)[1:-1]}>"
+
+
+class StagedPull:
+    """The slow half of a pull, on its way in the background. Dropping it changes nothing."""
+
+    def __init__(self, copy: WorkingCopy, core: _core.StagedPull) -> None:
+        self._copy = copy
+        self._core = core
+
+    def done(self) -> bool:
+        """Whether `apply` would have only the local copy to do."""
+        return self._core.done()
+
+    def apply(self, *, stream: StreamLike = None) -> int:
+        version = self._core.apply(to_stream(stream))
+        self._copy._note_write(stream)
+        return version
+
+
+def _pin(source: Store | Snapshot) -> _core.Snapshot:
+    return (source.snapshot() if isinstance(source, Store) else source)._core

@@ -1,0 +1,134 @@
+#include "comm/mpi_library.hpp"
+#include "core/abandon.hpp"
+#include "module.hpp"
+#include "store/access.hpp"
+
+namespace repliq::python {
+namespace {
+
+MPI_Comm communicator_of(std::optional<MPI_Fint> handle) {
+  if (!handle) return MPI_COMM_WORLD;
+  int initialized = 0;
+  MPI_Initialized(&initialized);
+  if (initialized == 0) detail::reject("mpi4py and repliq were built with different MPI libraries");
+  if (detail::mpi_is_finalized()) detail::reject("cannot make a context after MPI_Finalize");
+  return MPI_Comm_f2c(*handle);
+}
+
+void bind_options(nb::module_& module) {
+  nb::enum_<Deltas>(module, "Deltas")
+      .value("off", Deltas::off)
+      .value("auto", Deltas::automatic)
+      .value("always", Deltas::always);
+  nb::enum_<LogLevel>(module, "LogLevel")
+      .value("debug", LogLevel::debug)
+      .value("info", LogLevel::info)
+      .value("warn", LogLevel::warn)
+      .value("error", LogLevel::error)
+      .value("off", LogLevel::off);
+
+  using PythonLogger = std::function<void(LogLevel, int, std::string_view, std::string_view)>;
+  nb::class_<Options>(module, "Options")
+      .def(nb::init<>())
+      .def_rw("devices", &Options::devices)
+      .def_rw("timeout", &Options::timeout)
+      .def_rw("stall_warning", &Options::stall_warning)
+      .def_rw("nccl", &Options::nccl)
+      .def_rw("nccl_fetch", &Options::nccl_fetch)
+      .def_rw("deltas", &Options::deltas)
+      .def_rw("shared_memory", &Options::shared_memory)
+      .def_rw("chunk_bytes", &Options::chunk_bytes)
+      .def_rw("bucket_bytes", &Options::bucket_bytes)
+      .def_rw("threads", &Options::threads)
+      .def_rw("log_level", &Options::log_level)
+      .def_rw("trace", &Options::trace)
+      .def_rw("memory_limit", &Options::memory_limit)
+      .def_rw("cache_limit", &Options::cache_limit)
+      .def("set_logger", [](Options& options, PythonLogger logger) {
+        options.logger = [logger = std::move(logger)](const LogLine& line) {
+          if (nb::is_alive()) logger(line.level, line.rank, line.device, line.message);
+        };
+      });
+  module.def("parse_size", parse_size);
+}
+
+}  // namespace
+
+ContextHandle::ContextHandle(Options options, std::optional<MPI_Fint> communicator) {
+  options.interrupt = python_was_interrupted;
+  const WithoutGil blocking;
+  runtime_ = std::make_shared<detail::Runtime>(communicator_of(communicator), options, true);
+  context_ = detail::Access::context(runtime_);
+}
+
+ContextHandle::~ContextHandle() {
+  if (context_) detail::abandon(std::move(context_));
+}
+
+std::shared_ptr<Context> ContextHandle::open() const {
+  if (!context_) detail::reject("the context has been closed");
+  return context_;
+}
+
+void ContextHandle::close(bool in_haste) {
+  std::shared_ptr<Context> last = std::move(context_);
+  {
+    const WithoutGil blocking;
+    if (last && in_haste) runtime_->leave_in_haste();
+    last = nullptr;
+  }
+  raise_pending_interrupt();
+}
+
+void bind_context(nb::module_& module) {
+  bind_options(module);
+  nb::class_<MemoryStats>(module, "MemoryStats", "What one allocator holds.")
+      .def_ro("live_bytes", &MemoryStats::live_bytes)
+      .def_ro("pending_bytes", &MemoryStats::pending_bytes)
+      .def_ro("cached_bytes", &MemoryStats::cached_bytes)
+      .def_ro("reserved_bytes", &MemoryStats::reserved_bytes)
+      .def_ro("peak_live_bytes", &MemoryStats::peak_live_bytes)
+      .def_ro("peak_reserved_bytes", &MemoryStats::peak_reserved_bytes)
+      .def_ro("hits", &MemoryStats::hits)
+      .def_ro("misses", &MemoryStats::misses);
+
+  using Self = const ContextHandle&;
+  nb::class_<ContextHandle>(module, "Context")
+      .def(nb::init<Options, std::optional<MPI_Fint>>(), nb::arg(), nb::arg().none())
+      .def("close", &ContextHandle::close)
+      .def("fail",
+           [](Self self, const std::string& cause) {
+             self.runtime().job.fail_later(ErrorCode::other, cause);
+           })
+      .def_prop_ro("failed", [](Self self) { return self.runtime().job.failed(); })
+      .def_prop_ro("rank", [](Self self) { return self.open()->rank(); })
+      .def_prop_ro("ranks", [](Self self) { return self.open()->ranks(); })
+      .def_prop_ro("node", [](Self self) { return self.open()->node(); })
+      .def_prop_ro("nodes", [](Self self) { return self.open()->nodes(); })
+      .def_prop_ro("local_rank", [](Self self) { return self.open()->local_rank(); })
+      .def_prop_ro("devices", [](Self self) { return self.runtime().backend().devices(); })
+      .def("counters_json", [](Self self) { return to_json(self.runtime().traffic.read()); })
+      .def("memory_stats",
+           [](Self self, Device device) { return self.open()->memory().stats(device); })
+      .def("reclaim",
+           [](Self self) {
+             const std::shared_ptr<Context> context = self.open();
+             const WithoutGil blocking;
+             context->memory().reclaim();
+           })
+      .def("mark",
+           [](Self self, Device device, Stream stream) {
+             return Mark{self.runtime().backend().record({device, stream})};
+           })
+      .def(
+          "refuse",
+          [](Self self, std::string_view call, std::string_view cause) {
+            self.runtime().job.run(call, [&](detail::Call& refused) { refused.refuse(cause); });
+          },
+          Blocking());
+
+  // MPI_Finalize would wait for ranks that may never come.
+  module.def("skip_mpi_finalize", detail::skip_mpi_finalize);
+}
+
+}  // namespace repliq::python

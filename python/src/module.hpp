@@ -1,0 +1,87 @@
+#pragma once
+
+#include <memory>
+
+#include <cxxabi.h>
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/chrono.h>
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+#include <unistd.h>
+
+#include <repliq/repliq.hpp>
+
+#include "store/runtime.hpp"
+
+// repliq._core: the C++ API as it is. The Python modules beside it give it Python's habits.
+namespace repliq::python {
+
+namespace nb = nanobind;
+
+/// Releases the GIL for its scope.
+class WithoutGil {
+ public:
+  WithoutGil() = default;
+  ~WithoutGil() {
+    try {
+      PyEval_RestoreThread(state_);
+    } catch (const abi::__forced_unwind&) {
+      // An exiting interpreter ends its daemon threads here, and unwinding them would abort.
+      for (;;) pause();
+    }
+  }
+  WithoutGil(const WithoutGil&) = delete;
+  WithoutGil& operator=(const WithoutGil&) = delete;
+
+ private:
+  PyThreadState* state_ = PyEval_SaveThread();
+};
+
+using Blocking = nb::call_guard<WithoutGil>;
+
+/// A context that closes when it is told to, as a collective call cannot be left to the collector.
+class ContextHandle {
+ public:
+  ContextHandle(Options options, std::optional<MPI_Fint> communicator);
+  ~ContextHandle();
+  ContextHandle(const ContextHandle&) = delete;
+  ContextHandle& operator=(const ContextHandle&) = delete;
+
+  /// Throws once it is closed. The result keeps it from closing under another thread's call.
+  std::shared_ptr<Context> open() const;
+  /// This outlives the close, as replicas do.
+  detail::Runtime& runtime() const noexcept { return *runtime_; }
+  void close(bool in_haste);
+
+ private:
+  std::shared_ptr<detail::Runtime> runtime_;
+  std::shared_ptr<Context> context_;
+};
+
+/// The end of the work that repliq has queued on some arrays.
+struct Mark {
+  detail::Event event;
+};
+
+/// For Options::interrupt: runs Python's signal handlers, and says whether one raised.
+bool python_was_interrupted();
+/// Throws what that handler raised, unless a call has done so.
+void raise_pending_interrupt();
+
+void bind_errors(nb::module_& module);
+void bind_arrays(nb::module_& module);
+void bind_context(nb::module_& module);
+void bind_dlpack_import(nb::module_& module);
+void bind_dlpack_export(nb::module_& module);
+void bind_store(nb::module_& module);
+void bind_working_copy(nb::module_& module);
+void bind_workspaces(nb::module_& module);
+
+}  // namespace repliq::python

@@ -1,0 +1,120 @@
+#include "module.hpp"
+#include "store/access.hpp"
+#include "store/store_state.hpp"
+
+namespace repliq::python {
+namespace {
+
+using Names = std::vector<std::string>;
+using Path = std::filesystem::path;
+
+void bind_reports(nb::module_& module) {
+  nb::class_<SyncReport>(module, "SyncReport")
+      .def_ro("version", &SyncReport::version)
+      .def_ro("arrays", &SyncReport::arrays)
+      .def_ro("bytes", &SyncReport::bytes)
+      .def_ro("transports", &SyncReport::transports);
+  using Mismatch = VerifyReport::Mismatch;
+  nb::class_<Mismatch>(module, "Mismatch")
+      .def_ro("name", &Mismatch::name)
+      .def_ro("rank", &Mismatch::rank)
+      .def_ro("device", &Mismatch::device)
+      .def_ro("repaired", &Mismatch::repaired);
+  nb::class_<VerifyReport>(module, "VerifyReport")
+      .def_ro("version", &VerifyReport::version)
+      .def_ro("digest", &VerifyReport::digest)
+      .def_ro("replicas", &VerifyReport::replicas)
+      .def_ro("mismatches", &VerifyReport::mismatches);
+  nb::class_<CheckpointInfo>(module, "CheckpointInfo")
+      .def_ro("files", &CheckpointInfo::files)
+      .def_ro("arrays", &CheckpointInfo::arrays)
+      .def_ro("metadata", &CheckpointInfo::metadata)
+      .def_ro("warnings", &CheckpointInfo::warnings);
+  module.def("inspect", inspect, Blocking());
+}
+
+void bind_snapshot(nb::module_& module) {
+  nb::class_<Prefetch>(module, "Prefetch", "Arrays on their way to a device.")
+      .def("done", &Prefetch::done, Blocking())
+      .def("wait", &Prefetch::wait, Blocking());
+  nb::class_<Snapshot>(module, "Snapshot")
+      .def_prop_ro("version", &Snapshot::version)
+      .def_prop_ro("size", &Snapshot::size)
+      .def_prop_ro("metadata", &Snapshot::metadata)
+      .def("contains", &Snapshot::contains)
+      .def("arrays", &Snapshot::list)
+      .def("get", nb::overload_cast<std::string_view, Device>(&Snapshot::get, nb::const_),
+           Blocking())
+      .def("is_resident", &Snapshot::is_resident)
+      .def("prefetch", nb::overload_cast<const Names&, Device>(&Snapshot::prefetch, nb::const_),
+           Blocking())
+      .def(
+          "save",
+          [](const Snapshot& self, const Path& path, std::size_t shard_bytes) {
+            save(self, path, {.shard_bytes = shard_bytes});
+          },
+          Blocking());
+}
+
+void bind_transaction(nb::module_& module) {
+  nb::class_<Transaction>(module, "Transaction")
+      .def("set", nb::overload_cast<std::string_view, const Array&, Stream>(&Transaction::set),
+           Blocking())
+      .def("erase", &Transaction::erase)
+      .def("rename", &Transaction::rename)
+      .def("set_metadata", &Transaction::set_metadata)
+      .def("commit", &Transaction::commit, Blocking());
+}
+
+}  // namespace
+
+void bind_store(nb::module_& module) {
+  bind_reports(module);
+  bind_snapshot(module);
+  bind_transaction(module);
+  nb::class_<Store>(module, "Store")
+      .def(
+          "__init__",
+          [](Store* self, const ContextHandle& handle, std::string_view name, bool lazy, int writer,
+             std::optional<std::size_t> pinned_limit) {
+            const std::shared_ptr<Context> context = handle.open();
+            const WithoutGil blocking;
+            new (self) Store(
+                *context, name,
+                {lazy ? Sync::lazy : Sync::immediate, writer, pinned_limit.value_or(unlimited)});
+          },
+          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
+      .def_prop_ro("writer", &Store::writer)
+      .def_prop_ro("version", &Store::version)
+      .def("snapshot", &Store::snapshot)
+      .def("wait_for", &Store::wait_for, Blocking())
+      .def("get", nb::overload_cast<std::string_view, Device>(&Store::get, nb::const_), Blocking())
+      .def("begin", &Store::begin)
+      .def("sync", nb::overload_cast<>(&Store::sync), Blocking())
+      .def("sync_names", nb::overload_cast<const Names&>(&Store::sync), Blocking())
+      .def("broadcast", &Store::broadcast, Blocking())
+      .def("hand_over", &Store::hand_over, Blocking())
+      .def("verify", &Store::verify, Blocking())
+      .def("repair", &Store::repair, Blocking())
+      .def(
+          "load",
+          [](Store& self, const Path& path, int root, bool replace) {
+            return load(self, path, {.root = root, .replace = replace});
+          },
+          Blocking())
+      .def(
+          "save_all",
+          [](Store& self, const Path& path, std::size_t shard_bytes) {
+            save_all(self, path, {.shard_bytes = shard_bytes});
+          },
+          Blocking())
+      .def(
+          "refuse",
+          [](Store& self, std::string_view action, std::string_view cause) {
+            detail::Access::state(self).run(action,
+                                            [&](detail::Call& call) { call.refuse(cause); });
+          },
+          Blocking());
+}
+
+}  // namespace repliq::python

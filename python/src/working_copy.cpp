@@ -1,0 +1,96 @@
+#include "module.hpp"
+
+namespace repliq::python {
+namespace {
+
+using Parts = std::vector<Contribution>;
+
+/// A reduction whose end, which waits for the other ranks, leaves the GIL to other threads.
+class PendingReduction {
+ public:
+  explicit PendingReduction(Reduction reduction) : reduction_(std::move(reduction)) {}
+  PendingReduction(PendingReduction&&) noexcept = default;
+  ~PendingReduction() { drop(); }
+
+  Reduction& get() {
+    if (!reduction_) detail::reject("this reduction has been dropped");
+    return *reduction_;
+  }
+  void drop() {
+    const WithoutGil blocking;
+    reduction_.reset();
+  }
+
+ private:
+  std::optional<Reduction> reduction_;
+};
+
+void bind_reductions(nb::module_& module) {
+  nb::class_<Contribution>(module, "Contribution").def(nb::init<WorkingCopy, double, Stream>());
+  nb::class_<PendingReduction>(module, "Reduction")
+      .def("ready", [](PendingReduction& self, std::string_view name) { self.get().ready(name); })
+      .def("ready_on", [](PendingReduction& self, std::string_view name,
+                          Device device) { self.get().ready(name, device); })
+      .def(
+          "wait", [](PendingReduction& self) { self.get().wait(); }, Blocking())
+      .def("drop", &PendingReduction::drop);
+  module.def(
+      "average", [](const Parts& parts) { average(parts); }, Blocking());
+  module.def(
+      "sum", [](const Parts& parts) { sum(parts); }, Blocking());
+  module.def(
+      "verify", [](const Parts& parts) { return verify(parts); }, Blocking());
+  module.def("start_average",
+             [](const Parts& parts) { return PendingReduction(start_average(parts)); });
+  module.def("start_sum", [](const Parts& parts) { return PendingReduction(start_sum(parts)); });
+}
+
+}  // namespace
+
+void bind_working_copy(nb::module_& module) {
+  nb::class_<StagedPull>(module, "StagedPull")
+      .def("done", &StagedPull::done, Blocking())
+      .def("apply", &StagedPull::apply, Blocking());
+  nb::class_<WorkingCopy>(module, "WorkingCopy")
+      .def_static(
+          "allocate",
+          [](const ContextHandle& handle, Device device, const std::vector<ArrayInfo>& arrays) {
+            const std::shared_ptr<Context> context = handle.open();
+            const WithoutGil blocking;
+            return WorkingCopy(*context, device, arrays);
+          })
+      .def_static("lend",
+                  [](const ContextHandle& handle, const std::vector<NamedArray>& arrays) {
+                    return WorkingCopy(*handle.open(), arrays);
+                  })
+      .def_static(
+          "checkout", [](const Store& store, Device device) { return store.checkout(device); },
+          Blocking())
+      .def("zeros_like", &WorkingCopy::zeros_like, Blocking())
+      .def_prop_ro("device", &WorkingCopy::device)
+      .def_prop_ro("valid", &WorkingCopy::valid)
+      .def("arrays", &WorkingCopy::arrays)
+      .def("zero", &WorkingCopy::zero, Blocking())
+      .def(
+          "pull",
+          [](WorkingCopy& self, const Snapshot& snapshot, Stream stream, bool everything,
+             bool stage_on_host) {
+            return self.pull(snapshot, stream, {everything, stage_on_host});
+          },
+          Blocking())
+      .def(
+          "stage",
+          [](WorkingCopy& self, const Snapshot& snapshot, bool everything, bool stage_on_host) {
+            return self.stage(snapshot, {everything, stage_on_host});
+          },
+          Blocking())
+      .def(
+          "write_to",
+          [](const WorkingCopy& self, Transaction& change, Stream stream) {
+            change.set(self, stream);
+          },
+          Blocking());
+  bind_reductions(module);
+}
+
+}  // namespace repliq::python

@@ -1,0 +1,53 @@
+"""Each way compiles the library, so only the first is tried unless EVERY_INSTALL is set."""
+
+import os
+import shutil
+import sys
+
+import pytest
+from conftest import ROOT, on_ranks, run, succeeded
+
+slow = pytest.mark.skipif("EVERY_INSTALL" not in os.environ, reason="set EVERY_INSTALL=1 to run it")
+PROGRAM = """
+import importlib.resources, sys, repliq
+with repliq.Context() as context:
+    store = repliq.Store(context, "weights")
+    store.load(sys.argv[1])
+    files = {file.name for file in importlib.resources.files(repliq).iterdir()}
+    assert {"py.typed", "_core.pyi", "torch.py"} <= files and repliq.__file__.startswith(sys.prefix)
+    sys.stdout.write(f"{store['bias'].dtype} {store.verify().replicas}\\n")
+"""
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(
+    "way", ["git", *(pytest.param(w, marks=slow) for w in ["folder", "wheel"])]
+)
+def test_it_works_in_a_fresh_environment(way, tmp_path, small_model):
+    source, env = tmp_path / "source", {"PYTHONPATH": ""}
+    listed = run("git", "-C", ROOT, "ls-files", "-z", "--cached", "--others", "--exclude-standard")
+    if listed.returncode != 0:
+        pytest.skip("needs a git checkout")
+    for name in filter(lambda name: (ROOT / name).is_file(), listed.stdout.split("\0")):
+        (source / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, source / name)
+
+    python = tmp_path / "environment/bin/python"
+    succeeded(run(sys.executable, "-m", "venv", tmp_path / "environment"))
+
+    def pip(*arguments):
+        succeeded(run(python, "-m", "pip", *arguments, cwd=source, env=env, timeout=800))
+
+    if way == "git":
+        identity = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
+        for command in [["init"], ["add", "."], [*identity, "commit", "-m", "All"]]:
+            succeeded(run("git", *command, cwd=source))
+        pip("install", f"git+file://{source}")
+    elif way == "folder":
+        pip("install", ".")
+    else:
+        pip("wheel", "--wheel-dir", tmp_path, ".")
+        pip("install", "--no-index", *tmp_path.glob("repliq-*.whl"))
+    shutil.rmtree(source)
+    result = on_ranks(2, python, "-c", PROGRAM, small_model, cwd=tmp_path, env=env)
+    assert succeeded(result) == "bfloat16 2\n" * 2

@@ -1,0 +1,134 @@
+import copy
+
+import pytest
+import repliq
+import repliq.torch
+import safetensors.torch
+import torch
+import torch.distributed as dist
+from torch import nn
+
+
+class Tiny(nn.Module):
+    """With tied weights, buffers, a strided weight, and a head that is used only on request."""
+
+    def __init__(self, seed):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.embedding = nn.Embedding(500, 36)
+        self.convolution = nn.Conv2d(4, 4, 3, padding=1).to(memory_format=torch.channels_last)
+        self.norm = nn.BatchNorm1d(36)
+        self.extra = nn.Linear(36, 36)
+        self.head = nn.Linear(36, 500, bias=False)
+        self.head.weight = self.embedding.weight
+
+    def forward(self, tokens, extra=True):
+        hidden = self.convolution(self.embedding(tokens).view(-1, 4, 3, 3)).flatten(1)
+        return self.head(self.norm(self.extra(hidden) if extra else hidden))
+
+
+def loss_of(model, seed, device, **options):
+    tokens = torch.randint(500, (16,), generator=torch.manual_seed(seed)).to(device)
+    return nn.functional.cross_entropy(model(tokens, **options).float(), tokens.flip(0))
+
+
+def addresses(model):
+    return [tensor.data_ptr() for tensor in model.state_dict().values()]
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_after_a_pull_logits_are_those_of_the_saved_checkpoint(context, folder, device, lazy):
+    store = repliq.Store(context, "weights", lazy=lazy)
+    model = Tiny(context.rank).to(device, torch.bfloat16)
+    before = addresses(model)
+    weights = repliq.torch.lend(context, model)
+    weights.broadcast(store)
+    assert weights.verify().mismatches == ()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    tokens = torch.arange(500, device=device)
+    earlier = None
+    for version in range(2, 5):
+        if context.rank == 0:
+            loss_of(model.train(), version, device).backward()
+            optimizer.step()
+            assert weights.commit(store) == version
+            store.save(folder / f"{version}.safetensors")
+        store.sync()
+        assert weights.pull(store) == version
+        store.sync()
+        loaded = Tiny(99).to(device, torch.bfloat16)
+        loaded.load_state_dict(safetensors.torch.load_file(folder / f"{version}.safetensors"))
+        logits = model.eval()(tokens).view(torch.int16)
+        assert torch.equal(logits, loaded.eval()(tokens).view(torch.int16))
+        assert earlier is None or not torch.equal(logits, earlier)
+        earlier = logits
+    assert addresses(model) == before and model.head.weight is model.embedding.weight
+
+
+def test_ten_steps_agree_with_distributed_data_parallel(
+    context, store, folder, device, monkeypatch
+):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group(
+        "gloo", init_method=f"file://{folder}/gloo", rank=context.rank, world_size=context.ranks
+    )
+    ours = Tiny(context.rank).to(device)
+    theirs = nn.parallel.DistributedDataParallel(copy.deepcopy(ours), find_unused_parameters=True)
+    weights = repliq.torch.lend(context, ours)
+    weights.broadcast(store)
+    start = copy.deepcopy(ours)
+    for model in [ours, theirs]:
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9, weight_decay=0.01)
+        for step in range(10):
+            # One layer is used by all ranks, by the first alone, or by none.
+            extra = [True, context.rank == 0, False][step % 3]
+            optimizer.zero_grad()
+            loss_of(model, 100 * step + context.rank, device, extra=extra).backward()
+            if model is ours:
+                weights.average_gradients()
+                assert (ours.extra.weight.grad is None) == (step % 3 == 2)
+            optimizer.step()
+    dist.destroy_process_group()
+    for mine, other, first in zip(*(m.parameters() for m in [ours, theirs, start]), strict=True):
+        torch.testing.assert_close(mine, other)
+        assert not torch.equal(mine, first)
+
+
+def test_gradients_are_weighted_and_may_be_complex(context, device):
+    model = nn.Linear(1, 1, dtype=torch.complex64, device=device)
+    for parameter in model.parameters():
+        parameter.grad = torch.full_like(parameter, context.rank + 1j)
+    repliq.torch.lend(context, model).average_gradients(context.rank == context.ranks - 1)
+    assert model.bias.grad.item() == context.ranks - 1 + 1j
+
+
+def test_a_sparse_gradient_on_one_rank_is_every_ranks_error(context, device):
+    model = nn.Embedding(3, 2, sparse=context.rank == 0, device=device)
+    model(torch.tensor([1], device=device)).sum().backward()
+    with pytest.raises(repliq.AgreedError, match="'weight'"):
+        repliq.torch.lend(context, model).average_gradients()
+
+
+def test_a_module_that_differs_or_has_moved_is_named(context, store, device):
+    model = nn.Linear(2, 3 if context.rank == 0 else 4, device=device)
+    weights = repliq.torch.lend(context, model)
+    if context.ranks > 1:
+        with pytest.raises(repliq.MismatchError, match=r'"weight" is F32\[4, 2\]'):
+            weights.broadcast(store)
+    if context.rank == 0:
+        model.double()
+        with pytest.raises(ValueError, match="'weight'.*lend the module again"):
+            weights.commit(store)
+    with pytest.raises(repliq.AgreedError, match="lend the module again"):
+        weights.broadcast(store)
+    assert store.version == 0
+
+
+def test_a_backward_pass_through_weights_that_a_pull_replaced_is_an_error(context, store, device):
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1)).to(device)
+    weights = repliq.torch.lend(context, model)
+    weights.broadcast(store)
+    output = model(torch.ones(2, device=device))
+    weights.pull(store, everything=True)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        output.backward()
