@@ -9,6 +9,12 @@ target_link_libraries(bench_support PUBLIC bench_harness repliq)
 add_executable(bench_broadcast broadcast.cpp)
 target_link_libraries(bench_broadcast PRIVATE bench_support)
 
+add_executable(bench_cold cold.cpp)
+target_link_libraries(bench_cold PRIVATE bench_support)
+
+add_executable(bench_scaling scaling.cpp)
+target_link_libraries(bench_scaling PRIVATE bench_support)
+
 add_executable(bench_memory memory.cpp)
 target_link_libraries(bench_memory PRIVATE bench_support ${CMAKE_DL_LIBS})
 

@@ -88,11 +88,6 @@ class Broadcast {
   repliq::Store store_{context_, "weights"};
 };
 
-double job_megabytes() {
-  MPI_Barrier(MPI_COMM_WORLD);
-  return sum_over_ranks(proc_number("/proc/self/smaps_rollup", "Pss:", 0)) * 1024 / 1e6;
-}
-
 void gpt2() {
   Broadcast work(Model::gpt2());
   const auto timings =

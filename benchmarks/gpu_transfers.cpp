@@ -54,8 +54,7 @@ struct Rig {
 void load() {
   Rig rig;
   rig.change();
-  const auto path =
-      std::filesystem::temp_directory_path() / fmt::format("repliq-bench-{}.safetensors", getpid());
+  const std::filesystem::path path = temporary_checkpoint();
   rig.store.broadcast(rig.model.views(rig.host.data()), 0);
   repliq::save(rig.store, path);
   void* pinned = nullptr;

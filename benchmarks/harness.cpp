@@ -7,6 +7,7 @@
 #include <fmt/core.h>
 #include <mpi.h>
 #include <rapidjson/writer.h>
+#include <unistd.h>
 
 #include "core/text.hpp"
 
@@ -59,6 +60,16 @@ double proc_number(const std::string& path, const std::string& label, int column
   for (int i = 0; i <= column; ++i) file >> value;
   require(file.good(), fmt::format("{} in {}", label, path));
   return value;
+}
+
+double job_megabytes() {
+  MPI_Barrier(MPI_COMM_WORLD);
+  return sum_over_ranks(proc_number("/proc/self/smaps_rollup", "Pss:", 0)) * 1024 / 1e6;
+}
+
+std::filesystem::path temporary_checkpoint() {
+  return std::filesystem::temp_directory_path() /
+         fmt::format("repliq-bench-{}.safetensors", getpid());
 }
 
 double link_bytes_sent() { return proc_number("/proc/net/dev", "eth0:", 8); }

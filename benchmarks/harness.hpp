@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <functional>
 #include <map>
 #include <string>
@@ -56,6 +57,10 @@ void report(const std::string& name, const std::vector<Timing>& timings);
 
 /// The number in `column` after `label` in a file of /proc.
 double proc_number(const std::string& path, const std::string& label, int column);
+/// Collective. The sum of the ranks' proportional set sizes.
+double job_megabytes();
+/// A path of this process's own.
+std::filesystem::path temporary_checkpoint();
 /// By this host, where it is a virtual one.
 double link_bytes_sent();
 

@@ -49,7 +49,7 @@ Contender mimalloc(const Churn& churn) {
 std::vector<double> race_allocators(const Churn& churn) {
   const repliq::Context context({.devices = "host"});
   return nanoseconds_each(
-      churn.steps(), {ours(churn, context.memory().allocator()), glibc(churn), mimalloc(churn)});
+      churn.steps(), {ours(churn, context.memory().allocator({})), glibc(churn), mimalloc(churn)});
 }
 
 void small() {

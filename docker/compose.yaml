@@ -25,7 +25,7 @@ services:
     command:
       - bash
       - -c
-      - repliq-run --hostfile <(printf '%s\n' host1 host2) --ranks-per-host 2 repliq replicate /checkpoint
+      - repliq-run --hostfile <(printf '%s\n' host1 host2) --ranks-per-node 2 repliq replicate /checkpoint
 
   host2:
     <<: *node

@@ -23,7 +23,7 @@ arguments = parser.parse_args()
 # These two make the ranks of one host act as if they were apart, so that there are bytes to count.
 context = repliq.Context(shared_memory=False, deltas="always")
 store = repliq.Store(context, "weights", lazy=True)
-device = "cpu" if context.device().kind == "host" else f"cuda:{context.device().ordinal}"
+device = repliq.torch.device(context)
 
 transformers.logging.disable_progress_bar()
 tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
@@ -35,6 +35,7 @@ model = model.to(device, torch.bfloat16).eval()
 
 weights = repliq.torch.lend(context, model)
 first_version = weights.broadcast(store).version
+store.sync()
 last_version = first_version + arguments.steps
 
 
@@ -50,7 +51,14 @@ def train() -> None:
     optimizer = torch.optim.AdamW(model.parameters(), lr=arguments.rate)
     parameters = dict(model.named_parameters())
     elements = sum(parameter.numel() for parameter in parameters.values())
-    sent = megabytes("bytes_sent")
+    sent, summary = megabytes("bytes_sent"), ""
+
+    def report_last_version() -> None:  # Its bytes go when they are asked for, after its commit.
+        nonlocal sent
+        before, sent = sent, megabytes("bytes_sent")
+        if summary:
+            print(f"{summary}; {sent - before:.1f} MB sent while it was the newest", flush=True)
+
     for step in range(arguments.steps):
         start = step * length % (len(tokens) - length + 1)
         batch = tokens[None, start : start + length]
@@ -63,15 +71,13 @@ def train() -> None:
             changed = sum(
                 int((p != torch.from_dlpack(last[n])).sum()) for n, p in parameters.items()
             )
+        report_last_version()
         version = weights.commit(store)  # It waits for nobody.
-        before, sent = sent, megabytes("bytes_sent")
-        print(
-            f"version {version}: loss {loss.item():.3f}, {changed / elements:.2%} of the elements "
-            f"changed; {sent - before:.1f} MB sent since the version before",
-            flush=True,
-        )
+        summary = f"version {version}: loss {loss.item():.3f}, {changed / elements:.2%} changed"
         if arguments.keep:
             store.save(arguments.keep / f"version-{version}.safetensors")
+    store.sync()
+    report_last_version()
 
 
 @torch.inference_mode()
@@ -91,6 +97,7 @@ def generate() -> None:
         if arguments.keep:
             logits = model(**prompt).logits.cpu()
             torch.save(logits, arguments.keep / f"logits-{version}-{context.rank}.pt")
+    store.sync()
 
 
 if arguments.keep:

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 
-def spirals(count: int, device: str) -> tuple[torch.Tensor, torch.Tensor]:
+def spirals(count: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
     labels = torch.randint(3, (count,))
     radius = 0.1 + torch.rand(count)
     angle = 4 * radius + labels * 2 * torch.pi / 3 + 0.2 * torch.randn(count)
@@ -18,7 +18,7 @@ def spirals(count: int, device: str) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 with repliq.Context() as context:
-    device = "cpu" if context.device().kind == "host" else f"cuda:{context.device().ordinal}"
+    device = repliq.torch.device(context)
     torch.manual_seed(context.rank)  # Each rank draws its own batches.
     layers = [nn.Linear(2, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 3)]
     model = nn.Sequential(*layers).to(device)

@@ -3,7 +3,7 @@
 #
 # Runs one group of benchmarks, and prints a table. A ratio above 1 is in repliq's favour.
 # Groups: broadcast, memory, lazy, average (each with its GPU cases where it can), gpu (those alone),
-# torch, tracing.
+# scaling, torch, tracing.
 # --traces makes a case of memory from each .csv file in FOLDER.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
@@ -44,6 +44,7 @@ group_broadcast() {
   on_ranks 2 "$bin/bench_broadcast" small
   on_hosts 2 2 "$bin/bench_broadcast" hosts
   on_ranks 4 "$bin/bench_broadcast" memory
+  on_ranks 4 "$bin/bench_cold" load
   gpu_broadcast
 }
 
@@ -84,6 +85,11 @@ group_average() {
   on_ranks 4 "$bin/bench_average" resnet50
   on_hosts 2 2 "$bin/bench_average" hosts
   on_all_gpus average
+}
+
+group_scaling() {
+  local case
+  for case in bytes arrays; do "$root/launch/local-mpirun.sh" -np 2 "$bin/bench_scaling" "$case"; done
 }
 
 group_torch() {

@@ -9,6 +9,7 @@ launch/packages.sh git clang-format clang-tidy shellcheck
 
 sources() { git ls-files -z --cached --others --exclude-standard -- "$@"; }
 
+launch/layers.sh
 sources '*.cpp' '*.hpp' '*.cu' | xargs -0 clang-format --dry-run --Werror
 sources '*.sh' '*.sbatch' .ci/run | xargs -0 shellcheck
 build/venv/bin/ruff check --quiet

@@ -6,7 +6,7 @@
 #
 #   -n, --ranks N        By default every slot, or on this host alone one rank for each GPU. It may
 #                        be more than there are slots.
-#   --ranks-per-host N   That many on each host, whatever its slots.
+#   --ranks-per-node N   That many on each host, whatever its slots.
 #   --hostfile FILE      A host on each line, with an optional slots=N.
 #   --interface NAME     The network for MPI and NCCL, such as eth0.
 #   --no-binding         Lets every rank use all the cores.
@@ -89,7 +89,7 @@ while [[ ${1:-} == -* ]]; do
       [[ $# -ge 3 ]] || refuse "--mca needs a name and a value"
       options+=("${@:1:3}") && shift 3 && continue
       ;;
-    -n | --ranks | --ranks-per-host | --hostfile | --interface | -x)
+    -n | --ranks | --ranks-per-node | --hostfile | --interface | -x)
       [[ $# -ge 2 ]] || refuse "$1 needs a value"
       ;;
     *) refuse "unknown option ${1@Q}; see repliq-run --help" ;;
@@ -98,7 +98,7 @@ while [[ ${1:-} == -* ]]; do
     refuse "$1 needs a positive number, not ${2@Q}"
   case $1 in
     -n | --ranks) options+=(-np "$2") && counted=yes ;;
-    --ranks-per-host) options+=(--map-by "ppr:$2:node") && counted=yes ;;
+    --ranks-per-node) options+=(--map-by "ppr:$2:node") && counted=yes ;;
     --hostfile) open_clean_hostfile "$2" && options+=(--hostfile /dev/fd/3) && counted=yes ;;
     --interface)
       options+=(--mca btl_tcp_if_include "$2" --mca oob_tcp_if_include "$2")

@@ -171,7 +171,8 @@ target_link_libraries(repliq PUBLIC MPI::MPI_CXX PRIVATE repliq_objects)
 target_include_directories(repliq INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                                             $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_compile_features(repliq INTERFACE cxx_std_20)
-target_link_options(repliq PRIVATE LINKER:-Bsymbolic-functions)
+target_link_options(repliq PRIVATE LINKER:-Bsymbolic-functions
+                    LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 set_target_properties(repliq PROPERTIES VERSION ${PROJECT_VERSION}
   SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR} LINKER_LANGUAGE CXX)
 

@@ -33,8 +33,8 @@ int main() try {
     differentiate(slopes, weights, static_cast<float>(context.rank() + 1), stream);
     repliq::average(gradients, 1, stream);  // After that kernel.
     descend(weights, slopes, stream);
+    check(cudaGetLastError());
   }
-  check(cudaGetLastError());
   if (context.rank() == store.writer()) parameters.commit(store, stream);
   store.sync();
 

@@ -48,8 +48,6 @@ class REPLIQ_API Context {
   std::span<const Device> devices() const noexcept;
   /// Throws if there is no such device.
   Device device(int index) const;
-  /// The position of `device` in devices(). Throws if it is not there.
-  std::size_t index_of(Device device) const;
   /// The calling thread's device: device 0 unless a DeviceScope is open.
   Device current_device() const;
 
@@ -61,7 +59,12 @@ class REPLIQ_API Context {
 
  private:
   friend struct detail::Access;
+  friend class DeviceScope;
+  template <class T>
+  friend class DeviceLocal;
   explicit Context(std::shared_ptr<detail::Runtime> runtime);
+  /// Throws if it is not one of devices().
+  std::size_t index_of(Device device) const;
 
   std::shared_ptr<detail::Runtime> runtime_;
 };

@@ -15,6 +15,7 @@ enum class DeviceKind : std::uint8_t { host, cuda };
 class Device {
  public:
   constexpr Device() = default;
+  /// Calls refuse any that is not equal to one of Context::devices.
   constexpr Device(DeviceKind kind, int index, int ordinal)
       : kind_(kind), index_(index), ordinal_(ordinal) {}
 

@@ -36,7 +36,9 @@ enum class DType : std::uint8_t {
   u64,
 };
 
+namespace detail {
 inline constexpr int dtype_count = static_cast<int>(DType::u64) + 1;
+}
 
 /// The width of one element.
 REPLIQ_API std::size_t bits(DType dtype);

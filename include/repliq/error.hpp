@@ -16,7 +16,7 @@ enum class ErrorCode {
   not_writer,     ///< Another rank is the store's writer.
   expired,        ///< An array was used after its workspace's cycle, or after collect.
   pin_limit,      ///< Snapshots would pin more than the store allows.
-  file,           ///< A checkpoint could not be read or written.
+  file,           ///< A checkpoint, a trace or a workspace's file cannot be read or written.
   out_of_memory,  ///< Seen on an AgreedError; a local call throws OutOfMemory.
   device,         ///< There is no GPU, or a CUDA call failed.
   mismatch,       ///< Ranks disagree about a collective call.
@@ -26,7 +26,7 @@ enum class ErrorCode {
   other,
 };
 
-/// A call failed and changed nothing.
+/// A call failed. Unless it is a FatalError, it changed nothing.
 class REPLIQ_API Error : public std::runtime_error {
  public:
   Error(ErrorCode code, const std::string& message) : std::runtime_error(message), code_(code) {}

@@ -15,8 +15,9 @@
 namespace repliq {
 
 namespace detail {
+struct Runtime;
 struct Settings;
-}
+}  // namespace detail
 
 enum class MemoryKind : std::uint8_t {
   device,
@@ -76,8 +77,6 @@ struct SubTensors {
 struct SubTensorOptions {
   /// Whether the dimensions that are not kept stay in the shape, with extent 1.
   bool keep_unit_dims = false;
-  /// The stream that will read `device_offsets`, which it must outlive.
-  Stream stream{};
 };
 
 struct SubTensorCacheStats {
@@ -92,13 +91,12 @@ struct SubTensorCacheStats {
 /// A call on a GPU's arrays takes a stream of that GPU, and comes after the work queued on it.
 class REPLIQ_API MemoryManager {
  public:
-  MemoryManager(std::shared_ptr<detail::Pools> pools, const detail::Settings& settings);
   ~MemoryManager();
 
-  /// A writable array, outside any workspace. On a GPU it is ready for work queued on `stream`.
-  /// When its last handle goes, the memory is reused after the work then queued there, so the
-  /// stream must outlive it. Throws OutOfMemory.
-  Array allocate(DType dtype, const Shape& shape, Device device = {}, Stream stream = {},
+  /// A writable array, outside any workspace, on `device`, which is `Device{}` for the host. On a
+  /// GPU it is ready for work queued on `stream`. When its last handle goes, the memory is reused
+  /// after the work then queued there, so the stream must outlive it. Throws OutOfMemory.
+  Array allocate(DType dtype, const Shape& shape, Device device, Stream stream = {},
                  const ArrayOptions& options = {});
   /// Keeps the array's memory from reuse until the work now queued on another stream is done. Call
   /// it after queueing that work. The stream belongs to `device`, or else to the array's GPU, or
@@ -124,16 +122,17 @@ class REPLIQ_API MemoryManager {
   void fill(const Array& target, double value, Stream stream = {});
 
   /// The offsets of every Array::sub_tensor along `kept`, from the cache of the array's device.
-  SubTensors sub_tensors(const Array& array, const Dims& kept,
+  /// `stream` is the one that will read them there, and must outlive them.
+  SubTensors sub_tensors(const Array& array, const Dims& kept, Stream stream = {},
                          const SubTensorOptions& options = {});
-  SubTensorCacheStats sub_tensor_stats(Device device) const;
+  SubTensorCacheStats sub_tensor_cache_stats(Device device) const;
   void purge_sub_tensors();
 
   /// A device's allocator holds its replicas too, if it is a GPU.
-  Allocator allocator(Device device = {}, MemoryKind kind = MemoryKind::device) const;
+  Allocator allocator(Device device, MemoryKind kind = MemoryKind::device) const;
   MemoryStats stats(Device device) const { return allocator(device).stats(); }
   /// The allocator of the host replicas that this rank holds for its node.
-  MemoryStats shared_stats() const;
+  MemoryStats host_replica_stats() const;
   /// Copies by this manager and by workspaces, counted on the GPU that they involve, if any.
   Bandwidth bandwidth(Device device, Direction direction) const;
   void reset_bandwidth();
@@ -150,6 +149,9 @@ class REPLIQ_API MemoryManager {
   void purge();
 
  private:
+  friend struct detail::Runtime;
+  MemoryManager(std::shared_ptr<detail::Pools> pools, const detail::Settings& settings);
+
   struct State;
   std::unique_ptr<State> state_;
 };

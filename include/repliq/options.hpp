@@ -52,28 +52,28 @@ struct Options {
   std::optional<Deltas> deltas{};
   /// Whether the host ranks of a node share one copy of each array. REPLIQ_SHARED_MEMORY, on.
   std::optional<bool> shared_memory{};
-  /// The largest MPI message. REPLIQ_CHUNK_BYTES, 1MiB.
+  /// The largest MPI message; it also sizes the buckets of host averages. REPLIQ_CHUNK_BYTES, 1MiB.
   std::optional<std::size_t> chunk_bytes{};
-  /// The largest NCCL call. REPLIQ_BUCKET_BYTES, 128MiB.
+  /// The largest NCCL call, and the largest part of a staged pull. REPLIQ_BUCKET_BYTES, 128MiB.
   std::optional<std::size_t> bucket_bytes{};
   /// Threads that read and copy, for a root or a pull. REPLIQ_THREADS, its cores up to 16.
   std::optional<int> threads{};
-  /// REPLIQ_LOG, warn.
+  /// REPLIQ_LOG_LEVEL, warn.
   std::optional<LogLevel> log_level{};
   /// Without one, logs go to stderr.
   Logger logger{};
-  /// A file for the timeline of all ranks, which rank 0's choice decides. REPLIQ_TRACE, none.
+  /// A file for the timeline of all ranks, which rank 0's choice decides. REPLIQ_TRACE, unset.
   std::optional<std::string> trace{};
 
   /// REPLIQ_ALLOCATOR, cache_all.
   std::optional<AllocatorMode> allocator{};
-  /// The most memory that each allocator may hold. REPLIQ_MEMORY_LIMIT, none.
+  /// The most memory that each allocator may hold. REPLIQ_MEMORY_LIMIT, unset.
   std::optional<std::size_t> memory_limit{};
-  /// The most that each GPU's allocator keeps cached. REPLIQ_CACHE_LIMIT, none.
+  /// The most that each GPU's allocator keeps cached. REPLIQ_CACHE_LIMIT, unset.
   std::optional<std::size_t> cache_limit{};
-  /// The same for each allocator of host memory. REPLIQ_HOST_CACHE_LIMIT, none.
+  /// The same for each allocator of host memory. REPLIQ_HOST_CACHE_LIMIT, unset.
   std::optional<std::size_t> host_cache_limit{};
-  /// A larger block is not cached. REPLIQ_LARGEST_CACHED_BLOCK, none.
+  /// A larger block is not cached. REPLIQ_LARGEST_CACHED_BLOCK, unset.
   std::optional<std::size_t> largest_cached_block{};
   /// What each device's allocator takes at start-up. REPLIQ_PREALLOCATE, 0.
   std::optional<std::size_t> preallocate{};

@@ -15,7 +15,8 @@ struct SyncReport {
   std::size_t arrays = 0;
   /// The size of the new values, of which each device got a replica. Tied names each count.
   std::size_t bytes = 0;
-  /// Those used among "shared memory", "MPI", "pinned staging", "NCCL" and "peer copy".
+  /// If bytes moved, the job's transports, such as "shared memory", "MPI", "pinned staging", "NCCL"
+  /// and "peer copy".
   std::vector<std::string> transports;
 };
 

@@ -33,7 +33,7 @@ struct StoreOptions {
   int writer = 0;
   /// In lazy mode, the most that snapshots of old versions may pin. Past it, a commit waits
   /// 200 ms for pins to go, and then fails.
-  std::size_t pinned_limit = unlimited;
+  std::size_t pin_limit = unlimited;
 };
 
 struct NamedArray {
@@ -65,8 +65,9 @@ class REPLIQ_API Store {
   bool wait_for(std::uint64_t version, std::chrono::milliseconds timeout) const;
 
   /// The replica on the thread's current device, or on `device`, fetched first if need be. Its
-  /// bytes are there on return and never change. Keep the array until GPU work on it is done, or is
-  /// queued on the default stream. To keep a whole version through a failed fetch, hold a snapshot.
+  /// bytes are there on return, and only repair changes them. Keep the array until GPU work on it
+  /// is done, or is queued on the default stream. To keep a whole version through a failed fetch,
+  /// hold a snapshot.
   Array get(std::string_view name) const;
   Array get(std::string_view name, Device device) const;
   /// The replica for work queued on `stream` from now on. It blocks only for a fetch. The array may

@@ -35,9 +35,9 @@ struct WorkspaceStats {
   std::size_t spilled_bytes = 0;
   /// What the last cycle asked for, and the largest.
   std::size_t last_cycle_bytes = 0;
-  std::size_t peak_bytes = 0;
+  std::size_t peak_cycle_bytes = 0;
   /// All the memory that it has now, which is none after a purge.
-  std::size_t held_bytes = 0;
+  std::size_t reserved_bytes = 0;
   /// Cycles that have closed.
   std::uint64_t cycles = 0;
 };
@@ -93,8 +93,6 @@ class REPLIQ_API Workspace {
   [[nodiscard]] WorkspaceScope borrow() const;
   bool is_open() const;
   bool is_current() const;
-  /// Whether the array was allocated here.
-  bool holds(const Array& array) const;
 
   /// While off, requests get blocks of their own, and teach it nothing. It ends with the cycle.
   void set_enabled(bool enabled) const;

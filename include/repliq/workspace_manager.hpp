@@ -18,14 +18,16 @@ namespace repliq {
 /// Scopes that close in the reverse order of their opening.
 class [[nodiscard]] WorkspaceScopes {
  public:
-  WorkspaceScopes() = default;
   WorkspaceScopes(WorkspaceScopes&&) = default;
   ~WorkspaceScopes() {
     while (!scopes_.empty()) scopes_.pop_back();
   }
-  void add(WorkspaceScope scope) { scopes_.push_back(std::move(scope)); }
 
  private:
+  template <class Role>
+  friend class WorkspaceManager;
+  WorkspaceScopes() = default;
+
   std::vector<WorkspaceScope> scopes_;
 };
 
@@ -85,7 +87,7 @@ class WorkspaceManager {
   /// If one fails, those before it close again.
   WorkspaceScopes open(std::initializer_list<Role> roles) const {
     WorkspaceScopes scopes;
-    for (const Role role : roles) scopes.add(open(role));
+    for (const Role role : roles) scopes.scopes_.push_back(open(role));
     return scopes;
   }
   [[nodiscard]] WorkspaceScope borrow(Role role) const {

@@ -13,14 +13,14 @@
 namespace repliq {
 
 namespace detail {
+struct Runtime;
 class WorkspaceRegistry;
-}
+}  // namespace detail
 
 /// A context's workspaces. Each thread has its own, which end with it, and a name means the one on
 /// the thread's current device. An array that is in no workspace is called detached.
 class REPLIQ_API Workspaces {
  public:
-  Workspaces(std::shared_ptr<detail::Pools> pools, WorkspaceDebug debug);
   Workspaces(const Workspaces&) = delete;
   Workspaces& operator=(const Workspaces&) = delete;
 
@@ -57,7 +57,7 @@ class REPLIQ_API Workspaces {
   Array convert(const Array& source, DType dtype);
 
   // Moves. Each returns the array itself or a compact copy, in the order of both their streams, and
-  // throws if the array is invalid. All but migrate leave a detached array as it is.
+  // throws if the array is invalid. All but the last two leave a detached array as it is.
 
   /// Out of all workspaces. The stream of its cycle must outlive the result.
   Array detach(const Array& array);
@@ -66,8 +66,9 @@ class REPLIQ_API Workspaces {
   /// Into that workspace. Throws unless it is open.
   Array leverage_to(std::string_view name, const Array& array);
   Array leverage_or_detach(std::string_view name, const Array& array);
-  /// Copies it into the current workspace. Without one it stays, unless it is to be detached.
-  Array migrate(const Array& array, bool or_detach = false);
+  /// Copies it into the current workspace. Without one it stays, or is detached.
+  Array migrate(const Array& array);
+  Array migrate_or_detach(const Array& array);
 
   // These hold for all threads.
 
@@ -76,6 +77,9 @@ class REPLIQ_API Workspaces {
   void set_debug(WorkspaceDebug debug);
 
  private:
+  friend struct detail::Runtime;
+  Workspaces(std::shared_ptr<detail::Pools> pools, WorkspaceDebug debug);
+
   std::shared_ptr<detail::WorkspaceRegistry> registry_;
 };
 

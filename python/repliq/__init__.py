@@ -21,8 +21,10 @@ from ._errors import (
     PinLimitError,
     TransportError,
 )
-from ._reductions import Contribution, Reduction, average, start_average, start_sum, sum, verify
-from ._reports import ArrayInfo, CheckpointInfo, Mismatch, SyncReport, VerifyReport, inspect
+from ._reductions import Contribution, Reduction, average, start_average, start_sum, verify
+from ._reductions import sum as sum  # Not for `import *`, where it would hide the builtin.
+from ._reports import ArrayInfo, CheckpointInfo, Mismatch, SyncReport, VerifyReport
+from ._reports import inspect as inspect
 from ._snapshot import Snapshot
 from ._store import Store
 from ._transaction import Transaction
@@ -69,9 +71,7 @@ __all__ = [
     "WorkspaceScope",
     "WorkspaceStats",
     "average",
-    "inspect",
     "start_average",
     "start_sum",
-    "sum",
     "verify",
 ]

@@ -3,7 +3,8 @@
 import datetime
 import enum
 import operator
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterable, Sequence
 from typing import Any, Protocol, TypeVar
 
 from . import _core
@@ -16,7 +17,8 @@ class HasCudaStream(Protocol):
 
 
 StreamLike = int | HasCudaStream | None
-"""A cudaStream_t as a number, a torch.cuda.Stream, or None for the default stream."""
+"""A cudaStream_t as a number, a torch.cuda.Stream, or None for PyTorch's current stream if it is in
+use, and otherwise the default stream."""
 Size = int | str
 """Bytes, or a text such as "512MiB"."""
 DTypeLike = Any
@@ -33,6 +35,17 @@ def stream_handle(stream: StreamLike) -> int:
     if not isinstance(handle, int) or not 0 <= handle < 2**64:
         raise ArgumentError(f"{stream!r} is not a CUDA stream")
     return 0 if handle == LEGACY_STREAM else handle
+
+
+def current_stream(device: _core.Device) -> int:
+    torch = sys.modules.get("torch")
+    if device.kind == "host" or torch is None or not torch.cuda.is_initialized():
+        return 0
+    return int(torch.cuda.current_stream(device.ordinal).cuda_stream)
+
+
+def stream_on(device: _core.Device, stream: StreamLike) -> _core.Stream:
+    return to_stream(current_stream(device) if stream is None else stream)
 
 
 def to_stream(stream: StreamLike) -> _core.Stream:
@@ -64,7 +77,9 @@ def to_dtype(dtype: DTypeLike) -> _core.DType:
 
 
 def to_shape(shape: int | Sequence[int]) -> list[int]:
-    return [shape] if isinstance(shape, int) else [operator.index(extent) for extent in shape]
+    return [
+        operator.index(extent) for extent in (shape if isinstance(shape, Iterable) else [shape])
+    ]
 
 
 def to_name(name: object) -> str:

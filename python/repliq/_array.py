@@ -1,10 +1,20 @@
 """Arrays, and how they cross to and from other libraries by DLPack."""
 
+import contextlib
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 from . import _core
-from ._arguments import LEGACY_STREAM, StreamLike, stream_handle, to_name, to_stream
+from ._arguments import (
+    LEGACY_STREAM,
+    StreamLike,
+    current_stream,
+    stream_handle,
+    stream_on,
+    to_name,
+    to_stream,
+)
 from ._errors import ArgumentError, NotAnArrayError
 
 _CPU, _CUDA, _CUDA_HOST, _CUDA_MANAGED = 1, 2, 3, 13
@@ -19,9 +29,10 @@ class ArrayLike(Protocol):
 
 
 class Array:
-    """Memory of repliq's, for `numpy.from_dlpack` or `torch.from_dlpack`.
+    """Memory of repliq's, from a store, a working copy or a workspace.
 
-    What those return keeps the memory alive. A working copy's or a workspace's array is shared
+    What `numpy.from_dlpack` or `torch.from_dlpack` makes of it
+    keeps the memory alive. A working copy's or a workspace's array is shared
     with it. A store's is protected from it: on the host by a private mapping, so that a write
     changes that one view, and on a GPU by a copy.
     """
@@ -114,11 +125,33 @@ def _device_of(
     raise ArgumentError(f"it is on cuda:{ordinal}, and not on {preferred or context.devices}")
 
 
-def _capsule_of(value: Any, stream: int | None) -> Any:
-    try:
-        return value.__dlpack__(stream=stream, max_version=_VERSION, copy=False)
-    except TypeError:  # From before DLPack 1.
-        return value.__dlpack__(stream=stream)
+def _capsule_of(value: Any, place: _core.Device | None, stream: StreamLike) -> Any:
+    consumer = None
+    with contextlib.ExitStack() as scope:
+        if place is not None and place.kind == "cuda":
+            handle = current_stream(place) if stream is None else stream_handle(stream)
+            consumer = handle or LEGACY_STREAM
+            if _is_tensor(value):  # PyTorch exports only from its current device.
+                scope.enter_context(sys.modules["torch"].cuda.device(place.ordinal))
+        try:
+            return value.__dlpack__(stream=consumer, max_version=_VERSION, copy=False)
+        except TypeError:  # From before DLPack 1.
+            return value.__dlpack__(stream=consumer)
+
+
+def _is_tensor(value: object) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
+def _made_plain(value: Any, may_copy: bool) -> Any:
+    """Without what DLPack cannot say. PyTorch would drop a pending negation without a word."""
+    if may_copy and "numpy" in sys.modules and isinstance(value, sys.modules["numpy"].generic):
+        return value.__array__()
+    if not _is_tensor(value):
+        return value
+    if not may_copy and (value.is_neg() or value.is_conj()):
+        raise ArgumentError("it is a negated or conjugated view")
+    return value.detach().resolve_conj().resolve_neg()
 
 
 def borrow(
@@ -127,25 +160,24 @@ def borrow(
     value: ArrayLike,
     stream: StreamLike,
     device: _core.Device | None = None,
+    to_write: bool = False,
 ) -> _core.Array:
     """A view that keeps `value`'s memory alive, and that work on `stream` will find ready."""
     name = to_name(name)
-    if not (hasattr(value, "__dlpack__") and hasattr(value, "__dlpack_device__")):
-        raise NotAnArrayError(
-            f"cannot use {name!r}: it is of type {type(value).__name__}, which is no DLPack array"
-        )
     try:
         if isinstance(value, Array) and value._context is context:
-            _core.order_after_writes(context, value._core, value._written(), to_stream(stream))
+            order = stream_on(value.device, stream)
+            _core.order_after_writes(context, value._core, value._written(), order)
             return value._core
-        if getattr(value, "requires_grad", False):
-            value = value.detach()  # type: ignore[attr-defined]
-        place = _device_of(context, value, device)
-        on_gpu = place is not None and place.kind == "cuda"
-        consumer = stream_handle(stream) or LEGACY_STREAM
-        return _core.import_array(_capsule_of(value, consumer if on_gpu else None), place)
+        value = _made_plain(value, may_copy=not to_write)
+        if hasattr(value, "__dlpack__") and hasattr(value, "__dlpack_device__"):
+            place = _device_of(context, value, device)
+            return _core.import_array(_capsule_of(value, place, stream), place)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise ArgumentError(f"cannot use array {name!r}: {error}") from error
+    raise NotAnArrayError(
+        f"cannot use {name!r}: it is of type {type(value).__name__}, which is no DLPack array"
+    )
 
 
 def borrow_all(
@@ -153,8 +185,9 @@ def borrow_all(
     values: Mapping[str, ArrayLike],
     stream: StreamLike,
     device: _core.Device | None = None,
+    to_write: bool = False,
 ) -> list[_core.NamedArray]:
     if not isinstance(values, Mapping):
         raise NotAnArrayError(f"expected a mapping of names to arrays, not {type(values).__name__}")
-    views = [(name, borrow(context, name, value, stream, device)) for name, value in values.items()]
-    return [_core.NamedArray(name, view) for name, view in views]
+    views = {n: borrow(context, n, value, stream, device, to_write) for n, value in values.items()}
+    return [_core.NamedArray(name, view) for name, view in views.items()]

@@ -4,12 +4,13 @@ import logging
 import os
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from types import TracebackType
 from typing import Any, Literal, Protocol, TypeVar
 
 from . import _core
 from ._arguments import Size, to_bytes, to_choice, to_duration
-from ._errors import ArgumentError
+from ._errors import ArgumentError, errors_for_all
 from ._reports import PathLike
 
 DeviceLike = _core.Device | int | None
@@ -104,6 +105,10 @@ class Context:
         """Whether a FatalError has ended this context's collective calls."""
         return self._core.failed
 
+    @property
+    def closed(self) -> bool:
+        return self._core.closed
+
     def device(self, device: DeviceLike = None) -> _core.Device:
         if isinstance(device, _core.Device) and device in self.devices:
             return device
@@ -125,6 +130,9 @@ class Context:
     def close(self) -> None:
         """Collective. Resident arrays stay readable."""
         _exit.close(self, in_haste=False)
+
+    def _input_to(self, call: str) -> AbstractContextManager[None]:
+        return errors_for_all(lambda cause: self._core.refuse(call, cause))
 
     def __enter__(self) -> "Context":
         return self
@@ -150,6 +158,8 @@ class _Exit:
         self._open: list[Context] = []
         self._process: int | None = None
         self._failed = False
+        self._next_hook = sys.excepthook
+        sys.excepthook = self._on_uncaught
         atexit.register(self._run)
 
     def watch(self, context: Context) -> None:
@@ -165,19 +175,31 @@ class _Exit:
         finally:
             self._failed |= context.failed
 
-    def _run(self) -> None:
-        if os.getpid() != self._process:
+    def _on_uncaught(
+        self, kind: type[BaseException], error: BaseException, traceback: TracebackType | None
+    ) -> None:
+        self._next_hook(kind, error, traceback)
+        self._fail(error)  # Now, as other threads that are waiting would hold up the exit.
+
+    def _fail(self, error: BaseException) -> None:
+        if hasattr(sys, "ps1") or sys.flags.inspect:  # At a prompt the program goes on.
             return
-        # At a prompt, and under pytest, the last exception is not the end of the program.
-        survives = hasattr(sys, "ps1") or "pytest" in sys.modules
-        uncaught = None if survives else getattr(sys, "last_value", None)
+        self._failed = True
+        for context in self._open:
+            context._core.fail(f"rank {context.rank} ended with {error!r}")
+
+    def _run(self) -> None:
+        if self._process not in (None, os.getpid()):
+            return
+        # Another hook may have taken the place of ours.
+        if sys.excepthook != self._on_uncaught and hasattr(sys, "last_value"):
+            if sys.last_value is not None and "pytest" not in sys.modules:  # It sets that too.
+                self._fail(sys.last_value)
         try:
             for context in self._open[::-1]:
-                if uncaught is not None:
-                    context._core.fail(f"rank {context.rank} ended with {uncaught!r}")
                 self.close(context, in_haste=False)
         finally:
-            if uncaught is not None or self._failed:
+            if self._failed:
                 self._skip_mpi_finalize()
 
     @staticmethod

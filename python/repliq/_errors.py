@@ -1,7 +1,8 @@
 """Each error is of one cause and, if a collective call raised it, also Agreed or Fatal."""
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from . import _core
@@ -111,7 +112,7 @@ def _class_of(kind: str, code: str) -> type[Error]:
         return _rebuild, (kind, code, *error.args), vars(error)
 
     members = {"__module__": "repliq", "__reduce__": reduce}
-    return type(base.__name__, (base, cause), members)
+    return type(base.__name__.removesuffix("Error") + cause.__name__, (base, cause), members)
 
 
 def _rebuild(kind: str, code: str, message: str) -> Error:
@@ -125,3 +126,16 @@ def make_error(kind: str, code: _core.ErrorCode, message: str, ranks: Sequence[i
     if isinstance(error, AgreedError):
         error.ranks = tuple(ranks)
     return error
+
+
+@contextlib.contextmanager
+def errors_for_all(refuse: Callable[[str], None]) -> Iterator[None]:
+    """Around what prepares a collective call, as the other ranks would wait for one that raised.
+
+    `refuse` joins that call with the error instead, and raises the AgreedError.
+    """
+    try:
+        yield
+    except Exception as error:
+        refuse(str(error).encode(errors="replace").decode())
+        raise

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from . import _core
-from ._arguments import StreamLike, to_name, to_stream
+from ._arguments import StreamLike, stream_on, to_name
 from ._errors import ArgumentError
 from ._reports import VerifyReport, verify_report
 from ._working_copy import WorkingCopy
@@ -19,34 +19,40 @@ class Contribution:
     stream: StreamLike = None
 
 
+VERIFY = "verify of working copies"
 Copies = WorkingCopy | Sequence[WorkingCopy | Contribution]
 
 
-def _contributions(copies: Copies, weight: float, stream: StreamLike) -> list[_core.Contribution]:
-    parts = []
-    for each in copies if isinstance(copies, Sequence) else [copies]:
-        part = each if isinstance(each, Contribution) else Contribution(each, weight, stream)
-        if not isinstance(part.copy, WorkingCopy):
-            raise ArgumentError(f"expected a WorkingCopy, not {type(part.copy).__name__}")
-        parts.append(
-            _core.Contribution(part.copy._core, float(part.weight), to_stream(part.stream))
-        )
-    return parts
+def _contributions(
+    call: str, copies: Copies, weight: float, stream: StreamLike
+) -> list[_core.Contribution]:
+    listed = copies if isinstance(copies, Sequence) else [copies]
+    parts = [e if isinstance(e, Contribution) else Contribution(e, weight, stream) for e in listed]
+    if not parts or not all(isinstance(part.copy, WorkingCopy) for part in parts):
+        raise ArgumentError(f"{call} needs a WorkingCopy for each device")
+    with parts[0].copy.context._input_to(call):
+        return [
+            _core.Contribution(p.copy._core, float(p.weight), stream_on(p.copy.device, p.stream))
+            for p in parts
+        ]
 
 
-def average(copies: Copies, weight: float = 1, *, stream: StreamLike = None) -> None:
-    """Replaces each float array by the weighted mean over the job, and leaves the others alone."""
-    _core.average(_contributions(copies, weight, stream))
+def average(copies: Copies, *, weight: float = 1, stream: StreamLike = None) -> None:
+    """Replaces each array by the weighted mean over the job.
+
+    Only float64, float32, float16 and bfloat16 arrays take part. All others are left alone.
+    """
+    _core.average(_contributions("average", copies, weight, stream))
 
 
-def sum(copies: Copies, weight: float = 1, *, stream: StreamLike = None) -> None:
+def sum(copies: Copies, *, weight: float = 1, stream: StreamLike = None) -> None:
     """The same with the weighted sum."""
-    _core.sum(_contributions(copies, weight, stream))
+    _core.sum(_contributions("sum", copies, weight, stream))
 
 
 def verify(copies: Copies, *, stream: StreamLike = None) -> VerifyReport:
     """Names each array, rank and device that differs from most."""
-    return verify_report(_core.verify(_contributions(copies, 1, stream)))
+    return verify_report(_core.verify(_contributions(VERIFY, copies, 1, stream)))
 
 
 class Reduction:
@@ -82,9 +88,9 @@ class Reduction:
             self.wait()
 
 
-def start_average(copies: Copies, weight: float = 1, *, stream: StreamLike = None) -> Reduction:
-    return Reduction(_core.start_average(_contributions(copies, weight, stream)))
+def start_average(copies: Copies, *, weight: float = 1, stream: StreamLike = None) -> Reduction:
+    return Reduction(_core.start_average(_contributions("start_average", copies, weight, stream)))
 
 
-def start_sum(copies: Copies, weight: float = 1, *, stream: StreamLike = None) -> Reduction:
-    return Reduction(_core.start_sum(_contributions(copies, weight, stream)))
+def start_sum(copies: Copies, *, weight: float = 1, stream: StreamLike = None) -> Reduction:
+    return Reduction(_core.start_sum(_contributions("start_sum", copies, weight, stream)))

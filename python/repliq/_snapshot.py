@@ -28,7 +28,8 @@ class Snapshot(Mapping[str, Array]):
     been read from it outlive it.
     """
 
-    def __init__(self, context: Context, core: _core.Snapshot) -> None:
+    def __init__(self, context: Context, core: _core.Snapshot, identity: object) -> None:
+        self._identity = identity
         self._context = context
         self._pinned: _core.Snapshot | None = core
         self.version = core.version

@@ -1,12 +1,13 @@
 import math
 from collections.abc import ItemsView, Iterable, Iterator, Mapping, MutableMapping, ValuesView
+from contextlib import AbstractContextManager
 from typing import Any
 
 from . import _core
-from ._arguments import Size, StreamLike, to_bytes, to_duration, to_name, to_stream
+from ._arguments import Size, StreamLike, stream_on, to_bytes, to_duration, to_name
 from ._array import Array, ArrayLike, borrow_all
 from ._context import Context, DeviceLike
-from ._errors import Error
+from ._errors import ArgumentError, errors_for_all
 from ._reports import PathLike, SyncReport, VerifyReport, sync_report, verify_report
 from ._snapshot import Snapshot, to_key, to_names
 from ._transaction import Transaction
@@ -27,10 +28,11 @@ class Store(MutableMapping[str, Any]):
         *,
         lazy: bool = False,
         writer: int = 0,
-        pinned_limit: Size | None = None,
+        pin_limit: Size | None = None,
     ) -> None:
-        limit = None if pinned_limit is None else to_bytes(pinned_limit)
+        limit = None if pin_limit is None else to_bytes(pin_limit)
         self._core = _core.Store(context._core, to_name(name), lazy, writer, limit)
+        self._identity = object()
         self.context = context
         self.name = name
         self.lazy = lazy
@@ -44,18 +46,23 @@ class Store(MutableMapping[str, Any]):
         return self._core.version
 
     def snapshot(self) -> Snapshot:
-        return Snapshot(self.context, self._core.snapshot())
+        return Snapshot(self.context, self._core.snapshot(), self._identity)
 
-    def wait_for(self, version: int, timeout: float = math.inf) -> bool:
+    def wait_for(self, version: int, timeout: float | None = None) -> bool:
         """Says whether this rank has that version, or a later one, within `timeout` seconds."""
-        return self._core.wait_for(version, to_duration(timeout))
+        return self._core.wait_for(
+            max(version, 0), to_duration(math.inf if timeout is None else timeout)
+        )
 
     def read(self, name: str, device: DeviceLike = None) -> Array:
         """The replica on `device`, fetched first if need be. Its bytes never change."""
         return Array(self.context._core, self._core.get(to_key(name), self.context.device(device)))
 
-    def begin(self, stream: StreamLike = None) -> Transaction:
-        """Raises unless this rank is the writer. GPU arrays are read in the order of `stream`."""
+    def begin(self, *, stream: StreamLike = None) -> Transaction:
+        """Raises unless this rank is the writer.
+
+        GPU arrays are read in the order of `stream`. Without one, they have been read on return.
+        """
         return Transaction(self.context, self._core.begin(), stream)
 
     def sync(self, names: Iterable[str] | None = None) -> SyncReport:
@@ -67,25 +74,24 @@ class Store(MutableMapping[str, Any]):
     def broadcast(
         self,
         arrays: Mapping[str, ArrayLike] | None = None,
-        root: int = 0,
         *,
+        root: int = 0,
         stream: StreamLike = None,
     ) -> SyncReport:
         """Collective. Makes `root` the writer, commits its `arrays` as one version, and syncs.
 
         Other ranks may pass nothing. What they do pass must match in dtype and shape.
         """
-        try:
+        with self._input_to(f"broadcast from rank {root}"):
+            if arrays is None and root == self.context.rank:
+                raise ArgumentError("the root has passed no arrays")
             views = borrow_all(self.context._core, {} if arrays is None else arrays, stream)
-            order = to_stream(stream)
-        except Error as error:
-            self._refuse_broadcast(root, error)
-            raise
+            devices = (view.value.device for view in views if view.value.device.kind == "cuda")
+            order = stream_on(next(devices, self.context.device()), stream)
         return sync_report(self._core.broadcast(views, root, order))
 
-    def _refuse_broadcast(self, root: int, error: Error) -> None:
-        """Gives one rank's bad input to all, who would otherwise wait for it."""
-        self._core.refuse(f"broadcast from rank {root}", str(error))
+    def _input_to(self, action: str) -> AbstractContextManager[None]:
+        return errors_for_all(lambda cause: self._core.refuse(action, cause))
 
     def hand_over(self, rank: int) -> None:
         """Collective. Syncs, then makes `rank` the writer."""
@@ -99,7 +105,7 @@ class Store(MutableMapping[str, Any]):
         """Collective. The same, and rewrites those that differ."""
         return verify_report(self._core.repair())
 
-    def load(self, checkpoint: PathLike, root: int = 0, *, replace: bool = False) -> SyncReport:
+    def load(self, checkpoint: PathLike, *, root: int = 0, replace: bool = False) -> SyncReport:
         """Collective. `root` reads it as one version. With `replace`, all other arrays go."""
         return sync_report(self._core.load(checkpoint, root, replace))
 

@@ -2,8 +2,8 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from . import _core
-from ._arguments import StreamLike, to_name, to_stream
-from ._array import ArrayLike, borrow, borrow_all
+from ._arguments import StreamLike, stream_on, to_name
+from ._array import ArrayLike, borrow_all
 from ._context import Context
 from ._errors import ArgumentError
 
@@ -32,8 +32,7 @@ class Transaction:
 
     def __setitem__(self, name: str, value: ArrayLike) -> None:
         """Copies the values in."""
-        view = borrow(self._context, name, value, self._stream)
-        self._core.set(name, view, to_stream(self._stream))
+        self.update({name: value})
 
     def __delitem__(self, name: str) -> None:
         self._core.erase(to_name(name))
@@ -45,8 +44,16 @@ class Transaction:
         if isinstance(arrays, WorkingCopy):
             arrays._write_to(self._core, self._stream)
             return
+        orders = {}
         for array in borrow_all(self._context, arrays, self._stream):
-            self._core.set(array.name, array.value, to_stream(self._stream))
+            device = array.value.device
+            order = stream_on(device, self._stream)
+            self._core.set(array.name, array.value, order)
+            if device.kind == "cuda":
+                orders[device] = order
+        # Without a stream we cannot know where the caller's next write to them will be queued.
+        for device, order in orders.items() if self._stream is None else ():
+            self._context.mark(device, order).wait()
 
     def rename(self, old: str, new: str) -> None:
         self._core.rename(to_name(old), to_name(new))

@@ -1,10 +1,11 @@
 from collections.abc import Iterator, Mapping, Sequence
+from copy import copy as shallow_copy
 
 from . import _core
-from ._arguments import DTypeLike, StreamLike, to_dtype, to_name, to_shape, to_stream
+from ._arguments import DTypeLike, StreamLike, stream_on, to_dtype, to_name, to_shape
 from ._array import Array, ArrayLike, borrow_all
 from ._context import Context, DeviceLike
-from ._errors import NotFoundError
+from ._errors import ArgumentError, NotFoundError
 from ._snapshot import Snapshot
 from ._store import Store
 
@@ -47,7 +48,7 @@ class WorkingCopy(Mapping[str, Array]):
         needed only to choose among logical devices that share their memory.
         """
         place = None if device is None else context.device(device)
-        views = borrow_all(context._core, arrays, stream, place)
+        views = borrow_all(context._core, arrays, stream, place, to_write=True)
         return WorkingCopy(context, _core.WorkingCopy.lend(context._core, views))
 
     @staticmethod
@@ -84,7 +85,7 @@ class WorkingCopy(Mapping[str, Array]):
         return self._core.valid
 
     def zero(self, *, stream: StreamLike = None) -> None:
-        self._core.zero(to_stream(stream))
+        self._core.zero(stream_on(self.device, stream))
         self._note_write(stream)
 
     def pull(
@@ -99,7 +100,9 @@ class WorkingCopy(Mapping[str, Array]):
 
         All is fetched and checked before anything is written. `everything` undoes local writes too.
         """
-        version = self._core.pull(_pin(source), to_stream(stream), everything, stage_on_host)
+        version = self._core.pull(
+            pin(source)._core, stream_on(self.device, stream), everything, stage_on_host
+        )
         self._note_write(stream)
         return version
 
@@ -107,19 +110,19 @@ class WorkingCopy(Mapping[str, Array]):
         self, source: Store | Snapshot, *, everything: bool = False, stage_on_host: bool = False
     ) -> "StagedPull":
         """Starts the slow half of a pull, and leaves the arrays free for use until its `apply`."""
-        return StagedPull(self, self._core.stage(_pin(source), everything, stage_on_host))
+        return StagedPull(self, self._core.stage(pin(source)._core, everything, stage_on_host))
 
     def commit(self, store: Store, *, stream: StreamLike = None) -> int:
         """Sets every array in one version, and returns it."""
-        change = store.begin(stream)
+        change = store.begin(stream=stream)
         change.update(self)
         return change.commit()
 
     def _write_to(self, change: _core.Transaction, stream: StreamLike) -> None:
-        self._core.write_to(change, to_stream(stream))
+        self._core.write_to(change, stream_on(self.device, stream))
 
     def _note_write(self, stream: StreamLike) -> None:
-        self._written.mark = self.context._core.mark(self.device, to_stream(stream))
+        self._written.mark = self.context._core.mark(self.device, stream_on(self.device, stream))
 
     def __getitem__(self, name: str) -> Array:
         if name not in self._arrays:
@@ -151,10 +154,13 @@ class StagedPull:
         return self._core.done()
 
     def apply(self, *, stream: StreamLike = None) -> int:
-        version = self._core.apply(to_stream(stream))
+        version = self._core.apply(stream_on(self._copy.device, stream))
         self._copy._note_write(stream)
         return version
 
 
-def _pin(source: Store | Snapshot) -> _core.Snapshot:
-    return (source.snapshot() if isinstance(source, Store) else source)._core
+def pin(source: Store | Snapshot) -> Snapshot:
+    """One of its own, which the caller cannot release."""
+    if not isinstance(source, Store | Snapshot):
+        raise ArgumentError(f"expected a Store or a Snapshot, not {type(source).__name__}")
+    return source.snapshot() if isinstance(source, Store) else shallow_copy(source)

@@ -6,11 +6,11 @@ from ._arguments import (
     DTypeLike,
     Size,
     StreamLike,
+    stream_on,
     to_bytes,
     to_choice,
     to_dtype,
     to_shape,
-    to_stream,
 )
 from ._array import Array
 from ._context import Context, DeviceLike
@@ -33,18 +33,19 @@ class Workspace:
         spill: Literal["external", "reallocate", "fail"] = "external",
     ) -> None:
         self._context = context._core
+        self._device = context.device(device)
         self._core = _core.Workspace(
             context._core,
             name,
-            context.device(device),
+            self._device,
             to_bytes(initial_bytes),
             None if max_bytes is None else to_bytes(max_bytes),
             to_choice(_core.Spill, spill),
         )
 
-    def open(self, stream: StreamLike = None) -> "WorkspaceScope":
+    def open(self, *, stream: StreamLike = None) -> "WorkspaceScope":
         """Begins a cycle, for a `with` block. Its GPU work goes on `stream`."""
-        return WorkspaceScope(self._context, self._core.open(to_stream(stream)))
+        return WorkspaceScope(self._context, self._core.open(stream_on(self._device, stream)))
 
     def stats(self) -> _core.WorkspaceStats:
         return self._core.stats()

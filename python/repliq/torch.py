@@ -7,30 +7,39 @@ weights.commit(store)         # On the writer.
 weights.pull(store)           # On a reader.
 """
 
-import contextlib
-from collections.abc import Iterator
-
 import torch
 
-from ._context import Context
-from ._errors import ArgumentError, Error
-from ._reductions import average, verify
+from ._arguments import StreamLike
+from ._context import Context, DeviceLike
+from ._errors import ArgumentError
+from ._reductions import VERIFY, average, verify
 from ._reports import SyncReport, VerifyReport
 from ._snapshot import Snapshot
 from ._store import Store
-from ._working_copy import WorkingCopy
+from ._working_copy import StagedPull, WorkingCopy, pin
 
-__all__ = ["LentModule", "lend"]
+__all__ = ["LentModule", "device", "lend"]
 
 _WAS_USED = "(whether each parameter has a gradient)"
 
 
-def lend(context: Context, module: torch.nn.Module) -> "LentModule":
-    """Lends the tensors of the module's state dict, tied ones included. Not collective.
+def device(context: Context, which: DeviceLike = None) -> torch.device:
+    """One of the context's devices, or its first, as PyTorch calls it."""
+    chosen = context.device(which)
+    return torch.device("cpu") if chosen.kind == "host" else torch.device("cuda", chosen.ordinal)
 
-    They lie on one device. Move or convert the module first, not afterwards.
+
+def lend(context: Context, module: torch.nn.Module) -> "LentModule":
+    """Lends the parameters and buffers of the module's state dict, tied ones included.
+
+    They lie on one device. Move or convert the module first, not afterwards. Not collective.
     """
     return LentModule(context, module)
+
+
+def _plain_name(name: str) -> str:
+    """Without what torch.compile adds, so that a compiled trainer matches a plain reader."""
+    return name.replace("_orig_mod.", "")
 
 
 def _layout(tensor: torch.Tensor) -> tuple[object, ...]:
@@ -38,110 +47,132 @@ def _layout(tensor: torch.Tensor) -> tuple[object, ...]:
 
 
 class LentModule:
-    """A module's tensors as a working copy. On a GPU, calls follow PyTorch's current stream."""
+    """What `lend` returns. On a GPU, its calls follow PyTorch's current stream."""
 
     def __init__(self, context: Context, module: torch.nn.Module) -> None:
-        self.module = module
+        wrapped = isinstance(module, torch.nn.parallel.DistributedDataParallel)
+        self.module = module.get_submodule("module") if wrapped else module
         self._context = context
-        tensors = self._tensors()
-        self._device = next((tensor.device for tensor in tensors.values()), torch.device("cpu"))
-        with self._current_stream() as stream:
-            self.working_copy = WorkingCopy.lend(context, tensors, stream=stream)
-        self._layouts = {name: _layout(tensor) for name, tensor in tensors.items()}
+        self._tensors = self._find_tensors()
+        self._layouts = {name: _layout(tensor) for name, tensor in self._tensors.items()}
+        self.working_copy = WorkingCopy.lend(context, self._tensors)
+        # The store's version that the tensors last had, and how often they had been written then.
+        self._version: tuple[object, int] | None = None
+        self._writes = self._count_writes()
 
-    def broadcast(self, store: Store, root: int = 0) -> SyncReport:
+    def broadcast(self, store: Store, *, root: int = 0) -> SyncReport:
         """Collective. Commits `root`'s tensors as one version, and pulls it on every other rank."""
-        try:
-            self._unmoved_tensors()
-        except Error as error:
-            store._refuse_broadcast(root, error)
-        with self._current_stream() as stream:
-            report = store.broadcast(self.working_copy, root, stream=stream)
-        if store.lazy:
-            # Until every rank has pinned this version, the root must not make the next.
-            pinned = store.snapshot()
-            store.sync()
-        if self._context.rank != root:
-            self.pull(pinned if store.lazy else store)
+        with store._input_to(f"broadcast from rank {root}"):
+            self._require_unmoved()
+        report = store.broadcast(self.working_copy, root=root)
+        with store.snapshot() as pinned:
+            if store.lazy:
+                store.sync()  # Until every rank has pinned this version, the root makes no other.
+            if self._context.rank == root:
+                self._note_version(store, report.version)
+            else:
+                self.pull(pinned)
         return report
 
     def commit(self, store: Store) -> int:
         """On the writer: makes the tensors the store's next version, and returns that."""
-        self._unmoved_tensors()
-        with self._current_stream() as stream:
-            return self.working_copy.commit(store, stream=stream)
+        self._require_unmoved()
+        return self._note_version(store, self.working_copy.commit(store))
 
     def pull(
         self, source: Store | Snapshot, *, everything: bool = False, stage_on_host: bool = False
     ) -> int:
-        """Writes what the store has changed into the tensors, and returns its version."""
-        tensors = self._unmoved_tensors()
-        with self._current_stream() as stream:
-            version = self.working_copy.pull(
-                source, stream=stream, everything=everything, stage_on_host=stage_on_host
-            )
-        # So that a backward pass through the old values is an error, as after any write in place.
-        torch.autograd.graph.increment_version([t for t in tensors if not t.is_inference()])
-        return version
+        """Makes the tensors those of the newest version, or of a snapshot's, and returns it.
 
-    def average_gradients(self, weight: float = 1) -> None:
+        It writes only what the store has changed, unless the module has been written to since.
+        PyTorch does not count writes through `.data`; `everything` undoes those too.
+        """
+        return self.stage(source, everything=everything, stage_on_host=stage_on_host).apply()
+
+    def stage(
+        self, source: Store | Snapshot, *, everything: bool = False, stage_on_host: bool = False
+    ) -> StagedPull:
+        """Starts the slow half of a pull. The module is free for use until its `apply`."""
+        pinned = pin(source)
+        rewrites = everything or self._count_writes() != self._writes
+        staged = self.working_copy.stage(pinned, everything=rewrites, stage_on_host=stage_on_host)
+        return _StagedModulePull(self, staged, pinned, rewrites)
+
+    def average_gradients(self, *, weight: float = 1) -> None:
         """Collective. Replaces each `grad` by the weighted mean over the ranks, in place.
 
-        One that is None counts as zeros, and stays None only if it is so on every rank.
+        One that is None counts as zeros, and is None afterwards if no rank with weight had one.
         """
-        trained = {name: p for name, p in self.module.named_parameters() if p.requires_grad}
-        found = {name: p.grad for name, p in trained.items()}
-        # PyTorch makes new gradients at each step, so they are lent for this call alone.
-        gradients = {
-            name: torch.zeros_like(trained[name]) if gradient is None else gradient
-            for name, gradient in found.items()
-        }
-        was_used = torch.tensor([g is not None for g in found.values()], dtype=torch.float32)
-        gradients[_WAS_USED] = was_used = was_used.to(self._device, non_blocking=True)
-        with self._current_stream() as stream:
-            try:
-                copy = self._lend_gradients(gradients, stream)
-            except Error as error:
-                self._context._core.refuse("average", str(error))
-            average(copy, weight, stream=stream)
-        if any(gradient is None for gradient in found.values()):
-            for (name, parameter), share in zip(trained.items(), was_used.tolist(), strict=True):
-                if share > 0:
-                    parameter.grad = gradients[name]
+        with self._context._input_to("average"):
+            trained = {
+                _plain_name(n): p for n, p in self.module.named_parameters() if p.requires_grad
+            }
+            used = [parameter.grad is not None for parameter in trained.values()]
+            gradients = {
+                name: torch.zeros_like(p) if p.grad is None else p.grad.resolve_conj().resolve_neg()
+                for name, p in trained.items()
+            }
+            place = device(self._context, self.working_copy.device)
+            shares = torch.tensor(used, dtype=torch.float32).to(place, non_blocking=True)
+            real = {n: torch.view_as_real(g) if g.is_complex() else g for n, g in gradients.items()}
+            # PyTorch makes new gradients at each step, so they are lent for this call alone.
+            copy = WorkingCopy.lend(self._context, {**real, _WAS_USED: shares})
+        average(copy, weight=weight)
+        if weight == 0 or not all(used):  # Otherwise a GPU is spared the wait.
+            used = [share > 0 for share in shares.tolist()]
+        for (name, parameter), is_used in zip(trained.items(), used, strict=True):
+            parameter.grad = gradients[name] if is_used else None
 
     def verify(self) -> VerifyReport:
         """Collective. Names each tensor and rank that differs from most."""
-        with self._current_stream() as stream:
-            return verify(self.working_copy, stream=stream)
+        with self._context._input_to(VERIFY):
+            self._require_unmoved()
+        return verify(self.working_copy)
 
-    def _lend_gradients(
-        self, gradients: dict[str, torch.Tensor], stream: int | None
-    ) -> WorkingCopy:
-        for name, gradient in gradients.items():
-            if gradient.is_complex() and gradient.layout == torch.strided:
-                gradients = {**gradients, name: torch.view_as_real(gradient)}
-        return WorkingCopy.lend(self._context, gradients, stream=stream)
-
-    def _tensors(self) -> dict[str, torch.Tensor]:
+    def _find_tensors(self) -> dict[str, torch.Tensor]:
+        own = {id(tensor) for tensor in (*self.module.parameters(), *self.module.buffers())}
         state = self.module.state_dict(keep_vars=True)
-        return {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
+        return {_plain_name(name): value for name, value in state.items() if id(value) in own}
 
-    def _unmoved_tensors(self) -> list[torch.Tensor]:
-        tensors = self._tensors()
-        layouts = {name: _layout(tensor) for name, tensor in tensors.items()}
+    def _require_unmoved(self) -> None:
+        layouts = {name: _layout(tensor) for name, tensor in self._find_tensors().items()}
         for name in self._layouts | layouts:
             if layouts.get(name) != self._layouts.get(name):
                 raise ArgumentError(
                     f"tensor {name!r} has been added, replaced, moved or converted since its "
                     "module was lent; lend the module again"
                 )
-        return list(tensors.values())
 
-    @contextlib.contextmanager
-    def _current_stream(self) -> Iterator[int | None]:
-        if self._device.type != "cuda":
-            yield None
-            return
-        # PyTorch exports a tensor only from the current device.
-        with torch.cuda.device(self._device):
-            yield torch.cuda.current_stream().cuda_stream
+    def _tracked_tensors(self) -> list[torch.Tensor]:
+        return [tensor for tensor in self._tensors.values() if not tensor.is_inference()]
+
+    def _count_writes(self) -> int:
+        return sum(tensor._version for tensor in self._tracked_tensors())
+
+    def _note_version(self, source: Store | Snapshot, version: int) -> int:
+        self._version = source._identity, version
+        self._writes = self._count_writes()
+        return version
+
+
+class _StagedModulePull(StagedPull):
+    def __init__(
+        self, lent: LentModule, staged: StagedPull, pinned: Snapshot, rewrites: bool
+    ) -> None:
+        super().__init__(lent.working_copy, staged._core)
+        self._lent = lent
+        self._pinned = pinned
+        self._rewrites = rewrites
+
+    def apply(self, *, stream: StreamLike = None) -> int:
+        lent, pinned = self._lent, self._pinned
+        lent._require_unmoved()
+        if not self._rewrites and lent._count_writes() != lent._writes:
+            return lent.stage(pinned, everything=True).apply(stream=stream)
+        is_current = lent._version == (pinned._identity, pinned.version) and lent.working_copy.valid
+        if self._rewrites or not is_current:
+            super().apply(stream=stream)
+            # So that a backward pass through the old values is an error, as after any write.
+            torch.autograd.graph.increment_version(lent._tracked_tensors())
+        pinned.release()
+        return lent._note_version(pinned, pinned.version)

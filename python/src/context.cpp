@@ -100,6 +100,7 @@ void bind_context(nb::module_& module) {
            [](Self self, const std::string& cause) {
              self.runtime().job.fail_later(ErrorCode::other, cause);
            })
+      .def_prop_ro("closed", &ContextHandle::closed)
       .def_prop_ro("failed", [](Self self) { return self.runtime().job.failed(); })
       .def_prop_ro("rank", [](Self self) { return self.open()->rank(); })
       .def_prop_ro("ranks", [](Self self) { return self.open()->ranks(); })

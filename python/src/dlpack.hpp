@@ -48,7 +48,7 @@ struct Type {
 };
 
 /// In the order of DType.
-inline constexpr std::array<Type, dtype_count> types{{
+inline constexpr std::array<Type, detail::dtype_count> types{{
     {DType::boolean, "bool", 6},
     {DType::f4, "float4_e2m1fn", 17},
     {DType::f6_e2m3, "float6_e2m3fn", 15},

@@ -58,6 +58,7 @@ class ContextHandle {
   std::shared_ptr<Context> open() const;
   /// This outlives the close, as replicas do.
   detail::Runtime& runtime() const noexcept { return *runtime_; }
+  bool closed() const noexcept { return !context_; }
   void close(bool in_haste);
 
  private:

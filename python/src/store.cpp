@@ -76,12 +76,12 @@ void bind_store(nb::module_& module) {
       .def(
           "__init__",
           [](Store* self, const ContextHandle& handle, std::string_view name, bool lazy, int writer,
-             std::optional<std::size_t> pinned_limit) {
+             std::optional<std::size_t> pin_limit) {
             const std::shared_ptr<Context> context = handle.open();
             const WithoutGil blocking;
-            new (self) Store(
-                *context, name,
-                {lazy ? Sync::lazy : Sync::immediate, writer, pinned_limit.value_or(unlimited)});
+            new (self)
+                Store(*context, name,
+                      {lazy ? Sync::lazy : Sync::immediate, writer, pin_limit.value_or(unlimited)});
           },
           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
       .def_prop_ro("writer", &Store::writer)

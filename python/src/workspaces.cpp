@@ -13,8 +13,8 @@ void bind_workspaces(nb::module_& module) {
       .def_ro("used_bytes", &WorkspaceStats::used_bytes)
       .def_ro("spilled_bytes", &WorkspaceStats::spilled_bytes)
       .def_ro("last_cycle_bytes", &WorkspaceStats::last_cycle_bytes)
-      .def_ro("peak_bytes", &WorkspaceStats::peak_bytes)
-      .def_ro("held_bytes", &WorkspaceStats::held_bytes)
+      .def_ro("peak_cycle_bytes", &WorkspaceStats::peak_cycle_bytes)
+      .def_ro("reserved_bytes", &WorkspaceStats::reserved_bytes)
       .def_ro("cycles", &WorkspaceStats::cycles);
 
   nb::class_<WorkspaceScope>(module, "WorkspaceScope")

@@ -11,7 +11,7 @@ struct ReplicateArguments {
   std::string checkpoint;
   std::optional<std::string> devices;
   std::optional<std::string> save;
-  std::optional<std::string> shard_size;
+  std::optional<std::string> shard_bytes;
   bool lazy = false;
   bool json = false;
 };

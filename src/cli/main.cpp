@@ -32,7 +32,7 @@ ExitStatus run(int argc, char** argv) {
               "Write PATH from one rank per node, or from every rank if it has {rank} in it")
           ->type_name("PATH");
   replicate_command
-      ->add_option("--shard-size", replication.shard_size,
+      ->add_option("--shard-bytes", replication.shard_bytes,
                    "Save in shards of this size, such as 5GB")
       ->type_name("SIZE")
       ->needs(save);

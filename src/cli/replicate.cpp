@@ -114,7 +114,7 @@ ExitStatus replicate(const ReplicateArguments& arguments) {
   std::size_t shard_bytes = 0;
   std::optional<Context> context;
   try {
-    if (arguments.shard_size) shard_bytes = parse_size(*arguments.shard_size);
+    if (arguments.shard_bytes) shard_bytes = parse_size(*arguments.shard_bytes);
     context.emplace(Options{.devices = arguments.devices});
     const Outcome outcome = run(*context, arguments, shard_bytes);
     if (!outcome.verified.mismatches.empty()) {

@@ -80,6 +80,7 @@ class Call {
   void depend_on_caller(std::function<std::string()> owed) {
     deadline_.depend_on_caller(std::move(owed));
   }
+  bool overlaps_caller() const noexcept { return job_.started_.has_value(); }
   /// Lets the others' waits in this call know that this rank's part will never come.
   void raise_alarm();
   bool alarm_raised() const noexcept { return deadline_.alarm_raised(); }

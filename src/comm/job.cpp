@@ -20,6 +20,7 @@ void Job::run(std::string_view description, FunctionRef<void(Call&)> body) {
 
 void Job::start(std::string_view description, Errand& errand) {
   refuse_if_started(description);
+  if (is_forked()) require_open(description);
   if (!worker_) {
     worker_.emplace([this] {
       try {
@@ -68,9 +69,10 @@ void Job::refuse_if_started(std::string_view description) const {
 }
 
 void Job::run_here(std::string_view description, FunctionRef<void(Call&)> body) {
+  if (is_forked()) require_open(description);
   const std::lock_guard lock(mutex_);
   if (failure_) throw FatalError(*failure_);
-  if (closed_) reject("cannot run {}: the context has been destroyed", description);
+  require_open(description);
   if (in_call_) reject("cannot run {} inside another collective call", description);
   if (mpi_is_finalized()) reject("cannot run {} after MPI_Finalize", description);
 
@@ -140,6 +142,11 @@ FatalError Job::fail_later(ErrorCode code, const std::string& message) {
   if (!cause_) cause_.emplace(code, message);
   failed_ = true;
   return *cause_;
+}
+
+void Job::require_open(std::string_view action) const {
+  if (closed_) reject("cannot run {}: the context has been destroyed", action);
+  if (is_forked()) reject("cannot run {} in a process that was forked from its context's", action);
 }
 
 void Job::require_sound() const {

@@ -18,6 +18,7 @@
 #include "comm/channel.hpp"
 #include "comm/notices.hpp"
 #include "comm/timeline.hpp"
+#include "core/forks.hpp"
 #include "core/function_ref.hpp"
 #include "core/log.hpp"
 #include "core/settings.hpp"
@@ -68,6 +69,9 @@ class Job {
   /// Ends the job from outside a collective call, on any thread. The other ranks hear of it when
   /// this one is next in such a call.
   FatalError fail_later(ErrorCode code, const std::string& message);
+  /// Throws after the close, and in the child of a fork, which has neither MPI nor our threads.
+  void require_open(std::string_view action) const;
+  bool is_forked() const noexcept { return fork_generation() != generation_; }
   /// Throws the job's failure, if it has one. Any thread may call it.
   void require_sound() const;
 
@@ -130,7 +134,8 @@ class Job {
   std::atomic<std::chrono::steady_clock::time_point> last_service_{};
   /// Only while closing, when the ranks that are being served are the ones that are awaited.
   bool service_is_progress_ = false;
-  bool closed_ = false;
+  std::atomic<bool> closed_ = false;
+  unsigned generation_ = fork_generation();
   std::optional<Worker> worker_;
 };
 

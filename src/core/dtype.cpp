@@ -13,7 +13,7 @@ struct Traits {
 };
 
 // In the order of the enumerators.
-constexpr std::array<Traits, dtype_count> all_traits{{
+constexpr std::array<Traits, detail::dtype_count> all_traits{{
     {"BOOL", 8},        {"F4", 4},      {"F6_E2M3", 6}, {"F6_E3M2", 6}, {"U8", 8},
     {"I8", 8},          {"F8_E5M2", 8}, {"F8_E4M3", 8}, {"F8_E8M0", 8}, {"F8_E4M3FNUZ", 8},
     {"F8_E5M2FNUZ", 8}, {"I16", 16},    {"U16", 16},    {"F16", 16},    {"BF16", 16},

@@ -148,7 +148,7 @@ Settings resolve(const Options& options) {
   choose(settings.bucket_bytes, options.bucket_bytes, "REPLIQ_BUCKET_BYTES", parse_size,
          size_within(256, 64 * gib));
   choose(settings.threads, options.threads, "REPLIQ_THREADS", parse_count, checked_threads);
-  choose(settings.log_level, options.log_level, "REPLIQ_LOG", parse_log_level);
+  choose(settings.log_level, options.log_level, "REPLIQ_LOG_LEVEL", parse_log_level);
   choose(settings.trace, options.trace, "REPLIQ_TRACE", as_text);
 
   choose(settings.allocator, options.allocator, "REPLIQ_ALLOCATOR",

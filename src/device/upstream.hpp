@@ -24,6 +24,8 @@ class Upstream {
   /// An upper bound on what could be mapped now, for where asking for too much is not survivable.
   virtual std::size_t available() const { return std::numeric_limits<std::size_t>::max(); }
 
+  /// Says that all the pieces of a range are about to be mapped, if that is quicker done at once.
+  virtual void anticipate(std::byte* /*at*/, std::size_t /*bytes*/) noexcept {}
   /// Backs `bytes` at the reserved address `at`, or anywhere if that is null. Returns the address,
   /// or null when memory has run out.
   virtual std::byte* map(std::byte* at, std::size_t bytes) = 0;

@@ -110,6 +110,7 @@ bool Heap::grow_in_place(FreeIndex& index, std::size_t bytes, std::size_t allowa
     give_back(neighbour, index);
   }
 
+  upstream_->anticipate(chosen->start, needed);
   while (needed > 0) {
     const std::size_t piece = std::min(needed, upstream_->largest_piece());
     spans_.prepare(1);

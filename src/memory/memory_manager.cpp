@@ -83,15 +83,15 @@ void MemoryManager::fill(const Array& target, double value, Stream stream) {
   fill_array(*state_->pools, target, value, stream);
 }
 
-SubTensors MemoryManager::sub_tensors(const Array& array, const Dims& kept,
+SubTensors MemoryManager::sub_tensors(const Array& array, const Dims& kept, Stream stream,
                                       const SubTensorOptions& options) {
   Pools& pools = *state_->pools;
   const SubTensorLayout layout(array, kept, options.keep_unit_dims);
   return state_->sub_tensors[pools.place_of(array.device())]->get(pools, layout,
-                                                                  {array.device(), options.stream});
+                                                                  {array.device(), stream});
 }
 
-SubTensorCacheStats MemoryManager::sub_tensor_stats(Device device) const {
+SubTensorCacheStats MemoryManager::sub_tensor_cache_stats(Device device) const {
   return state_->sub_tensors[state_->pools->place_of(device)]->stats();
 }
 
@@ -103,7 +103,9 @@ Allocator MemoryManager::allocator(Device device, MemoryKind kind) const {
   return {state_->pools, state_->pools->on(device, kind), device};
 }
 
-MemoryStats MemoryManager::shared_stats() const { return state_->pools->host_replicas().stats(); }
+MemoryStats MemoryManager::host_replica_stats() const {
+  return state_->pools->host_replicas().stats();
+}
 
 Bandwidth MemoryManager::bandwidth(Device device, Direction direction) const {
   return state_->pools->meter().read(state_->pools->place_of(device), direction);

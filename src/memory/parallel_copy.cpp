@@ -1,9 +1,8 @@
 #include "memory/parallel_copy.hpp"
 
 #include <algorithm>
-#include <atomic>
-#include <thread>
 
+#include "core/parallel_for.hpp"
 #include "core/units.hpp"
 #include "device/host/kernels.hpp"
 
@@ -22,19 +21,8 @@ void ParallelCopy::add(std::byte* target, ConstBytes source) {
 }
 
 void ParallelCopy::run(int threads) const noexcept {
-  std::atomic<std::size_t> next = 0;
-  const auto work = [&] {
-    for (std::size_t index = next++; index < parts_.size(); index = next++)
-      copy_bytes(parts_[index].target, parts_[index].source);
-  };
-  std::vector<std::jthread> helpers;
-  try {
-    while (helpers.size() + 1 < std::min<std::size_t>(threads, bytes_ / part_bytes))
-      helpers.emplace_back(work);
-  } catch (const std::exception&) {
-    // Fewer threads will do.
-  }
-  work();
+  parallel_for(parts_.size(), std::min<std::size_t>(threads, bytes_ / part_bytes),
+               [&](std::size_t index) { copy_bytes(parts_[index].target, parts_[index].source); });
 }
 
 }  // namespace repliq::detail

@@ -31,7 +31,8 @@ Pools::Pools(std::shared_ptr<Backend> backend, std::shared_ptr<SharedArena> aren
   if (!backend_->is_host()) add("the host", host_backend_->device_memory({}, direct), direct);
   add("the host (pinned)", backend_->pinned_memory(direct), direct);
   // Other ranks can read nothing but the arena, so there is no direct mode for it.
-  add("the host (replicas)", arena_ ? arena_->upstream() : host_backend_->device_memory({}, direct),
+  add("the host (replicas)",
+      arena_ ? arena_->upstream(settings.threads) : host_backend_->device_memory({}, direct),
       direct && !arena_);
 }
 

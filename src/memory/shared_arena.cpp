@@ -9,6 +9,7 @@
 #include <sys/stat.h>
 
 #include "core/fail.hpp"
+#include "core/parallel_for.hpp"
 #include "memory/span_list.hpp"
 
 namespace repliq::detail {
@@ -29,11 +30,25 @@ constexpr std::size_t file_bytes(std::size_t capacity) {
 
 class SharedArena::Pages final : public Upstream {
  public:
-  explicit Pages(std::shared_ptr<SharedArena> arena) : arena_(std::move(arena)) {}
+  Pages(std::shared_ptr<SharedArena> arena, int threads)
+      : arena_(std::move(arena)), threads_(threads) {}
 
   std::span<std::byte> reserve() override { return {arena_->range_.data(), arena_->capacity_}; }
   std::size_t granularity() const override { return huge_page_bytes; }
   std::size_t available() const override { return available_host_bytes(); }
+
+  // Zeroing fresh pages is half of a cold load. A second map of one costs next to nothing.
+  void anticipate(std::byte* at, std::size_t bytes) noexcept override {
+    constexpr std::size_t pages_per_thread = 4;
+    const std::size_t pages = bytes / huge_page_bytes;
+    const std::size_t threads = std::min<std::size_t>(threads_, pages / pages_per_thread);
+    if (threads < 2) return;
+    std::atomic<bool> failed = false;
+    parallel_for(pages, threads, [&](std::size_t page) {
+      if (!failed && map(at + page * huge_page_bytes, huge_page_bytes) == nullptr) failed = true;
+    });
+    if (failed) unmap(at, bytes);
+  }
 
   // Pages are claimed here, where a shortage is an error and not a SIGBUS. One huge page spares
   // every reader 511 faults; the kernel makes one only around a page that exists.
@@ -55,6 +70,7 @@ class SharedArena::Pages final : public Upstream {
   }
 
   std::shared_ptr<SharedArena> arena_;
+  int threads_;
 };
 
 class SharedArena::Returned final : public Completion {
@@ -128,8 +144,8 @@ void SharedArena::withdraw(std::span<std::byte> pages) noexcept {
                          MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED | MAP_NORESERVE, -1, 0));
 }
 
-std::unique_ptr<Upstream> SharedArena::upstream() {
-  return std::make_unique<Pages>(shared_from_this());
+std::unique_ptr<Upstream> SharedArena::upstream(int threads) {
+  return std::make_unique<Pages>(shared_from_this(), threads);
 }
 
 Event SharedArena::returned(const std::byte* block) {

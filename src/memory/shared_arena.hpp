@@ -31,7 +31,7 @@ class SharedArena : public std::enable_shared_from_this<SharedArena> {
   }
 
   /// For the owner: the memory for its allocator.
-  std::unique_ptr<Upstream> upstream();
+  std::unique_ptr<Upstream> upstream(int threads);
   /// For the owner: happens when no other rank is borrowing `block`. Null if none is now.
   Event returned(const std::byte* block);
   /// For the others: the block at `offset`, kept from reuse while the result lives. The owner must

@@ -1,5 +1,6 @@
 #include "store/broadcast.hpp"
 
+#include <algorithm>
 #include <unordered_map>
 
 #include "core/array_access.hpp"
@@ -46,9 +47,12 @@ void write_arrays(Draft& draft, std::span<const NamedArray> arrays, Stream strea
 }
 
 void check_expectations(const Version& next, std::span<const NamedArray> arrays, int root) {
+  if (arrays.empty()) return;
+  std::vector<const Revision*> sent_now = next.arrays.set_after(next.number() - 1);
+  std::ranges::sort(sent_now);
   for (const auto& [name, value] : arrays) {
     const Revision* found = next.arrays.find(name);
-    if (found == nullptr) {
+    if (!std::ranges::binary_search(sent_now, found)) {
       fail(ErrorCode::mismatch,
            "array {} is expected here, but the root, rank {}, does not have it", quote(name), root);
     }

@@ -158,7 +158,10 @@ void Packer::mark_written(Line& line) {
 void Packer::allocate_deferred(Line& line) {
   Packs& packs = line.closed;
   std::sort(packs.begin(), packs.end(), [](const auto& a, const auto& b) { return a->id < b->id; });
-  const std::size_t longest = runtime_.longest_extent();
+  // With no holes to fill, one request lets several threads make the arena's pages.
+  const bool is_cold = runtime_.pools->arena() != nullptr &&
+                       runtime_.pools->host_replicas().stats().cached_bytes < 2 * huge_page_bytes;
+  const std::size_t longest = is_cold ? unlimited : runtime_.longest_extent();
   for (auto first = packs.begin(); first != packs.end();) {
     auto last = first + 1;
     for (std::size_t bytes = (*first)->footprint;

@@ -66,8 +66,8 @@ void Runtime::start(Call& call, const Options& options, bool always_in_arena) {
     pools = std::make_shared<Pools>(choice.backend, needs_arena ? lone_arena() : shared.own,
                                     settings, job.log());
     pools->reclaimers().add(bases);
-    memory = std::make_unique<MemoryManager>(pools, settings);
-    workspaces = std::make_unique<Workspaces>(pools, settings.workspace_debug);
+    memory.reset(new MemoryManager(pools, settings));
+    workspaces.reset(new Workspaces(pools, settings.workspace_debug));
   });
   call.agree();
   choose_transport(call, choice.gpus);
@@ -117,6 +117,7 @@ void Runtime::choose_transport(Call& call, const std::vector<std::string>& own_g
         {rank(), topology, *pools, backend(), traffic, settings.chunk_bytes, job_has_gpus});
   }
 
+  if (transport->prefers_long_extents()) longest_extent_ = settings.bucket_bytes;
   transport_names = transport->names();
   if (topology.any_shared()) transport_names.emplace_back("shared memory");
   if (needs_peer_copies) transport_names.emplace_back("peer copy");

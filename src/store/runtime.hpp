@@ -37,9 +37,7 @@ struct Runtime {
   int rank() const noexcept { return job.channel().rank(); }
   const Device& current_device() const { return backend().current_device(); }
   /// How many bytes of neighbouring packs may travel as one extent.
-  std::size_t longest_extent() const {
-    return transport->prefers_long_extents() ? settings.bucket_bytes : 0;
-  }
+  std::size_t longest_extent() const noexcept { return longest_extent_; }
   std::uint64_t next_pack_id() noexcept {
     return static_cast<std::uint64_t>(rank()) << Pack::owner_shift | ++packs_made_;
   }
@@ -81,6 +79,7 @@ struct Runtime {
   void start(Call& call, const Options& options, bool always_in_arena);
   void choose_transport(Call& call, const std::vector<std::string>& own_gpus);
 
+  std::size_t longest_extent_ = 0;
   std::atomic<std::uint64_t> packs_made_ = 0;
   int exceptions_at_start_ = std::uncaught_exceptions();
 };

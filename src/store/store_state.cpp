@@ -10,9 +10,8 @@ namespace repliq::detail {
 std::shared_ptr<StoreState> StoreState::make(std::shared_ptr<Runtime> runtime,
                                              std::string_view name, const StoreOptions& options) {
   const bool lazy = options.mode == Sync::lazy;
-  const std::string limit = options.pinned_limit == unlimited
-                                ? ""
-                                : fmt::format(" and pinned_limit {}", options.pinned_limit);
+  const std::string limit =
+      options.pin_limit == unlimited ? "" : fmt::format(" and pin_limit {}", options.pin_limit);
   std::shared_ptr<StoreState> store;
   runtime->job.run(fmt::format("the making of {}store {} with writer {}{}", lazy ? "lazy " : "",
                                quote(name), options.writer, limit),
@@ -37,8 +36,8 @@ StoreState::StoreState(std::shared_ptr<Runtime> runtime, std::string_view name,
       id_(runtime_->stores_made),
       writer_(options.writer) {
   require_rank(options.writer, "writer");
-  if (options.mode != Sync::lazy && options.pinned_limit != unlimited) {
-    reject("store {} has a pinned_limit, which needs lazy mode", quote(name));
+  if (options.mode != Sync::lazy && options.pin_limit != unlimited) {
+    reject("store {} has a pin_limit, which needs lazy mode", quote(name));
   }
 }
 

@@ -8,6 +8,7 @@ namespace repliq {
 
 Transaction::Transaction(std::shared_ptr<detail::StoreState> store)
     : store_(std::move(store)), draft_(store_->new_draft()) {
+  store_->runtime()->job.require_open("a transaction");
   store_->require_writer();
 }
 
@@ -42,6 +43,7 @@ std::uint64_t Transaction::commit() {
 
 detail::Draft& Transaction::draft() {
   if (!draft_) detail::reject("this transaction has ended; begin a new one");
+  store_->runtime()->job.require_open("a transaction");
   return *draft_;
 }
 

@@ -140,7 +140,7 @@ def test_a_gpu_that_is_not_there(model, simulator):
     [
         (["--devices", "tpu"], 'unknown device "tpu"'),
         (["--devices", "host:0"], 'unknown device "host:0"'),
-        (["--save", "x", "--shard-size", "big"], '"big" is not a size'),
+        (["--save", "x", "--shard-bytes", "big"], '"big" is not a size'),
         (["--frobnicate"], "--frobnicate"),
     ],
 )

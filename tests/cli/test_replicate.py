@@ -121,7 +121,7 @@ def test_what_the_reference_reader_accepts_loads(tmp_path, file):
 def test_shards_are_read_and_written(tmp_path, encoding, newline):
     index = write_shards(tmp_path, [{"a": ("F32", [999])}, {"é": ("I8", [9]), "c": ("F16", [900])}])
     index.write_text(index.read_text(), encoding, newline=newline)
-    succeeded(replicate(tmp_path, "--save", f"{tmp_path}/out/", "--shard-size", "2KiB"))
+    succeeded(replicate(tmp_path, "--save", f"{tmp_path}/out/", "--shard-bytes", "2KiB"))
 
     saved = json.loads((tmp_path / "out" / index.name).read_text())
     assert saved["metadata"]["total_size"] == 4 * 999 + 9 + 2 * 900

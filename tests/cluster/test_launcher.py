@@ -39,7 +39,7 @@ def test_variables_reach_the_other_host(hostfile):
     private = {"NCCL_HOSTID": "one", "CUDA_VISIBLE_DEVICES": "3", "OTHER": "1"}
     names = [*forwarded, *private, "NCCL_SOCKET_IFNAME"]
     code = f"import os, json; print(json.dumps({{k: os.getenv(k) for k in {names}}}))"
-    arguments = ["--ranks-per-host=1", "-x", "ASKED", sys.executable, "-c", code]
+    arguments = ["--ranks-per-node=1", "-x", "ASKED", sys.executable, "-c", code]
     seen = lines_of(launch_on_two_hosts(hostfile, *arguments, env=forwarded | private))
     assert len(seen) == 2
     assert forwarded | dict.fromkeys(private) | {"NCCL_SOCKET_IFNAME": "=eth0"} in seen

@@ -47,7 +47,9 @@ def test_counters_are_in_the_report(small_model):
 
 
 def test_log_lines_carry_rank_and_device(small_model, simulator):
-    result = on_ranks(2, REPLIQ, "replicate", small_model, env={**simulator, "REPLIQ_LOG": "debug"})
+    result = on_ranks(
+        2, REPLIQ, "replicate", small_model, env={**simulator, "REPLIQ_LOG_LEVEL": "debug"}
+    )
     assert '[debug] [rank 1, cuda:2,3] call 3: load from rank 0 on store "' in result.stderr
 
 

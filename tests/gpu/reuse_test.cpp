@@ -207,7 +207,7 @@ TEST_F(Reuse, MovesFollowBothStreamsAndAClosedRing) {
 
 TEST_F(Reuse, AtTheLimitOfOneGpuLeavesOtherMemoryAlone) {
   allocator.preallocate(4 * mebibyte);
-  EXPECT_THROW(memory.allocate(DType::u8, {1L << 44}), OutOfMemory);
+  EXPECT_THROW(memory.allocate(DType::u8, {1L << 44}, {}), OutOfMemory);
   EXPECT_GE(allocator.stats().reserved_bytes, 4 * mebibyte);
 }
 

@@ -52,5 +52,45 @@ TEST_F(WorkingCopyOrder, AnAverageWaitsForEachStreamAndIsWholeOnReturn) {
   }
 }
 
+TEST_F(WorkingCopyOrder, ARankMayAllocateWhileAnotherHasYetToMarkItsArrays) {
+  std::vector<Contribution> parts;
+  for (const Device device : context.devices())
+    parts.push_back({{context, device, {{"w", DType::f32, {size}}}}});
+  Reduction pending = start_average(parts);
+  if (context.rank() == 0) {
+    pending.ready("w");
+    std::this_thread::sleep_for(100ms);
+    context.memory().allocate(DType::u8, {64 * mebibyte}, {}, {}, {.kind = MemoryKind::pinned});
+  }
+  barrier();
+  EXPECT_NO_THROW(pending.wait());
+}
+
+TEST_F(WorkingCopyOrder, TheApplicationsPendingErrorSurvivesAWait) {
+  warm_caches();
+  UserStream stream(context, context.device(0));
+  std::vector<Contribution> parts;
+  for (const Device device : context.devices())
+    parts.push_back({{context, device, {{"w", DType::f32, {1}}}}});
+  parts[0].stream = stream.get();
+  average(parts);
+  stream.stall(50ms);
+  EXPECT_EQ(cudaSetDevice(1000), cudaErrorInvalidDevice);
+  average(parts);
+  EXPECT_EQ(cudaGetLastError(), cudaErrorInvalidDevice);
+}
+
+TEST(WorkingCopyDeadline, HoldsForAStreamThatIsStuck) {
+  Context context({.timeout = 1s});
+  UserStream stream(context, context.device(0));
+  std::vector<Contribution> parts;
+  for (const Device device : context.devices())
+    parts.push_back({{context, device, {{"w", DType::f32, {1}}}}});
+  parts[0].stream = stream.get();
+  stream.stall();
+  EXPECT_EQ(thrown_by<FatalError>([&] { verify(parts); }).code(), ErrorCode::timeout);
+  EXPECT_TRUE(stream.stalled());
+}
+
 }  // namespace
 }  // namespace repliq::test

@@ -37,7 +37,7 @@ TEST_F(Broadcasts, MoveEveryDTypeAsRawBytes) {
   const std::array<std::uint32_t, 3> nans_and_minus_zero{0x7fc00001, 0xff800001, 0x80000000};
   std::memcpy(bytes.data(), nans_and_minus_zero.data(), sizeof nans_and_minus_zero);
   std::vector<NamedArray> arrays;
-  for (int index = 0; index < dtype_count; ++index) {
+  for (int index = 0; index < detail::dtype_count; ++index) {
     const auto dtype = static_cast<DType>(index);
     const std::string name(to_string(dtype));
     arrays.push_back({name, Array::borrow(bytes.data(), dtype, {2, 3, 4})});
@@ -186,7 +186,8 @@ TEST_F(Broadcasts, TakeTheExpectedTransportAndMakeOneCopyPerHolder) {
 
 TEST_F(Broadcasts, VerifyNamesTheReplicaThatDiffers) {
   const Bytes values = pattern(300'005, 1);
-  store.broadcast({{"good", Array::borrow(values)}, {"w", Array::borrow(values)}}, 0);
+  const Bytes others = pattern(values.size(), 2);
+  store.broadcast({{"good", Array::borrow(others)}, {"w", Array::borrow(values)}}, 0);
   const VerifyReport sound = store.verify();
   EXPECT_THAT(sound.mismatches, IsEmpty());
   EXPECT_EQ(sound.replicas, sum_over_ranks(context.devices().size()));

@@ -97,7 +97,8 @@ TEST_F(Contexts, RepeatedUpdatesHoldTwoCopiesAndThenAllocateNothing) {
   if (sum_over_ranks(context.counters().shared_memory.bytes_received) == 0 || context.nodes() > 1)
     return;
   for (int round = 0; round < 8; ++round) store.broadcast(arrays, round % context.ranks());
-  EXPECT_LE(sum_over_ranks(context.memory().shared_stats().reserved_bytes), 2 * values.size());
+  EXPECT_LE(sum_over_ranks(context.memory().host_replica_stats().reserved_bytes),
+            2 * values.size());
 }
 
 TEST_F(Contexts, OneSmallArrayDoesNotPinItsVersion) {

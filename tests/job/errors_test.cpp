@@ -185,6 +185,19 @@ TEST_F(AgreedErrors, RefuseACommitFromInsideALoadButNotASave) {
               HasSubstr("cannot commit to store \"test\" from inside a collective call"));
 }
 
+TEST(Teardown, LeavesAStoreReadableAndRefusesChanges) {
+  std::optional<Context> context(std::in_place);
+  Store store(*context, "test");
+  const Floats values{1};
+  store.broadcast({{"w", Array::borrow(values)}}, 0);
+  std::optional<Transaction> begun;
+  if (world_rank() == 0) begun = store.begin();
+  context.reset();
+  EXPECT_THAT(message_of([&] { store.set("w", Array::borrow(values)); }), HasSubstr("destroyed"));
+  if (begun) EXPECT_THAT(message_of([&] { begun->commit(); }), HasSubstr("destroyed"));
+  EXPECT_EQ(store.get("w").bytes(), 4);
+}
+
 TEST(Teardown, ARankThatLeavesEarlyIsNamed) {
   NEEDS_RANKS(2);
   Context context;

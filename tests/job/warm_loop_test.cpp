@@ -8,7 +8,7 @@ using WarmLoop = JobTest;
 TEST_F(WarmLoop, OfUpdatesAndWorkspaceCyclesTakesNothingFromTheSystem) {
   MemoryManager& memory = context.memory();
   const auto misses = [&] {
-    std::uint64_t total = memory.shared_stats().misses + memory.stats({}).misses +
+    std::uint64_t total = memory.host_replica_stats().misses + memory.stats({}).misses +
                           memory.allocator({}, MemoryKind::pinned).stats().misses;
     for (const Device device : context.devices()) total += memory.stats(device).misses;
     return total;
@@ -24,7 +24,8 @@ TEST_F(WarmLoop, OfUpdatesAndWorkspaceCyclesTakesNothingFromTheSystem) {
     store.sync();
     EXPECT_TRUE(holds("small", Floats(10, value)));
   };
-  for (int i = 0; i < 4; ++i) step(1);
+  // Small blocks move among the holes that large ones leave, for a few steps.
+  for (int i = 0; i < 8; ++i) step(1);
   const std::uint64_t warm = misses();
   EXPECT_GT(warm, 0);
   for (int i = 0; i < 12; ++i) step(static_cast<float>(i));

@@ -20,7 +20,7 @@ TEST_F(LazyFaults, NameTheWriterAndAnUnknownArray) {
   EXPECT_EQ(message_of([&] { store.get("x"); }), unknown);
   EXPECT_EQ(message_of([&] { store.snapshot().prefetch({"w", "x"}); }), unknown);
   EXPECT_EQ(message_of<AgreedError>([&] { store.sync({"w", "x"}); }), unknown);
-  EXPECT_THAT(message_of<AgreedError>([&] { Store(context, "s", {.pinned_limit = 1}); }),
+  EXPECT_THAT(message_of<AgreedError>([&] { Store(context, "s", {.pin_limit = 1}); }),
               HasSubstr("needs lazy mode"));
   EXPECT_TRUE(holds(context, store, "w", values));
 }
@@ -94,7 +94,7 @@ TEST(FrozenRanks, ARelayIsPassedOver) {
 TEST(FrozenRanks, AReaderStopsNoWriterAndHoldsBackTwoVersions) {
   NEEDS_RANKS(2);
   Context context({.deltas = Deltas::off});
-  Store store(context, "test", {.mode = Sync::lazy, .writer = last_rank(), .pinned_limit = 0});
+  Store store(context, "test", {.mode = Sync::lazy, .writer = last_rank(), .pin_limit = 0});
   const Bytes values(mebibyte);
   store.broadcast({{"w", Array::borrow(values)}}, last_rank());
   while_frozen(0, [&] {
@@ -110,7 +110,8 @@ TEST(LazyMemory, ARankThatLacksItFailsAloneAndCanTryAgain) {
       {.shared_memory = false, .memory_limit = world_rank() == 0 ? unlimited : 16 * mebibyte});
   Store store(context, "test", {.mode = Sync::lazy});
   const Bytes values = pattern(10 * mebibyte, 1);
-  store.broadcast({{"a", Array::borrow(values)}, {"b", Array::borrow(values)}}, 0);
+  const Bytes others = pattern(10 * mebibyte, 2);
+  store.broadcast({{"a", Array::borrow(others)}, {"b", Array::borrow(values)}}, 0);
   store.get("a");
   if (context.rank() != 0) EXPECT_THROW(store.get("b"), OutOfMemory);
   EXPECT_EQ(thrown_by<AgreedError>([&] { store.sync({"b"}); }).code(), ErrorCode::out_of_memory);

@@ -64,7 +64,7 @@ class PinLimit : public LazyTest {
  protected:
   PinLimit()
       : LazyTest({.deltas = Deltas::off},
-                 {.mode = Sync::lazy, .pinned_limit = mebibyte + mebibyte / 2}) {}
+                 {.mode = Sync::lazy, .pin_limit = mebibyte + mebibyte / 2}) {}
 };
 
 TEST_F(PinLimit, DoesNotCountARenamedArray) {

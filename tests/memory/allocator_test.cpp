@@ -93,11 +93,11 @@ TEST_F(Allocators, TakeFromIdleWorkspacesOfAnyThreadAndFromTheSubTensorCache) {
   const Workspace workspace = spaces.get("idle", config);
   memory.sub_tensors(Array::borrow(&config, DType::u8, {300'000, 1}, device, {0, 0}), {1});
   std::jthread([&] { touch(16 * mebibyte); }).join();
-  EXPECT_EQ(workspace.stats().held_bytes, 0);
-  EXPECT_EQ(memory.sub_tensor_stats(device).bytes, 0);
+  EXPECT_EQ(workspace.stats().reserved_bytes, 0);
+  EXPECT_EQ(memory.sub_tensor_cache_stats(device).bytes, 0);
 
   const WorkspaceScope scope = workspace.open();
-  EXPECT_EQ(workspace.stats().held_bytes, 12 * mebibyte);
+  EXPECT_EQ(workspace.stats().reserved_bytes, 12 * mebibyte);
   EXPECT_THAT(message_of<OutOfMemory>([&] { touch(5 * mebibyte); }),
               AllOf(HasSubstr("asked for 5.0 MiB with 12.0 MiB live, 0 B pending and "),
                     HasSubstr("cached, largest free block "), HasSubstr("limit 16.0 MiB")));

@@ -35,7 +35,7 @@ TEST_F(SubTensorsTest, MatchTheKnownCases) {
   EXPECT_EQ(layout({3, 4, 5, 6}).sub_tensor_count({1, 3}), 15);
   EXPECT_EQ(memory.sub_tensors(layout({5, 4, 1}), {0, 1}).shape, Shape({5, 4}));
   EXPECT_EQ(memory.sub_tensors(layout({5, 2}), {0}).shape, Shape({5}));
-  EXPECT_EQ(memory.sub_tensors(cube, {1}, {.keep_unit_dims = true}).shape, Shape({1, 3, 1}));
+  EXPECT_EQ(memory.sub_tensors(cube, {1}, {}, {.keep_unit_dims = true}).shape, Shape({1, 3, 1}));
 
   Offsets expected(32);
   std::iota(expected.begin(), expected.begin() + 16, 0);
@@ -61,7 +61,7 @@ TEST_F(SubTensorsTest, NameADimensionOrIndexOutOfRange) {
     EXPECT_THAT(message_of([&] { matrix.sub_tensor({0, 0}, index); }), HasSubstr("it has 3"));
   }
   EXPECT_THROW(memory.sub_tensors(layout({1L << 50, 1}, {0, 0}), {1}), OutOfMemory);
-  EXPECT_EQ(memory.sub_tensor_stats(device).entries, 0);
+  EXPECT_EQ(memory.sub_tensor_cache_stats(device).entries, 0);
 }
 
 TEST_F(SubTensorsTest, EqualBruteForceOnRandomLayouts) {
@@ -98,7 +98,7 @@ TEST_F(SubTensorsTest, ShareOneEntryHoweverTheDimensionsAreListed) {
   const Array cube = layout({2, 3, 4});
   const void* table = memory.sub_tensors(cube, {1, 2}).device_offsets.data();
   EXPECT_EQ(memory.sub_tensors(cube, {-1, 1}).device_offsets.data(), table);
-  const SubTensorCacheStats stats = memory.sub_tensor_stats(device);
+  const SubTensorCacheStats stats = memory.sub_tensor_cache_stats(device);
   EXPECT_EQ(std::tuple(stats.entries, stats.hits, stats.misses), std::tuple(1, 1, 1));
 }
 
@@ -108,15 +108,15 @@ TEST_F(SubTensorsTest, StayBoundedAndOutliveAPurge) {
   for (int i = 0; i < requests; i += 2) {
     memory.sub_tensors(layout({4, 9}), {1});
     memory.sub_tensors(layout({5, 10 + i}), {1});
-    ASSERT_LE(memory.sub_tensor_stats(device).bytes, 64 * kibibyte);
+    ASSERT_LE(memory.sub_tensor_cache_stats(device).bytes, 64 * kibibyte);
   }
-  EXPECT_EQ(memory.sub_tensor_stats(device).hits, requests / 2 - 1);
+  EXPECT_EQ(memory.sub_tensor_cache_stats(device).hits, requests / 2 - 1);
   EXPECT_LE(allocator.stats().live_bytes, 64 * kibibyte);
   EXPECT_EQ(offsets(layout({20'000, 2}), {1}).back(), 39'998);  // Too large to be kept.
-  EXPECT_GT(memory.sub_tensor_stats(device).entries, 10);
+  EXPECT_GT(memory.sub_tensor_cache_stats(device).entries, 10);
 
   memory.purge_sub_tensors();
-  EXPECT_EQ(memory.sub_tensor_stats(device).bytes, 0);
+  EXPECT_EQ(memory.sub_tensor_cache_stats(device).bytes, 0);
   EXPECT_EQ(allocator.stats().live_bytes, 256);
   EXPECT_THAT(read<std::int64_t>(held.device_offsets), ElementsAre(0, 7, 14));
 }

@@ -33,9 +33,10 @@ class Policies : public MemoryTest {
 };
 
 TEST_F(Policies, Overallocate) {
-  EXPECT_EQ(
-      make({.initial_bytes = 1024, .overallocation = 1, .learning = none}, "a").stats().held_bytes,
-      2048);
+  EXPECT_EQ(make({.initial_bytes = 1024, .overallocation = 1, .learning = none}, "a")
+                .stats()
+                .reserved_bytes,
+            2048);
   EXPECT_THAT(run(make({.overallocation = 1}), {0, 800}), ElementsAre(0, 1600));
 }
 
@@ -97,7 +98,7 @@ TEST_F(Policies, ReallocateOrKeepSpilling) {
   run(fixed, multiples(400, 9));
   fixed.resize();
   EXPECT_EQ(fixed.stats().capacity_bytes, 1200);
-  EXPECT_EQ(fixed.stats().peak_bytes, 3600);
+  EXPECT_EQ(fixed.stats().peak_cycle_bytes, 3600);
 }
 
 TEST_F(Policies, NestAndBorrow) {
@@ -127,7 +128,7 @@ TEST_F(Policies, SpillOrBypassEverythingForDebugging) {
       make({.initial_bytes = 10 * mebibyte, .allocation = strict, .spill = fail});
   spaces.set_debug(WorkspaceDebug::spill);
   WorkspaceScope scope = workspace.open();
-  EXPECT_TRUE(workspace.holds(scope.allocate(DType::f64, {100})));
+  EXPECT_EQ(Workspaces::workspace_of(scope.allocate(DType::f64, {100})), workspace.name());
   EXPECT_EQ(workspace.stats().used_bytes, 0);
   EXPECT_EQ(workspace.stats().spilled_bytes, 800);
   scope.close();

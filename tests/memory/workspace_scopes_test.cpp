@@ -83,7 +83,7 @@ TEST_F(Scopes, SurviveBeingDestroyedOutOfOrder) {
 
 TEST_F(Scopes, MoveArraysAsEachCallSays) {
   const Array detached = counting({2, 3});
-  EXPECT_EQ(spaces.migrate(detached, true).data(), detached.data());
+  EXPECT_EQ(spaces.migrate_or_detach(detached).data(), detached.data());
   const WorkspaceScope outer = spaces.open("outer");
   const Array in_outer = spaces.migrate(detached);
   EXPECT_EQ(where(spaces.leverage(in_outer)), std::nullopt);
@@ -107,7 +107,7 @@ TEST_F(Scopes, MoveArraysAsEachCallSays) {
     EXPECT_THAT(message_of([&] { spaces.leverage_to("closed", view); }), HasSubstr("it is closed"));
     const WorkspaceScope none = spaces.scope_out();
     EXPECT_EQ(spaces.migrate(view).data(), view.data());
-    moved.emplace_back(spaces.migrate(view, true), std::nullopt);
+    moved.emplace_back(spaces.migrate_or_detach(view), std::nullopt);
   }
   for (const auto& [array, place] : moved) {
     EXPECT_EQ(where(array), place);

@@ -55,7 +55,7 @@ class Soak {
                              "\n",
                              context_.rank(), sample, steps, pages * sysconf(_SC_PAGESIZE),
                              heap.uordblks + heap.hblkhd,
-                             context_.memory().shared_stats().live_bytes, descriptors)
+                             context_.memory().host_replica_stats().live_bytes, descriptors)
               << std::flush;
   }
 

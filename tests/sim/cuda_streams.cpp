@@ -45,8 +45,10 @@ cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned flags) {
 }
 
 cudaError_t cudaStreamDestroy(cudaStream_t stream) {
-  return runtime_call(__func__,
-                      [&](Machine& machine) { machine.scheduler.destroy_stream(stream); });
+  return runtime_call(__func__, [&](Machine& machine) {
+    machine.bind_current_gpu();
+    machine.scheduler.destroy_stream(stream);
+  });
 }
 
 cudaError_t cudaStreamQuery(cudaStream_t stream) {
@@ -122,7 +124,10 @@ cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) {
 }
 
 cudaError_t cudaEventDestroy(cudaEvent_t event) {
-  return runtime_call(__func__, [&](Machine& machine) { machine.scheduler.destroy_event(event); });
+  return runtime_call(__func__, [&](Machine& machine) {
+    machine.bind_current_gpu();
+    machine.scheduler.destroy_event(event);
+  });
 }
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {

@@ -28,6 +28,7 @@ struct Fabric {
   struct Rank {
     /// A hash of its host and GPU. Zero until it has joined.
     std::atomic<std::size_t> place;
+    std::atomic<bool> asked_to_reduce;
     std::atomic<std::uint64_t> collectives_begun;
     /// No rank can be two collectives ahead of another.
     std::array<Collective, 2> recent;

@@ -2,6 +2,7 @@
 #include <cstdlib>
 #include <list>
 #include <map>
+#include <span>
 #include <utility>
 
 #include <nccl.h>
@@ -95,6 +96,13 @@ void try_to_join(ncclComm& comm) {
   if (std::ssize(places) < comm.ranks) comm.error = ncclInvalidUsage;  // Two ranks on one GPU.
 }
 
+/// The first all-reduce makes connections of its own, and so needs every rank before it launches.
+bool may_launch(const ncclComm& comm) {
+  const auto ranks = std::span(comm.fabric->ranks).first(comm.ranks);
+  const auto has_asked = [](const sim::Fabric::Rank& rank) { return rank.asked_to_reduce.load(); };
+  return !has_asked(ranks[comm.rank]) || std::ranges::all_of(ranks, has_asked);
+}
+
 std::byte* claim(Machine& machine, ncclComm& comm, sim::Stream& stream, const void* buffer,
                  std::size_t bytes, sim::Use use) {
   require(machine.memory.mapping_at(buffer).gpu == comm.gpu, "NCCL was given another GPU's memory");
@@ -146,6 +154,7 @@ ncclResult_t transfer(const char* function, bool sends, const void* buffer, std:
 
 void retire(Machine& machine, ncclComm& comm) {
   require(comm.state != State::gone, "a communicator was destroyed twice");
+  machine.bind_current_gpu();
   if (!comm.unlaunched.empty()) --machine.launches_in_progress;
   unlink(comm.path.c_str());
   comm.state = State::gone;
@@ -240,6 +249,8 @@ ncclResult_t ncclAllReduce(const void* source, void* target, std::size_t count, 
     require(reinterpret_cast<std::uintptr_t>(target) % width == 0,
             "NCCL was given a misaligned buffer");
     const sim::Fabric::Collective collective{count * width, 0, dtype, operation == ncclAvg};
+    require_idle(*comm);
+    comm->fabric->ranks[comm->rank].asked_to_reduce = true;
     return ask(machine, *comm, count, ncclUint8, 0, handle, [=, &machine](sim::Stream& stream) {
       std::byte* values = claim(machine, *comm, stream, target, collective.bytes, sim::Use::write);
       launch(machine, *comm, stream,
@@ -263,7 +274,8 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
   return nccl_call(__func__, [&](Machine& machine) {
     require(comm != nullptr && comm->state != State::gone, "a destroyed communicator was polled");
     if (comm->state == State::joining) try_to_join(*comm);
-    if (!comm->unlaunched.empty() && !comm->in_open_group && comm->polls_until_launch-- <= 0) {
+    if (!comm->unlaunched.empty() && !comm->in_open_group && may_launch(*comm) &&
+        comm->polls_until_launch-- <= 0) {
       --machine.launches_in_progress;
       for (const auto& start : std::exchange(comm->unlaunched, {})) start();
     }

@@ -34,7 +34,7 @@ template <class T>
 
 /// The allocator that this rank's replicas come from.
 inline MemoryStats replica_stats(Context& context) {
-  return context.device(0).is_host() ? context.memory().shared_stats()
+  return context.device(0).is_host() ? context.memory().host_replica_stats()
                                      : context.memory().stats(context.device(0));
 }
 

@@ -157,7 +157,7 @@ TEST_P(Averages, StartOnWhatIsReadyAndLeaveTheRestAlone) {
 TEST_P(Averages, TakeNoMemoryOnceWarmAndLittleBefore) {
   const auto totals = [&] {
     MemoryManager& memory = context.memory();
-    std::vector<MemoryStats> all{memory.shared_stats(),
+    std::vector<MemoryStats> all{memory.host_replica_stats(),
                                  memory.allocator({}, MemoryKind::pinned).stats()};
     for (const Device device : context.devices()) all.push_back(memory.stats(device));
     std::pair<std::uint64_t, std::size_t> requests_and_bytes;

@@ -39,7 +39,7 @@ class TrainingTest : public ::testing::Test {
   /// Both convert, and block.
   void write(const Array& target, const Doubles& values) {
     const Array given = Array::borrow(values).reshape(target.shape());
-    const Array converted = context.memory().allocate(target.dtype(), target.shape());
+    const Array converted = context.memory().allocate(target.dtype(), target.shape(), {});
     context.memory().convert(converted, given);
     context.memory().copy(target, converted);
     read_back(context, target);

@@ -146,7 +146,7 @@ TEST(SharedArena, ReusesABlockOnlyWhenEveryBorrowerHasLetGo) {
   const auto owner = detail::SharedArena::create(2);
   const auto reader = detail::SharedArena::open(detail::Descriptor(dup(owner->descriptor())));
   const auto allocator =
-      std::make_shared<CachingAllocator>(AllocatorSetup{"an arena", owner->upstream()});
+      std::make_shared<CachingAllocator>(AllocatorSetup{"an arena", owner->upstream(2)});
   Block block = allocator->allocate(4096);
   std::byte* address = block.data();
   *address = std::byte{42};

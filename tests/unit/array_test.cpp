@@ -37,7 +37,7 @@ TEST(DTypes, HaveTheNamesAndWidthsOfSafetensors) {
       ++count;
     }
   }
-  EXPECT_EQ(count, dtype_count);
+  EXPECT_EQ(count, detail::dtype_count);
   EXPECT_EQ(parse_dtype("BF16"), DType::bf16);
   EXPECT_EQ(parse_dtype("F8_E4M3"), DType::f8_e4m3);
   EXPECT_EQ(parse_dtype("f32"), std::nullopt);

@@ -49,7 +49,7 @@ TEST(Manifest, IsRefusedWhenDamaged) {
       {{.offset = 9}, "outside its pack"},
       {{.offset = ~std::uint64_t{0}}, "outside its pack"},
       {{.array_bytes = 4}, "does not fit its shape"},
-      {{.dimensions_and_dtype = 1 | std::uint64_t{dtype_count} << 32}, "unknown dtype"},
+      {{.dimensions_and_dtype = 1 | std::uint64_t{detail::dtype_count} << 32}, "unknown dtype"},
       {{.extent = ~std::uint64_t{0}}, "negative extent"},
       {{.name_bytes = 9}, "cut short"},
       {{.array_pack = 4}, "does not have"}};

@@ -89,7 +89,7 @@ TEST(Settings, BadVariablesAreNamed) {
                                           {"REPLIQ_RECLAIM_EVERY", "-1"},
                                           {"REPLIQ_RECLAIM_PERIOD", "often"},
                                           {"REPLIQ_WORKSPACE_DEBUG", "on"},
-                                          {"REPLIQ_LOG", "loud"}}) {
+                                          {"REPLIQ_LOG_LEVEL", "loud"}}) {
     const Variable variable(name.c_str(), value);
     EXPECT_THAT(message_of([] { resolve({}); }), ::testing::StartsWith(name + ": "));
   }

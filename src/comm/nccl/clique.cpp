@@ -133,6 +133,7 @@ void Clique::close(Call& call) {
     check_nccl(ncclCommFinalize(member.communicator), "ncclCommFinalize");
   });
   for (Member& member : members_) {
+    const CurrentGpu gpu(member.queue.device.ordinal());
     check_nccl(ncclCommDestroy(std::exchange(member.communicator, nullptr)), "ncclCommDestroy");
   }
 }

@@ -13,7 +13,8 @@ namespace repliq::detail {
 namespace {
 
 bool finished(cudaError_t status, std::string_view query) {
-  if (!succeeded(status) && status == cudaErrorNotReady) return false;
+  // That status is never stored, so clearing the last error would lose the application's own.
+  if (status == cudaErrorNotReady) return false;
   check(status, query);
   return true;
 }
@@ -23,7 +24,9 @@ class CudaEvent final : public Completion {
  public:
   explicit CudaEvent(Queue queue) : ordinal_(queue.device.ordinal()) {
     const CurrentGpu gpu(ordinal_);
-    check(cudaEventCreateWithFlags(handle_.out(), cudaEventDisableTiming), "cudaEventCreate");
+    cudaEvent_t created = nullptr;
+    check(cudaEventCreateWithFlags(&created, cudaEventDisableTiming), "cudaEventCreate");
+    handle_ = {created, {ordinal_}};
     check(cudaEventRecord(handle_.get(), queue.stream.handle()), "cudaEventRecord");
   }
 
@@ -59,7 +62,9 @@ class CudaBackend final : public Backend {
       const CurrentGpu gpu(device.ordinal());
       load_kernels();
       for (StreamHandle& stream : streams_[index_of(device)]) {
-        check(cudaStreamCreateWithFlags(stream.out(), cudaStreamNonBlocking), "cudaStreamCreate");
+        cudaStream_t created = nullptr;
+        check(cudaStreamCreateWithFlags(&created, cudaStreamNonBlocking), "cudaStreamCreate");
+        stream = {created, {device.ordinal()}};
       }
       // Without it a peer copy goes through the host, which is slower but right.
       for (const int peer : peers_of(device)) succeeded(cudaDeviceEnablePeerAccess(peer, 0));

@@ -1,10 +1,10 @@
 #pragma once
 
+#include <exception>
+#include <memory>
 #include <string_view>
 
 #include <cuda_runtime_api.h>
-
-#include "core/unique_handle.hpp"
 
 namespace repliq::detail {
 
@@ -45,12 +45,22 @@ class CurrentGpu {
   cudaStreamCaptureMode capture_mode_ = cudaStreamCaptureModeRelaxed;
 };
 
-template <auto destroy, class Handle>
-void release_cuda(Handle handle) noexcept {
-  if (!cuda_is_unloading()) succeeded(destroy(handle));
-}
+/// Destroys a handle with its own GPU current, or CUDA would make a context on another.
+template <auto destroy>
+struct ReleaseOnGpu {
+  int ordinal = 0;
 
-using StreamHandle = UniqueHandle<cudaStream_t, release_cuda<cudaStreamDestroy, cudaStream_t>>;
-using EventHandle = UniqueHandle<cudaEvent_t, release_cuda<cudaEventDestroy, cudaEvent_t>>;
+  template <class Handle>
+  void operator()(Handle handle) const noexcept try {
+    if (cuda_is_unloading()) return;
+    const CurrentGpu gpu(ordinal);
+    succeeded(destroy(handle));
+  } catch (const std::exception&) {
+    // The GPU has failed, and its handles go with the process.
+  }
+};
+
+using StreamHandle = std::unique_ptr<CUstream_st, ReleaseOnGpu<cudaStreamDestroy>>;
+using EventHandle = std::unique_ptr<CUevent_st, ReleaseOnGpu<cudaEventDestroy>>;
 
 }  // namespace repliq::detail

@@ -117,10 +117,13 @@ Array Workspaces::leverage_or_detach(std::string_view name, const Array& array) 
   return mover.out_to(workspace && workspace->is_open() ? workspace : nullptr);
 }
 
-Array Workspaces::migrate(const Array& array, bool or_detach) {
+Array Workspaces::migrate(const Array& array) {
   const Mover mover(*registry_, array);
-  if (mover.thread().current().workspace) return mover.to_current(array.dtype(), order_of(array));
-  return or_detach && mover.attached() ? mover.out_to(nullptr) : array;
+  return current() ? mover.to_current(array.dtype(), order_of(array)) : array;
+}
+
+Array Workspaces::migrate_or_detach(const Array& array) {
+  return current() ? migrate(array) : detach(array);
 }
 
 }  // namespace repliq

@@ -83,7 +83,7 @@ void Region::set_enabled(bool enabled) noexcept {
 
 void Region::leave() noexcept {
   stats_.last_cycle_bytes = used_bytes() + std::exchange(stats_.spilled_bytes, 0);
-  stats_.peak_bytes = std::max(stats_.peak_bytes, stats_.last_cycle_bytes);
+  stats_.peak_cycle_bytes = std::max(stats_.peak_cycle_bytes, stats_.last_cycle_bytes);
   bump_.next = bump_.end = start_ = limit_ = nullptr;
   if (std::exchange(joined_, nullptr) == nullptr) return;
   if (!is_ring()) return expire(*slot_);
@@ -92,9 +92,10 @@ void Region::leave() noexcept {
 
 void Region::learn() noexcept {
   const std::size_t capacity = stats_.capacity_bytes;
-  if (config_.learning == WorkspaceConfig::Learning::none || stats_.peak_bytes <= capacity) return;
+  if (config_.learning == WorkspaceConfig::Learning::none || stats_.peak_cycle_bytes <= capacity)
+    return;
   if (capacity > 0 && config_.spill != Spill::reallocate) return;
-  stats_.capacity_bytes = capacity_for(config_, stats_.peak_bytes, config_.min_bytes);
+  stats_.capacity_bytes = capacity_for(config_, stats_.peak_cycle_bytes, config_.min_bytes);
 }
 
 void Region::provide(std::optional<Stream> stream) {
@@ -148,8 +149,8 @@ WorkspaceStats Region::stats() const {
   WorkspaceStats stats = stats_;
   stats.used_bytes = used_bytes();
   for (const Slot& slot : slots_) {
-    stats.held_bytes += slot.buffer.size();
-    for (const Block& spill : slot.spills) stats.held_bytes += spill.size();
+    stats.reserved_bytes += slot.buffer.size();
+    for (const Block& spill : slot.spills) stats.reserved_bytes += spill.size();
   }
   return stats;
 }

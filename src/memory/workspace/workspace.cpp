@@ -62,8 +62,6 @@ Workspace::Workspace(std::shared_ptr<detail::ThreadWorkspaces> thread,
 const std::string& Workspace::name() const noexcept { return state_->identity().name; }
 Device Workspace::device() const noexcept { return state_->identity().device; }
 const WorkspaceConfig& Workspace::config() const noexcept { return state_->config(); }
-bool Workspace::holds(const Array& array) const { return state_->holds(array); }
-
 WorkspaceScope Workspace::open(Stream stream) const { return {thread_, state_, stream}; }
 
 WorkspaceScope Workspace::borrow() const {

@@ -47,6 +47,7 @@ void Courier::note_change(std::uint64_t store) {
 
 void Courier::submit(std::shared_ptr<FetchOrder> order) {
   runtime_.job.require_sound();
+  if (runtime_.job.is_forked()) runtime_.job.require_open("a fetch");
   const std::lock_guard lock(mutex_);
   if (refusal_) std::rethrow_exception(refusal_);
   if (mpi_is_finalized()) reject("cannot fetch an array after MPI_Finalize");
@@ -137,7 +138,7 @@ void Courier::deliver(int from, MessageReader reader) {
     if (history == engine_->histories.end()) return;
     history->second->hear(engine_->depot, from, kind, reader);
     engine_->changed.insert(history->first);
-  } else if (kind == LetterKind::sources || kind == LetterKind::reply ||
+  } else if (kind == LetterKind::sources || kind == LetterKind::reply || kind == LetterKind::sent ||
              kind == LetterKind::patience) {
     engine_->fetcher.hear(from, kind, reader);
   } else {

@@ -18,6 +18,9 @@ class Depot {
   /// The most that one request asks for from exported memory.
   static constexpr std::size_t slot_bytes = 8 * mib;
 
+  /// Of an NCCL transfer: the rank that it sent to, if any.
+  using Outcome = std::shared_future<std::int64_t>;
+
   explicit Depot(Runtime& runtime)
       : runtime(runtime), mailbox(runtime.job.channel(), runtime.traffic) {}
 
@@ -45,8 +48,8 @@ class Depot {
   void finish(Queue queue) const { wait(runtime.backend().record(queue)); }
 
   /// Runs an NCCL transfer on a thread of its own, since its launch waits for the other rank.
-  std::shared_future<void> exchange(GpuLinks::Exchange exchange, GpuLinks::Turn turn,
-                                    std::shared_ptr<const void> memory) {
+  Outcome exchange(GpuLinks::Exchange exchange, GpuLinks::Turn turn,
+                   std::shared_ptr<const void> memory) {
     for (const Bytes buffer : exchange.buffers) {
       runtime.traffic.nccl.count(
           {1, exchange.sends ? buffer.size() : 0, exchange.sends ? 0 : buffer.size()});
@@ -55,19 +58,21 @@ class Depot {
       const GpuLinks::Turn held = std::move(turn);
       const Meter::Use use(runtime.traffic.nccl);
       runtime.transport->gpu_links()->run(exchange, runtime.job.timeout());
+      return exchange.sends ? exchange.peer : no_rank;
     };
     return exchanges_
         .emplace_back(std::async(std::launch::async, std::move(run)), std::move(memory))
         .first;
   }
-  static bool is_over(const std::shared_future<void>& exchange) {
+  static bool is_over(const Outcome& exchange) {
     return exchange.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
   }
   /// Says whether any are still running. Throws if one has failed, and then keeps its memory.
   bool poll_exchanges() {
     for (std::size_t i = exchanges_.size(); i-- > 0;) {
       if (!is_over(exchanges_[i].first)) continue;
-      exchanges_[i].first.get();
+      if (const std::int64_t reader = exchanges_[i].first.get(); reader != no_rank)
+        send(static_cast<int>(reader), letter(LetterKind::sent).take());
       exchanges_.erase(exchanges_.begin() + i);
     }
     return !exchanges_.empty();
@@ -79,7 +84,7 @@ class Depot {
   }
 
  private:
-  std::vector<std::pair<std::shared_future<void>, std::shared_ptr<const void>>> exchanges_;
+  std::vector<std::pair<Outcome, std::shared_ptr<const void>>> exchanges_;
 };
 
 }  // namespace repliq::detail

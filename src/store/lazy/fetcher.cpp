@@ -55,6 +55,7 @@ void Fetcher::locate(const std::shared_ptr<Fetch>& fetch, std::int64_t avoid) {
 void Fetcher::hear(int from, LetterKind kind, MessageReader& reader) {
   link(from).note_life();
   if (kind == LetterKind::reply) link(from).hear(FetchReply::read(reader));
+  if (kind == LetterKind::sent) link(from).confirm_nccl();
   if (kind != LetterKind::sources) return;
   link(from).expect(-1);
   for (const Assignment& assignment : reader.get_list<Assignment>()) {

@@ -45,7 +45,7 @@ class LazyStore final : public StoreState {
 
   void accept(Proposal proposal) override {
     runtime()->job.require_sound();  // Or no other rank would hear of it.
-    history_->check_pins(*proposal.version, options().pinned_limit, name());
+    history_->check_pins(*proposal.version, options().pin_limit, name());
     history_->commit(std::move(proposal.version));
   }
 
@@ -73,7 +73,7 @@ class LazyStore final : public StoreState {
         if (!next)
           next = read_description(description, *base, id(), runtime.pools, runtime.directory);
         if (call.rank() != root && publication.check) publication.check(*next);
-        if (call.rank() == writer()) history_->check_pins(*next, options().pinned_limit, name());
+        if (call.rank() == writer()) history_->check_pins(*next, options().pin_limit, name());
       });
     }
     call.agree();

@@ -16,6 +16,7 @@ enum class LetterKind : std::uint8_t {
   sources,       ///< The answer.
   request,       ///< Reader to source.
   reply,         ///< The answer, which a parcel may follow.
+  sent,          ///< Source to reader: NCCL has sent it all, and was not aborted.
   patience,      ///< Source to reader: what you asked for is still on its way to me.
   slot_free,     ///< Reader to source: I have copied out of your exported memory.
   received,      ///< Reader to owner: these packs are now my bases for deltas.

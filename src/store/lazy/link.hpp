@@ -35,6 +35,9 @@ class Link {
   void take_on(const std::shared_ptr<Fetch>& fetch);
   void hurry(const std::shared_ptr<Fetch>& fetch) { queue_.push_front(fetch); }
   void hear(FetchReply reply);
+  void confirm_nccl() {
+    if (const auto ask = nccl_ask_.lock()) ask->confirmed = true;
+  }
   /// Says whether any payload landed.
   bool step();
 
@@ -59,6 +62,8 @@ class Link {
     FetchReply reply{};
     /// Whether a parcel goes straight to its place.
     bool in_place = false;
+    /// By the source, for NCCL. A receive may also finish because its sender was aborted.
+    bool confirmed = false;
   };
   struct Landing {
     std::shared_ptr<Ask> ask;

@@ -39,8 +39,10 @@ void Link::hear(FetchReply reply) {
     for (std::size_t index = 0; index < ask->reply.parts.size(); ++index) {
       if (ask->reply.parts[index].came()) exchange.buffers.push_back(target_of(index));
     }
-    done = [over = depot_.exchange(std::move(exchange), std::move(ask->turn), ask)] {
-      return Depot::is_over(over) && (over.get(), true);
+    done = [this, ask, over = depot_.exchange(std::move(exchange), std::move(ask->turn), ask)] {
+      if (!Depot::is_over(over)) return false;
+      over.get();
+      return ask->confirmed || depot_.closing;  // By then nobody wants the bytes.
     };
   }
   ask->turn = nullptr;

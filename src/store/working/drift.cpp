@@ -17,6 +17,8 @@ using BufferDigests = std::vector<std::uint64_t>;
 BufferDigests digest_buffers(Call& call, const Party::Member& member) {
   const WorkingState& copy = *member.copy;
   Pools& pools = *copy.runtime->pools;
+  const Event written = pools.backend().record({copy.device, member.stream});
+  call.wait("the work on its own stream", [&] { return done(written); });
   BufferDigests digests;
   std::vector<ConstBytes> runs;
   for (const WorkingState::Buffer& buffer : copy.buffers) {

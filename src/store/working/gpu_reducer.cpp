@@ -42,6 +42,9 @@ class GpuReducer final : public Reducer {
         const Bucket& bucket = buckets_.front()->all()[index];
         const Call::Subject subject(call, [&] { return party_.name_arrays_in(bucket); });
         wait(call, "an array to be marked ready", [&] { return party_.is_ready(bucket); });
+        // A launch that waited for another rank's caller would hold up this rank's driver calls,
+        // which that caller may in turn be waiting for.
+        if (sums_ != nullptr && call.overlaps_caller()) call.agree();
         // A launch into a full stream blocks, where no deadline could be checked.
         constexpr std::size_t most_in_flight = 4;
         wait_for_buckets(call, most_in_flight - 1);

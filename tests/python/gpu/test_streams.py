@@ -65,7 +65,7 @@ def test_a_consumers_stream_follows_a_pull_on_another(store, streams, wrap):
 def test_a_consumers_stream_follows_a_workspaces(store, streams):
     workspace = repliq.Workspace(store.context, "step")
     for _ in range(3):
-        with workspace.open(streams[0]) as scope, store.begin(stream=streams[1]) as change:
+        with workspace.open(stream=streams[0]) as scope, store.begin(stream=streams[1]) as change:
             change["zeros"] = Foreign(scope.allocate("float32", 1000, zeroed=True))
     assert not np.asarray(store["zeros"]).any()
 
@@ -77,6 +77,13 @@ def test_a_producer_is_told_our_stream_and_its_memory_outlasts_our_work(store, s
             change["again"] = foreign
         assert foreign.stream == told
         gc.collect()
+    assert np.array_equal(store["again"], VALUES)
+
+
+def test_without_a_stream_a_source_has_been_read_on_return(store, streams):
+    source = repliq.WorkingCopy.checkout(store)
+    store["again"] = Foreign(source["w"])
+    source.zero(stream=streams[0])
     assert np.array_equal(store["again"], VALUES)
 
 

@@ -36,7 +36,7 @@ def gpt2(tmp_path):
 def test_generators_have_the_logits_of_the_trainers_checkpoints(gpt2, tmp_path):
     example = [sys.executable, ROOT / "examples/07_generate.py", "--model", gpt2, "--steps", 3]
     output = succeeded(on_ranks(3, *example, "--prompt", "The", "--keep", tmp_path, env=ONE_THREAD))
-    shares = re.findall(r"^version (\d): .* ([\d.]+)% of the elements .* MB sent", output, re.M)
+    shares = re.findall(r"^version (\d): .* ([\d.]+)% changed; .* MB sent", output, re.M)
     assert [version for version, share in shares if 0 < float(share) < 100] == ["2", "3", "4"]
 
     torch.set_num_threads(1)

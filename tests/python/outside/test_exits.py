@@ -7,7 +7,7 @@ import pytest
 from conftest import on_ranks, succeeded
 
 START = """
-import os, signal, sys, threading, time
+import contextlib, os, signal, sys, threading, time
 import numpy as np, repliq
 context = repliq.Context()
 store = repliq.Store(context, "test", lazy=True)
@@ -29,15 +29,26 @@ def test_live_objects_and_daemon_threads_let_the_interpreter_exit():
         def read():
             while True:
                 store["w"]
+        def write():
+            while context.rank == 0:
+                with contextlib.suppress(repliq.ArgumentError):
+                    store["other"] = np.ones(3)
         threading.Thread(target=read, daemon=True).start()
+        threading.Thread(target=write, daemon=True).start()
         threading.Thread(target=store.wait_for, args=[99], daemon=True).start()
     """)
     assert (result.returncode, result.stderr) == (0, "")
 
 
-def test_a_forked_child_does_not_close_its_parents_context():
+def test_a_forked_child_is_refused_and_does_not_close_its_parents_context():
     code = """
         if os.fork() == 0:
+            for call in [store.sync, store.begin] + [lambda: store["w"]] * context.rank:
+                try:
+                    call()
+                    os._exit(1)
+                except repliq.ArgumentError as error:
+                    assert "forked" in str(error)
             sys.exit()
         assert os.wait()[1] == 0
         print(store.verify().version)
@@ -49,6 +60,12 @@ def test_a_forked_child_does_not_close_its_parents_context():
 @pytest.mark.parametrize("others", ["store.sync()", "time.sleep(600)"])
 def test_an_uncaught_exception_on_one_rank_ends_the_job(others, before):
     result = job(f"1 / (context.rank - 1); {others}", before)
+    assert result.returncode != 0 and "ZeroDivisionError" in result.stderr
+
+
+def test_so_does_one_beside_a_thread_that_waits_and_an_imported_pytest():
+    wait = "threading.Thread(target=store.wait_for, args=[99]).start()"
+    result = job(f"{wait}; 1 / (context.rank - 1); time.sleep(600)", "import pytest")
     assert result.returncode != 0 and "ZeroDivisionError" in result.stderr
 
 

@@ -26,4 +26,6 @@ def folder(tmp_path):
 @pytest.fixture
 def device(context):
     """For PyTorch."""
-    return "cpu" if context.device().kind == "host" else f"cuda:{context.device().ordinal}"
+    import repliq.torch  # Not above, as the simulator's tests must run without PyTorch.
+
+    return repliq.torch.device(context)

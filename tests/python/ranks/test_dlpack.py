@@ -42,7 +42,8 @@ def test_scalars_and_strides_arrive_with_their_values(store, device):
     parameter = torch.nn.Parameter(torch.tensor(cube, device=device))
     sent = {"scalar": np.array(2.5), "empty": cube[:, :0], "turned": cube.T, "frozen": frozen}
     sent |= {"reversed": cube[::-1, 1:, ::-2], "torch": parameter.permute(2, 0, 1)[1:]}
-    sent |= {"torch scalar": parameter[1, 1, 1]}
+    sent |= {"torch scalar": parameter[1, 1, 1], "numpy scalar": np.float32(3)}
+    sent |= {"negated": torch.tensor([1 + 2j, 3 + 4j], device=device).conj().imag}
     store.broadcast(sent)
     for name, value in sent.items():
         assert store[name].shape == tuple(value.shape)
@@ -155,6 +156,8 @@ def test_a_wrong_device_shape_or_dtype_is_named_and_changes_nothing(host):
 
     with pytest.raises(ValueError, match="'w'.*cuda:7"):
         repliq.WorkingCopy.lend(host, {"w": OnAGpu()})
+    with pytest.raises(ValueError, match="'w'.*negated"):
+        repliq.WorkingCopy.lend(host, {"w": torch.tensor([1j]).conj().imag})
     with pytest.raises(ValueError, match='"w".*read-only'):
         repliq.WorkingCopy.lend(host, {"w": np.broadcast_to(np.ones(2), 2)})
     store = repliq.Store(host, "test")

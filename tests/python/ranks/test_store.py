@@ -58,7 +58,7 @@ def test_a_transaction_commits_at_the_end_of_its_block_or_not_at_all(context, st
 
 
 def test_a_snapshot_pins_its_version_until_its_block_ends(context):
-    store = repliq.Store(context, "test", lazy=True, pinned_limit="1KiB")
+    store = repliq.Store(context, "test", lazy=True, pin_limit="1KiB")
     store.broadcast({"w": np.zeros(1000)})
     with store.snapshot() as pinned:
         assert isinstance(pinned, Mapping)

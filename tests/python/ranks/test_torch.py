@@ -98,7 +98,7 @@ def test_gradients_are_weighted_and_may_be_complex(context, device):
     model = nn.Linear(1, 1, dtype=torch.complex64, device=device)
     for parameter in model.parameters():
         parameter.grad = torch.full_like(parameter, context.rank + 1j)
-    repliq.torch.lend(context, model).average_gradients(context.rank == context.ranks - 1)
+    repliq.torch.lend(context, model).average_gradients(weight=context.rank == context.ranks - 1)
     assert model.bias.grad.item() == context.ranks - 1 + 1j
 
 
@@ -119,8 +119,9 @@ def test_a_module_that_differs_or_has_moved_is_named(context, store, device):
         model.double()
         with pytest.raises(ValueError, match="'weight'.*lend the module again"):
             weights.commit(store)
-    with pytest.raises(repliq.AgreedError, match="lend the module again"):
-        weights.broadcast(store)
+    for call in [lambda: weights.broadcast(store), weights.verify]:
+        with pytest.raises(repliq.AgreedError, match="lend the module again"):
+            call()
     assert store.version == 0
 
 
@@ -129,6 +130,50 @@ def test_a_backward_pass_through_weights_that_a_pull_replaced_is_an_error(contex
     weights = repliq.torch.lend(context, model)
     weights.broadcast(store)
     output = model(torch.ones(2, device=device))
+    weights.pull(store)
+    output.backward(retain_graph=True)  # That one had nothing to write.
     weights.pull(store, everything=True)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         output.backward()
+
+
+def test_a_pull_undoes_local_writes_on_every_rank(context, store, device):
+    model = nn.Linear(2, 2, device=device)
+    weights = repliq.torch.lend(context, model)
+    weights.broadcast(store)
+    sent = model.bias.tolist()
+    for write_comes_first in [True, False]:
+        staged = None if write_comes_first else weights.stage(store)
+        nn.init.constant_(model.bias, 9)
+        assert (staged or weights.stage(store)).apply() == 1 and model.bias.tolist() == sent
+
+
+def test_a_gradient_that_only_a_rank_without_weight_has_is_none_everywhere(context, device):
+    if context.ranks == 1:
+        pytest.skip("needs two ranks")
+    model = nn.Linear(1, 1, device=device)
+    model.weight.grad = torch.ones_like(model.weight)
+    if context.rank == 0:
+        model.bias.grad = torch.ones_like(model.bias)
+    weights = repliq.torch.lend(context, model)
+    with pytest.raises(repliq.AgreedError):
+        weights.average_gradients(weight=None if context.rank == 0 else 1)
+    weights.average_gradients(weight=context.rank)
+    assert model.bias.grad is None and model.weight.grad.item() == pytest.approx(1)
+
+
+def test_wrappers_and_extra_state_do_not_show_in_the_names(context, store, device):
+    class Stateful(nn.Linear):
+        def get_extra_state(self):
+            return torch.ones(1)
+
+    model = Stateful(1, 1, device=device)
+    repliq.torch.lend(context, torch.compile(model) if context.rank == 0 else model).broadcast(
+        store
+    )
+    assert list(store) == ["bias", "weight"]
+    if context.ranks > 1:
+        # The store's older bias is not what the root has sent.
+        smaller = nn.Linear(1, 1, bias=context.rank != 0, device=device)
+        with pytest.raises(repliq.MismatchError, match='"bias"'):
+            repliq.torch.lend(context, smaller).broadcast(store)

@@ -1,0 +1,29 @@
+#!/usr/bin/env bash
+# Usage: layers.sh [ROOT]
+#
+# Checks the layering of docs/architecture.md, and prints each line that breaks it.
+set -euo pipefail
+cd "${1:-$(dirname "$0")/..}"
+status=0
+
+# forbid RULE PATTERN GREP_ARGUMENTS...
+forbid() {
+  local found=0
+  grep -rnE "${@:2}" || found=$?
+  [[ $found -eq 1 ]] || { echo "layers.sh: $1" >&2 && status=1; }
+}
+
+later='core|device|memory|comm|store|io|cli'
+forbid "public headers include only each other" '#include ("|<(cuda|nccl|fmt|spdlog))' include
+for layer in core device memory comm store io; do
+  later=${later#*|}
+  forbid "src/$layer includes only the layers before it" "#include \"($later)/" "src/$layer"
+done
+forbid "MPI is called only in comm/ and by the command" '\bMPI_[A-Z][a-z_]+\(' \
+  src/{core,device,memory,store,io}
+forbid "CUDA is called only in device/cuda/" '\b(cuda[A-Z]|cu[A-Z][a-z]|nvtx[A-Z])\w+\(' \
+  --exclude-dir=cuda src python/src
+forbid "NCCL is called only in comm/nccl/" '\bnccl[A-Z]\w+\(' --exclude-dir=nccl src python/src
+forbid "backends are chosen at link time" '^#\s*if.*(CUDA|NCCL)' --exclude=host_device.hpp \
+  --exclude-dir=cuda src
+exit $status
