@@ -42,6 +42,7 @@ add_test(NAME protocol COMMAND protocol_tests)
 set_tests_properties(protocol PROPERTIES TIMEOUT 120)
 
 add_subdirectory(fuzz)
+add_subdirectory(manual)
 
 foreach(program exits soak victim)
   add_executable(${program} programs/${program}.cpp)
@@ -230,7 +231,8 @@ if(REPLIQ_HAS_NCCL)
 endif()
 
 add_test(NAME package COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/package/check.sh ${PROJECT_BINARY_DIR})
-set_tests_properties(package PROPERTIES TIMEOUT 180)
+add_test(NAME package.fetch COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/package/fetch.sh)
+set_tests_properties(package package.fetch PROPERTIES TIMEOUT 600 SKIP_RETURN_CODE 77)
 
 # launch/python.sh makes this environment.
 set(python ${PROJECT_SOURCE_DIR}/build/venv/bin/python)

@@ -56,7 +56,7 @@ struct Options {
   std::optional<std::size_t> chunk_bytes{};
   /// The largest NCCL call, and the largest part of a staged pull. REPLIQ_BUCKET_BYTES, 128MiB.
   std::optional<std::size_t> bucket_bytes{};
-  /// Threads that read and copy, for a root or a pull. REPLIQ_THREADS, its cores up to 16.
+  /// Threads that read and copy, on the host. REPLIQ_THREADS, its cores up to 16.
   std::optional<int> threads{};
   /// REPLIQ_LOG_LEVEL, warn.
   std::optional<LogLevel> log_level{};

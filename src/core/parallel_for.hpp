@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cstddef>
+#include <exception>
 #include <thread>
 #include <vector>
 
@@ -10,13 +11,19 @@
 
 namespace repliq::detail {
 
-/// Runs `task`, which must not throw, for each index below `count`. Of the `threads`, the caller's
-/// is one.
+/// Runs `task` for each index below `count`, and then throws what the first to fail threw. Of the
+/// `threads`, the caller's is one.
 inline void parallel_for(std::size_t count, std::size_t threads,
-                         FunctionRef<void(std::size_t)> task) noexcept {
+                         FunctionRef<void(std::size_t)> task) {
   std::atomic<std::size_t> next = 0;
+  std::atomic<bool> failed = false;
+  std::exception_ptr failure;
   const auto work = [&] {
-    for (std::size_t index = next++; index < count; index = next++) task(index);
+    try {
+      for (std::size_t index = next++; index < count && !failed; index = next++) task(index);
+    } catch (...) {
+      if (!failed.exchange(true)) failure = std::current_exception();
+    }
   };
   std::vector<std::jthread> helpers;
   try {
@@ -25,6 +32,8 @@ inline void parallel_for(std::size_t count, std::size_t threads,
     // Fewer threads will do.
   }
   work();
+  helpers.clear();
+  if (failure) std::rethrow_exception(failure);
 }
 
 }  // namespace repliq::detail

@@ -10,7 +10,7 @@ namespace repliq::detail {
 namespace {
 
 /// Enough to be worth the start of a thread.
-constexpr std::size_t part_bytes = 4 * mib;
+constexpr std::size_t part_bytes = mib;
 
 }  // namespace
 
@@ -20,7 +20,7 @@ void ParallelCopy::add(std::byte* target, ConstBytes source) {
   bytes_ += source.size();
 }
 
-void ParallelCopy::run(int threads) const noexcept {
+void ParallelCopy::run(int threads) const {
   parallel_for(parts_.size(), std::min<std::size_t>(threads, bytes_ / part_bytes),
                [&](std::size_t index) { copy_bytes(parts_[index].target, parts_[index].source); });
 }

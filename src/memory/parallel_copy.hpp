@@ -12,7 +12,7 @@ class ParallelCopy {
  public:
   void add(std::byte* target, ConstBytes source);
   /// On up to `threads`, of which the caller's is one.
-  void run(int threads) const noexcept;
+  void run(int threads) const;
 
  private:
   struct Part {

@@ -6,6 +6,7 @@
 #include "core/array_access.hpp"
 #include "device/host/kernels.hpp"
 #include "memory/array_copy.hpp"
+#include "memory/parallel_copy.hpp"
 #include "store/replica_digests.hpp"
 
 namespace repliq::detail {
@@ -50,6 +51,10 @@ const Revision& Packer::copy_in(std::string_view name, const Array& value, Strea
   } else if (lazy_store_ && backend.is_host() && value.contiguous()) {
     const std::uint64_t digest = copy_and_digest(target, {bytes_of(value), value.bytes()});
     revision.pack->digest_at_commit = [digest] { return digest; };
+  } else if (backend.is_host() && value.contiguous() && value.bytes() >= 2 * mib) {
+    ParallelCopy copy;
+    copy.add(target, {bytes_of(value), value.bytes()});
+    copy.run(runtime_.settings.threads);
   } else {
     pack_values(backend, target, value, queue);
     note_use(backend, value, queue);

@@ -1,9 +1,10 @@
 #include "store/delta/patches.hpp"
 
 #include <algorithm>
-#include <cstring>
+#include <atomic>
 
 #include "comm/mpi_transport.hpp"
+#include "core/parallel_for.hpp"
 #include "memory/staging.hpp"
 #include "store/delivery.hpp"
 
@@ -19,34 +20,68 @@ class InPlace final : public Supply {
   bool ready(const Slice& /*slice*/, Queue /*queue*/) override { return true; }
 };
 
-/// Says whether every digest was right.
-bool apply(Runtime& runtime, Call& call, const Shipment::Patch& patch, MessageReader& deltas) {
+std::size_t threads_for_deltas(const Runtime& runtime) {
+  return runtime.backend().is_host() ? runtime.settings.threads : 1;
+}
+
+/// One chunk of a patch, and what the root sent for it.
+struct Chunk {
+  const Shipment::Patch* patch;
+  std::size_t offset;
+  std::size_t bytes;
+  DeltaInfo info;
+  std::string_view text;
+};
+
+std::vector<Chunk> read_chunks(const Shipment& shipment, MessageReader deltas) {
+  std::vector<Chunk> chunks;
+  for (const Shipment::Patch& patch : shipment.patches) {
+    for (std::size_t at = 0; at < patch.pack->bytes; at += patch_chunk) {
+      const std::size_t bytes = std::min(patch_chunk, patch.pack->bytes - at);
+      const auto info = deltas.get<DeltaInfo>();
+      chunks.push_back(
+          {&patch, at, bytes, info, deltas.get_bytes(info.bytes == no_delta ? bytes : info.bytes)});
+    }
+  }
+  return chunks;
+}
+
+/// Says whether its digest was right.
+bool apply(Runtime& runtime, const Chunk& chunk) {
   Pools& pools = *runtime.pools;
-  Pack& pack = *patch.pack;
-  const Device device = pack.device_of(0);
-  const Pack::Replica& base = patch.base->replicas[0];
-  const Block pinned = pools.pinned().allocate(patch_chunk);
-  const Queue queue = pools.backend().queue(device, Lane::background);
-  DeltaCoder coder(pools, device, patch_chunk);
+  const Device device = chunk.patch->pack->device_of(0);
+  const Pack::Replica& base = chunk.patch->base->replicas[0];
+  const Bytes target(chunk.patch->pack->replicas[0].data() + chunk.offset, chunk.bytes);
+  ConstBytes bytes = std::as_bytes(std::span(chunk.text));
+  const Block pinned = pools.pinned().allocate(device.is_host() ? 0 : bytes.size());
+  if (pinned)
+    bytes = {pinned.data(), chunk.text.copy(reinterpret_cast<char*>(pinned.data()), bytes.size())};
   wait(base.ready);
 
-  bool sound = true;
-  for (std::size_t at = 0; at < pack.bytes; at += patch_chunk) {
-    const Bytes target(pack.replicas[0].data() + at, std::min(patch_chunk, pack.bytes - at));
-    const auto info = deltas.get<DeltaInfo>();
-    const std::string_view text =
-        deltas.get_bytes(info.bytes == no_delta ? target.size() : info.bytes);
-    const ConstBytes bytes =
-        pinned.bytes().first(text.copy(reinterpret_cast<char*>(pinned.data()), patch_chunk));
-    if (info.bytes == no_delta) {
-      pools.backend().copy(target.data(), device, bytes, Device{}, queue);
-      wait(pools.backend().record(queue));
-    } else if (coder.apply(target, base.data() + at, patch.width, bytes, info.digest)) {
-      runtime.traffic.bytes_saved_by_deltas += target.size() - bytes.size();
-    } else {
-      ++runtime.traffic.deltas_rejected;
-      sound = false;
-    }
+  if (chunk.info.bytes == no_delta) {
+    const Queue queue = pools.backend().queue(device, Lane::background);
+    pools.backend().copy(target.data(), device, bytes, Device{}, queue);
+    wait(pools.backend().record(queue));
+  } else if (DeltaCoder(pools, device, patch_chunk)
+                 .apply(target, base.data() + chunk.offset, chunk.patch->width, bytes,
+                        chunk.info.digest)) {
+    runtime.traffic.bytes_saved_by_deltas += target.size() - bytes.size();
+  } else {
+    ++runtime.traffic.deltas_rejected;
+    return false;
+  }
+  return true;
+}
+
+bool apply_all(Runtime& runtime, Call& call, std::span<const Chunk> chunks) {
+  const std::size_t threads = threads_for_deltas(runtime);
+  std::atomic<bool> sound = true;
+  // In batches, between which this thread tells the other ranks that it is at work.
+  for (std::size_t batch = 0; !chunks.empty(); chunks = chunks.subspan(batch)) {
+    batch = std::min(chunks.size(), 32 * threads);
+    parallel_for(batch, threads, [&](std::size_t index) {
+      if (!apply(runtime, chunks[index])) sound = false;
+    });
     call.keep_alive();
   }
   return sound;
@@ -60,25 +95,37 @@ bool PatchWriter::add(const Pack& pack, const Pack& base, std::size_t width) {
   const Pack::Replica& now = pack.replicas[pack.home];
   const Pack::Replica& old = base.replicas[pack.home];
   call_.wait("copies on its own GPUs", [&] { return done(now.ready) && done(old.ready); });
-  const Block pinned = pools.pinned().allocate(DeltaCoder::room_for(patch_chunk));
-  DeltaCoder coder(pools, device, patch_chunk);
+  const auto chunk_at = [&](std::size_t at) {
+    return ConstBytes(now.data() + at, std::min(patch_chunk, pack.bytes - at));
+  };
+  const std::size_t threads = threads_for_deltas(runtime_);
 
   MessageWriter chunks;
   const auto put = [&](ConstBytes bytes) { chunks.put_bytes(bytes.data(), bytes.size()); };
   std::size_t whole_bytes = 0;
-  for (std::size_t at = 0; at < pack.bytes; at += patch_chunk) {
-    const ConstBytes values(now.data() + at, std::min(patch_chunk, pack.bytes - at));
-    const std::optional<DeltaInfo> info =
-        coder.encode(values, old.data() + at, width, pinned.data());
-    // An array that starts out dense mostly is, and looking further would cost a pass over it.
-    if (!info &&
-        (whole_bytes += values.size()) > std::min(pack.bytes / 4, at / 2 + 2 * patch_chunk))
-      return false;
-    chunks.put(info.value_or(DeltaInfo{no_delta, 0}));
-    if (info) {
-      put(pinned.bytes().first(info->bytes));
-    } else {
-      device.is_host() ? put(values) : download(pools, values, device, put);
+  for (std::size_t at = 0; at < pack.bytes;) {
+    std::vector<std::pair<std::optional<DeltaInfo>, Block>> batch(
+        std::min(ceil_div(pack.bytes - at, patch_chunk), 4 * threads));
+    parallel_for(batch.size(), threads, [&](std::size_t index) {
+      auto& [info, delta] = batch[index];
+      const std::size_t offset = at + index * patch_chunk;
+      delta = pools.pinned().allocate(DeltaCoder::room_for(patch_chunk));
+      info = DeltaCoder(pools, device, patch_chunk)
+                 .encode(chunk_at(offset), old.data() + offset, width, delta.data());
+    });
+    for (const auto& [info, delta] : batch) {
+      const ConstBytes values = chunk_at(at);
+      // An array that starts out dense mostly is, and looking further would cost a pass over it.
+      if (!info &&
+          (whole_bytes += values.size()) > std::min(pack.bytes / 4, at / 2 + 2 * patch_chunk))
+        return false;
+      chunks.put(info.value_or(DeltaInfo{no_delta, 0}));
+      if (info) {
+        put(delta.bytes().first(info->bytes));
+      } else {
+        device.is_host() ? put(values) : download(pools, values, device, put);
+      }
+      at += values.size();
     }
     call_.keep_alive();
   }
@@ -122,10 +169,7 @@ void deliver_patches(Runtime& runtime, Call& call, const Shipment& shipment, Mes
   if (transfer) transfer->run(call, supply);
   bool sound = true;
   call.attempt([&] {
-    MessageReader reader(*bytes);
-    for (const Shipment::Patch& patch : shipment.patches) {
-      if (applies) sound &= apply(runtime, call, patch, reader);
-    }
+    if (applies) sound = apply_all(runtime, call, read_chunks(shipment, MessageReader(*bytes)));
   });
   sound = call.agree(sound ? 0 : 1) == 0;
 

@@ -34,7 +34,7 @@ def gpt2(tmp_path):
 
 
 def test_generators_have_the_logits_of_the_trainers_checkpoints(gpt2, tmp_path):
-    example = [sys.executable, ROOT / "examples/07_generate.py", "--model", gpt2, "--steps", 3]
+    example = [sys.executable, ROOT / "examples/08_generate.py", "--model", gpt2, "--steps", 3]
     output = succeeded(on_ranks(3, *example, "--prompt", "The", "--keep", tmp_path, env=ONE_THREAD))
     shares = re.findall(r"^version (\d): .* ([\d.]+)% changed; .* MB sent", output, re.M)
     assert [version for version, share in shares if 0 < float(share) < 100] == ["2", "3", "4"]
@@ -56,7 +56,7 @@ def test_generators_have_the_logits_of_the_trainers_checkpoints(gpt2, tmp_path):
 
 def test_data_parallel_training_learns():
     output = succeeded(
-        on_ranks(2, sys.executable, ROOT / "examples/08_data_parallel.py", env=ONE_THREAD)
+        on_ranks(2, sys.executable, ROOT / "examples/07_data_parallel.py", env=ONE_THREAD)
     )
     accuracy = re.search(r"accuracy ([\d.]+)%; 0 tensors differ among 2 ranks", output)
     assert accuracy and float(accuracy[1]) > 95, output

@@ -1,6 +1,6 @@
 """Rank 0 fine-tunes GPT-2 in bf16, while the other ranks generate text from its newest weights.
 
-repliq-run -n 3 python examples/07_generate.py
+repliq-run -n 3 python examples/08_generate.py
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Data-parallel training of a small network, which learns to tell three spirals apart.
 
-repliq-run -n 4 python examples/08_data_parallel.py
+repliq-run -n 4 python examples/07_data_parallel.py
 """
 
 import repliq

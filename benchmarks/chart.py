@@ -1,0 +1,34 @@
+"""Draws the README's chart: python benchmarks/chart.py docs/speed.svg RESULTS.json..."""
+
+import json
+import sys
+from pathlib import Path
+
+import matplotlib
+from matplotlib.figure import Figure
+
+CASES = {
+    "broadcast.gpt2.4ranks": "Broadcast GPT-2, 4 ranks (MPI_Bcast)",
+    "load.cold.4ranks": "Load it cold, 4 ranks (read and MPI_Bcast)",
+    "broadcast.gpt2.2hosts": "Broadcast it over 1 Gbit/s (MPI_Bcast)",
+    "delta.time.2hosts": "The same after a 1% change, lazily (MPI_Bcast)",
+    "average.resnet50.4ranks": "Average ResNet-50, 4 ranks (MPI_Allreduce)",
+    "torch.broadcast.gpt2": "Broadcast a PyTorch GPT-2, 2 ranks (Gloo)",
+    "torch.average.gpt2": "Average its gradients, 2 ranks (Gloo)",
+}
+
+output, *results = map(Path, sys.argv[1:])
+ratios = {row["case"]: row["ratio"] for path in results for row in json.loads(path.read_text())}
+if missing := [case for case in CASES if case not in ratios]:
+    sys.exit(f"the results lack {', '.join(missing)}")
+
+matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "repliq"})
+figure = Figure(figsize=(8, 2.9), layout="constrained")
+axes = figure.subplots()
+bars = axes.barh(list(CASES.values()), [ratios[case] for case in CASES], color="#3b75af")
+axes.bar_label(bars, fmt="%.1f×", padding=3)
+axes.axvline(1, color="black", linewidth=0.8)
+axes.invert_yaxis()
+axes.set_xlabel("Times as fast as the baseline in brackets, on CPUs")
+axes.spines[["top", "right"]].set_visible(False)
+figure.savefig(output, metadata={"Date": None, "Creator": None})
