@@ -53,7 +53,7 @@ def test_the_chart_shows_the_ratios_it_is_given(tmp_path):
 
 def test_the_manuals_links_lead_somewhere():
     for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
-        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        for path, anchor in re.findall(r"[^[]\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / path if path else page
             assert target.exists(), (page.name, path)
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else []

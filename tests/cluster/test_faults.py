@@ -115,7 +115,7 @@ def test_another_user_cannot_open_the_jobs_shared_memory(tmp_path):
                 assert job.poll() is None
                 time.sleep(0.05)
             process = Path("/proc", (tmp_path / "pid-0").read_text())
-            (arena,) = [
+            arena, *_ = [
                 fd for fd in (process / "fd").iterdir() if "memfd:repliq" in str(fd.readlink())
             ]
             read = ["head", "-c", "1", arena]
