@@ -91,7 +91,7 @@ std::shared_ptr<Managed> take(nb::handle capsule) {
   auto* managed = static_cast<Managed*>(PyCapsule_GetPointer(capsule.ptr(), Managed::name));
   PyCapsule_SetName(capsule.ptr(), Managed::used_name);
   return {managed, [](Managed* taken) {
-            if (taken->deleter != nullptr) taken->deleter(taken);
+            if (taken->deleter != nullptr) enter_python([&] { taken->deleter(taken); });
           }};
 }
 

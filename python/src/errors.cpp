@@ -14,9 +14,15 @@ thread_local std::exception_ptr pending_interrupt;
 void set_error(const char* kind, ErrorCode code, std::string_view message,
                const std::vector<int>& ranks = {}) {
   raise_pending_interrupt();
-  const nb::object error = nb::module_::import_("repliq._errors")
-                               .attr("make_error")(kind, code, detail::as_utf8(message), ranks);
-  PyErr_SetObject(error.type().ptr(), error.ptr());
+  const nb::tuple arguments = nb::make_tuple(kind, code, detail::as_utf8(message), ranks);
+  PyObject* made = nullptr;
+  enter_python([&] {
+    PyObject* module = PyImport_ImportModule("repliq._errors");
+    if (module != nullptr) made = PyObject_CallMethod(module, "make_error", "O", arguments.ptr());
+    Py_XDECREF(module);
+  });
+  const nb::object error = nb::steal(made);
+  if (error) PyErr_SetObject(error.type().ptr(), error.ptr());
 }
 
 void translate(const std::exception_ptr& thrown, void* /*payload*/) try {

@@ -2,7 +2,6 @@
 
 #include <memory>
 
-#include <cxxabi.h>
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/chrono.h>
 #include <nanobind/stl/filesystem.h>
@@ -25,17 +24,26 @@ namespace repliq::python {
 
 namespace nb = nanobind;
 
+/// Makes a call of Python's C interface that may wait for the GIL. An exiting interpreter ends its
+/// daemon threads there, and to unwind one through C++ would abort, so it sleeps instead.
+/// Not inlined, as a noexcept caller would let the compiler drop the guard.
+[[gnu::noinline]] inline void enter_python(detail::FunctionRef<void()> call) {
+  struct Guard {
+    bool returned = false;
+    ~Guard() {
+      while (!returned) pause();
+    }
+  } guard;
+  call();
+  guard.returned = true;
+}
+
 /// Releases the GIL for its scope.
 class WithoutGil {
  public:
   WithoutGil() = default;
   ~WithoutGil() {
-    try {
-      PyEval_RestoreThread(state_);
-    } catch (const abi::__forced_unwind&) {
-      // An exiting interpreter ends its daemon threads here, and unwinding them would abort.
-      for (;;) pause();
-    }
+    enter_python([&] { PyEval_RestoreThread(state_); });
   }
   WithoutGil(const WithoutGil&) = delete;
   WithoutGil& operator=(const WithoutGil&) = delete;

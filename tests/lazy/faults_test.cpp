@@ -145,7 +145,7 @@ TEST(LazyShutdown, IsCleanWithFetchesInFlight) {
     Store store(*context, "test", {.mode = Sync::lazy});
     std::vector<NamedArray> arrays;
     for (const char* name : {"kept", "b", "c", "d", "unasked"})
-      arrays.push_back({name, Array::borrow(values)});
+      arrays.push_back({name, context->memory().clone(Array::borrow(values), {})});  // Not tied.
     store.broadcast(arrays, 0);
     const Array kept = store.get("kept");
     const Prefetch prefetch = store.snapshot().prefetch({"b", "c", "d"});
