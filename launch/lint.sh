@@ -17,5 +17,6 @@ build/venv/bin/ruff format --quiet --check
 MYPYPATH=build/python build/venv/bin/mypy --cache-dir build/mypy --package repliq
 # clang-tidy cannot parse this toolkit's device code, so .cu files hold little: what their threads
 # do is in headers that the host compiles too.
-run-clang-tidy -quiet -p build -j "$(nproc)" -extra-arg=-Wno-unknown-warning-option '\.(cpp|cxx)$' 2>&1 |
+run-clang-tidy -quiet -p build -j "$(nproc)" -extra-arg=-Wno-unknown-warning-option \
+  '^(?!.*/nanobind).*\.(cpp|cxx)$' 2>&1 |
   sed -E '/warnings? generated|^clang-tidy.* -quiet /d'

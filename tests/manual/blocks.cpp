@@ -1,7 +1,5 @@
 // The manual's C++, among the names that it takes for granted. It is compiled, and not run.
 
-#include <ranges>
-
 #include <spdlog/spdlog.h>
 
 #include <repliq/repliq.hpp>
@@ -33,6 +31,7 @@ extern std::uint64_t last;
 extern std::size_t bytes;
 extern int steps;
 
+std::vector<Layer> last_to_first(const std::vector<Layer>& all);
 void serve(const Array& array);
 void backward(WorkingCopy& params, WorkingCopy& slopes, const Batch& samples);
 void update(WorkingCopy& params, WorkingCopy& slopes);
