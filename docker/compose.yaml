@@ -1,10 +1,10 @@
 # A job of two nodes, with two ranks on each. FOLDER holds a checkpoint that all users may read.
 #
-#   export CHECKPOINT=FOLDER
+#   export CHECKPOINT=FOLDER  # And IMAGE, unless that is repliq:cpu.
 #   docker compose -f docker/compose.yaml run --rm host1
 #   docker compose -f docker/compose.yaml down --volumes
 x-node: &node
-  image: ${REPLIQ_IMAGE:-repliq:cpu}
+  image: ${IMAGE:-repliq:cpu}
   init: true
   shm_size: 1g
   ulimits:

@@ -85,7 +85,8 @@ def generate() -> None:
     prompt = tokenizer(arguments.prompt, return_tensors="pt").to(device)
     version = first_version
     while version < last_version:
-        store.wait_for(version + 1)
+        if not store.wait_for(version + 1, timeout=600):
+            raise TimeoutError("the trainer has stopped")
         before = megabytes("bytes_received")
         version = weights.pull(store)  # The newest, which may skip some.
         fetched = megabytes("bytes_received") - before

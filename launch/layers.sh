@@ -19,8 +19,11 @@ for layer in core device memory comm store io; do
   later=${later#*|}
   forbid "src/$layer includes only the layers before it" "#include \"($later)/" "src/$layer"
 done
-forbid "MPI is called only in comm/ and by the command" '\bMPI_[A-Z][a-z_]+\(' \
-  src/{core,device,memory,store,io}
+forbid "MPI is called only in comm/ and by the command" '\bMPI_[A-Z][a-z_0-9]+\(' \
+  src/{core,device,memory,store,io} python/src
+forbid "only src/store and later layers include a store's headers" \
+  '#include <repliq/(repliq|context|store|snapshot|transaction|working_copy|average)\.hpp>' \
+  src/{core,device,memory,comm}
 forbid "CUDA is called only in device/cuda/" '\b(cuda[A-Z]|cu[A-Z][a-z]|nvtx[A-Z])\w+\(' \
   --exclude-dir=cuda src python/src
 forbid "NCCL is called only in comm/nccl/" '\bnccl[A-Z]\w+\(' --exclude-dir=nccl src python/src

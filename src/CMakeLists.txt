@@ -56,7 +56,6 @@ add_library(repliq_objects OBJECT
   comm/mpi_transport.cpp
   comm/notices.cpp
   comm/progress_thread.cpp
-  comm/rank_list.cpp
   comm/timeline.cpp
   comm/topology.cpp
   comm/trace.cpp
@@ -182,11 +181,12 @@ add_executable(repliq_cli
   cli/doctor/report.cpp
   cli/doctor/survey.cpp
   cli/doctor/trials.cpp
-  cli/fetch.cpp
   cli/inspect.cpp
   cli/job.cpp
+  cli/lazy.cpp
   cli/main.cpp
   cli/output.cpp
+  cli/progress_bar.cpp
   cli/replicate.cpp
 )
 target_include_directories(repliq_cli PRIVATE .)

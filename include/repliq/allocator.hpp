@@ -32,10 +32,11 @@ struct MemoryStats {
   std::uint64_t misses = 0;
 };
 
+/// One allocator's own values for the Options of these names.
 struct MemoryLimits {
-  std::size_t reserved_bytes = unlimited;
+  std::size_t memory_limit = unlimited;
   /// Past this, freed memory goes back to the system, unless a live block shares its pages.
-  std::size_t cached_bytes = unlimited;
+  std::size_t cache_limit = unlimited;
   /// A larger block goes back to the system when it is freed.
   std::size_t largest_cached_block = unlimited;
 

@@ -26,7 +26,7 @@ enum class ErrorCode {
   other,
 };
 
-/// A call failed. Unless it is a FatalError, it changed nothing.
+/// A call failed. Unless it is a FatalError, or the call says otherwise, it changed nothing.
 class REPLIQ_API Error : public std::runtime_error {
  public:
   Error(ErrorCode code, const std::string& message) : std::runtime_error(message), code_(code) {}

@@ -9,14 +9,17 @@
 namespace repliq {
 
 /// What a collective call replicated. Every rank gets the same report.
+///
+/// In a lazy store, `broadcast` and `load` count what they committed, though none of it has moved
+/// yet; `sync()` counts nothing; and `sync(names)` counts the arrays that some device lacked.
 struct SyncReport {
   std::uint64_t version = 0;
   /// Arrays that are new, changed or renamed.
   std::size_t arrays = 0;
-  /// The size of the new values, of which each device got a replica. Tied names each count.
+  /// The size of their new values. Tied names each count.
   std::size_t bytes = 0;
-  /// If bytes moved, the job's transports, such as "shared memory", "MPI", "pinned staging", "NCCL"
-  /// and "peer copy".
+  /// If bytes moved, the transports of the job's broadcasts, such as "shared memory", "MPI",
+  /// "pinned staging", "NCCL" and "peer copy". Counters shows which ones lazy fetches took.
   std::vector<std::string> transports;
 };
 

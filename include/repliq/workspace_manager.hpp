@@ -65,8 +65,6 @@ class WorkspaceManager {
   void scope_out_by_default() { others_ = {.scoped_out = true}; }
   /// Arrays in the workspace of that name are never moved, and lie right for any role.
   void exempt(std::string name) { exempt_.insert(std::move(name)); }
-  /// For the scopes that open from now on.
-  void set_stream(Stream stream) { stream_ = stream; }
 
   std::optional<std::string> name(Role role) const { return entry(role).name; }
   std::optional<WorkspaceConfig> config(Role role) const { return entry(role).config; }

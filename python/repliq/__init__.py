@@ -7,7 +7,6 @@ from ._core import Device, MemoryStats, Prefetch, WorkspaceStats
 from ._errors import (
     AgreedError,
     ArgumentError,
-    DeadlineError,
     DeviceError,
     Error,
     ExpiredError,
@@ -19,6 +18,7 @@ from ._errors import (
     NotWriterError,
     OutOfMemoryError,
     PinLimitError,
+    TimedOutError,
     TransportError,
 )
 from ._reductions import Contribution, Reduction, average, start_average, start_sum, verify
@@ -42,7 +42,6 @@ __all__ = [
     "CheckpointInfo",
     "Context",
     "Contribution",
-    "DeadlineError",
     "Device",
     "DeviceError",
     "Error",
@@ -63,6 +62,7 @@ __all__ = [
     "StagedPull",
     "Store",
     "SyncReport",
+    "TimedOutError",
     "Transaction",
     "TransportError",
     "VerifyReport",

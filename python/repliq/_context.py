@@ -44,7 +44,7 @@ class Context:
 
     Making and closing it are collective. It joins the mpirun job, or `comm` if that is given, or
     runs alone. It stays open until `close`, the end of a `with` block, or the interpreter's exit.
-    The options are those of docs/configuration.md, with times in seconds.
+    docs/configuration.md explains the keywords; times are in seconds here.
     """
 
     def __init__(

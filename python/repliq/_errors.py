@@ -86,7 +86,7 @@ class MismatchError(Error):
     code = "mismatch"
 
 
-class DeadlineError(Error, TimeoutError):
+class TimedOutError(Error, TimeoutError):
     """A wait on another rank passed its deadline."""
 
     code = "timeout"

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from . import _core
 from ._arguments import StreamLike, stream_on, to_name
+from ._context import Context, DeviceLike
 from ._errors import ArgumentError
 from ._reports import VerifyReport, verify_report
 from ._working_copy import WorkingCopy
@@ -23,15 +24,16 @@ VERIFY = "verify of working copies"
 Copies = WorkingCopy | Sequence[WorkingCopy | Contribution]
 
 
-def _contributions(
+def _gather(
     call: str, copies: Copies, weight: float, stream: StreamLike
-) -> list[_core.Contribution]:
+) -> tuple[Context, list[_core.Contribution]]:
     listed = copies if isinstance(copies, Sequence) else [copies]
     parts = [e if isinstance(e, Contribution) else Contribution(e, weight, stream) for e in listed]
     if not parts or not all(isinstance(part.copy, WorkingCopy) for part in parts):
         raise ArgumentError(f"{call} needs a WorkingCopy for each device")
-    with parts[0].copy.context._input_to(call):
-        return [
+    context = parts[0].copy.context
+    with context._input_to(call):
+        return context, [
             _core.Contribution(p.copy._core, float(p.weight), stream_on(p.copy.device, p.stream))
             for p in parts
         ]
@@ -42,17 +44,20 @@ def average(copies: Copies, *, weight: float = 1, stream: StreamLike = None) -> 
 
     Only float64, float32, float16 and bfloat16 arrays take part. All others are left alone.
     """
-    _core.average(_contributions("average", copies, weight, stream))
+    _, parts = _gather("average", copies, weight, stream)
+    _core.average(parts)
 
 
 def sum(copies: Copies, *, weight: float = 1, stream: StreamLike = None) -> None:
     """The same with the weighted sum."""
-    _core.sum(_contributions("sum", copies, weight, stream))
+    _, parts = _gather("sum", copies, weight, stream)
+    _core.sum(parts)
 
 
 def verify(copies: Copies, *, stream: StreamLike = None) -> VerifyReport:
     """Names each array, rank and device that differs from most."""
-    return verify_report(_core.verify(_contributions(VERIFY, copies, 1, stream)))
+    _, parts = _gather(VERIFY, copies, 1, stream)
+    return verify_report(_core.verify(parts))
 
 
 class Reduction:
@@ -62,16 +67,17 @@ class Reduction:
     other ranks get an AgreedError. Until then, other collective calls on the context raise.
     """
 
-    def __init__(self, core: _core.Reduction) -> None:
+    def __init__(self, context: Context, core: _core.Reduction) -> None:
+        self._context = context
         self._core = core
         self._waited = False
 
-    def ready(self, name: str, device: _core.Device | None = None) -> None:
+    def ready(self, name: str, device: DeviceLike = None) -> None:
         """Says that the array is final, once the work now on its stream is done."""
         if device is None:
             self._core.ready(to_name(name))
         else:
-            self._core.ready_on(to_name(name), device)
+            self._core.ready_on(to_name(name), self._context.device(device))
 
     def wait(self) -> None:
         """Says so of the rest, and then ends as `average` does."""
@@ -89,8 +95,10 @@ class Reduction:
 
 
 def start_average(copies: Copies, *, weight: float = 1, stream: StreamLike = None) -> Reduction:
-    return Reduction(_core.start_average(_contributions("start_average", copies, weight, stream)))
+    context, parts = _gather("start_average", copies, weight, stream)
+    return Reduction(context, _core.start_average(parts))
 
 
 def start_sum(copies: Copies, *, weight: float = 1, stream: StreamLike = None) -> Reduction:
-    return Reduction(_core.start_sum(_contributions("start_sum", copies, weight, stream)))
+    context, parts = _gather("start_sum", copies, weight, stream)
+    return Reduction(context, _core.start_sum(parts))

@@ -1,7 +1,6 @@
-import math
 from collections.abc import ItemsView, Iterable, Iterator, Mapping, MutableMapping, ValuesView
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from . import _core
 from ._arguments import Size, StreamLike, stream_on, to_bytes, to_duration, to_name
@@ -11,6 +10,9 @@ from ._errors import ArgumentError, errors_for_all
 from ._reports import PathLike, SyncReport, VerifyReport, sync_report, verify_report
 from ._snapshot import Snapshot, to_key, to_names
 from ._transaction import Transaction
+
+if TYPE_CHECKING:
+    from ._working_copy import WorkingCopy
 
 
 class Store(MutableMapping[str, Any]):
@@ -30,8 +32,9 @@ class Store(MutableMapping[str, Any]):
         writer: int = 0,
         pin_limit: Size | None = None,
     ) -> None:
-        limit = None if pin_limit is None else to_bytes(pin_limit)
-        self._core = _core.Store(context._core, to_name(name), lazy, writer, limit)
+        with context._input_to("the making of a store"):
+            name, limit = to_name(name), None if pin_limit is None else to_bytes(pin_limit)
+        self._core = _core.Store(context._core, name, lazy, writer, limit)
         self._identity = object()
         self.context = context
         self.name = name
@@ -48,11 +51,15 @@ class Store(MutableMapping[str, Any]):
     def snapshot(self) -> Snapshot:
         return Snapshot(self.context, self._core.snapshot(), self._identity)
 
-    def wait_for(self, version: int, timeout: float | None = None) -> bool:
+    def wait_for(self, version: int, *, timeout: float) -> bool:
         """Says whether this rank has that version, or a later one, within `timeout` seconds."""
-        return self._core.wait_for(
-            max(version, 0), to_duration(math.inf if timeout is None else timeout)
-        )
+        return self._core.wait_for(max(version, 0), to_duration(timeout))
+
+    def checkout(self, device: DeviceLike = None) -> "WorkingCopy":
+        """A writable copy of every array of the newest version, sorted by name, with no ties."""
+        from ._working_copy import WorkingCopy  # That module imports this one.
+
+        return WorkingCopy(self.context, self._core.checkout(self.context.device(device)))
 
     def read(self, name: str, device: DeviceLike = None) -> Array:
         """The replica on `device`, fetched first if need be. Its bytes never change."""
@@ -69,7 +76,9 @@ class Store(MutableMapping[str, Any]):
         """Collective. Every rank gets the newest version; if it is lazy, only `names` move."""
         if names is None:
             return sync_report(self._core.sync())
-        return sync_report(self._core.sync_names(to_names(names)))
+        with self._input_to("sync"):
+            names = to_names(names)
+        return sync_report(self._core.sync_names(names))
 
     def broadcast(
         self,
@@ -115,7 +124,9 @@ class Store(MutableMapping[str, Any]):
 
     def save_all(self, path: PathLike, *, shard_bytes: Size = 0) -> None:
         """Collective. One rank per node saves, or every rank if `path` has "{rank}" in it."""
-        self._core.save_all(path, to_bytes(shard_bytes))
+        with self._input_to("save_all"):
+            shard_bytes = to_bytes(shard_bytes)
+        self._core.save_all(path, shard_bytes)
 
     def __getitem__(self, name: str) -> Array:
         return self.read(name)

@@ -22,8 +22,8 @@ class _LastWrite:
 class WorkingCopy(Mapping[str, Array]):
     """Writable arrays on one device, whose addresses never change. No call on it is collective.
 
-    Make one with `lend`, `allocate` or `checkout`. On a GPU, a call reads and writes the arrays in
-    the order of its `stream`.
+    Make one with `lend`, `allocate` or `Store.checkout`. On a GPU, a call reads and writes the
+    arrays in the order of its `stream`.
     """
 
     def __init__(self, context: Context, core: _core.WorkingCopy) -> None:
@@ -65,12 +65,6 @@ class WorkingCopy(Mapping[str, Array]):
         ]
         core = _core.WorkingCopy.allocate(context._core, context.device(device), infos)
         return WorkingCopy(context, core)
-
-    @staticmethod
-    def checkout(store: Store, *, device: DeviceLike = None) -> "WorkingCopy":
-        """A copy of every array of the newest version, sorted by name, with no ties."""
-        core = _core.WorkingCopy.checkout(store._core, store.context.device(device))
-        return WorkingCopy(store.context, core)
 
     def zeros_like(self) -> "WorkingCopy":
         return WorkingCopy(self.context, self._core.zeros_like())

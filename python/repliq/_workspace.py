@@ -19,7 +19,7 @@ from ._context import Context, DeviceLike
 class Workspace:
     """A named buffer that one thread allocates from, and that is freed all at once and used again.
 
-    It learns its size from its first cycle. The options are those of docs/workspaces.md.
+    It learns its size from its first cycle. docs/workspaces.md explains the keywords.
     """
 
     def __init__(

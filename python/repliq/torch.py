@@ -23,9 +23,9 @@ __all__ = ["LentModule", "device", "lend"]
 _WAS_USED = "(whether each parameter has a gradient)"
 
 
-def device(context: Context, which: DeviceLike = None) -> torch.device:
+def device(context: Context, device: DeviceLike = None) -> torch.device:
     """One of the context's devices, or its first, as PyTorch calls it."""
-    chosen = context.device(which)
+    chosen = context.device(device)
     return torch.device("cpu") if chosen.kind == "host" else torch.device("cuda", chosen.ordinal)
 
 
@@ -69,6 +69,7 @@ class LentModule:
             if store.lazy:
                 store.sync()  # Until every rank has pinned this version, the root makes no other.
             if self._context.rank == root:
+                self.working_copy._core.forget_origins()  # What it last pulled is not what it has.
                 self._note_version(store, report.version)
             else:
                 self.pull(pinned)

@@ -7,12 +7,7 @@ namespace repliq::python {
 namespace {
 
 MPI_Comm communicator_of(std::optional<MPI_Fint> handle) {
-  if (!handle) return MPI_COMM_WORLD;
-  int initialized = 0;
-  MPI_Initialized(&initialized);
-  if (initialized == 0) detail::reject("mpi4py and repliq were built with different MPI libraries");
-  if (detail::mpi_is_finalized()) detail::reject("cannot make a context after MPI_Finalize");
-  return MPI_Comm_f2c(*handle);
+  return handle ? detail::communicator_from_fortran(*handle) : MPI_COMM_WORLD;
 }
 
 void bind_options(nb::module_& module) {

@@ -108,6 +108,7 @@ void bind_store(nb::module_& module) {
             save_all(self, path, {.shard_bytes = shard_bytes});
           },
           Blocking())
+      .def("checkout", &Store::checkout, Blocking())
       .def(
           "refuse",
           [](Store& self, std::string_view action, std::string_view cause) {

@@ -1,4 +1,6 @@
 #include "module.hpp"
+#include "store/access.hpp"
+#include "store/working/state.hpp"
 
 namespace repliq::python {
 namespace {
@@ -63,13 +65,12 @@ void bind_working_copy(nb::module_& module) {
                   [](const ContextHandle& handle, const std::vector<NamedArray>& arrays) {
                     return WorkingCopy(*handle.open(), arrays);
                   })
-      .def_static(
-          "checkout", [](const Store& store, Device device) { return store.checkout(device); },
-          Blocking())
       .def("zeros_like", &WorkingCopy::zeros_like, Blocking())
       .def_prop_ro("device", &WorkingCopy::device)
       .def_prop_ro("valid", &WorkingCopy::valid)
       .def("arrays", &WorkingCopy::arrays)
+      .def("forget_origins",
+           [](WorkingCopy& self) { detail::Access::state(self)->forget_origins(); })
       .def("zero", &WorkingCopy::zero, Blocking())
       .def(
           "pull",

@@ -5,9 +5,10 @@
 
 #include <repliq/repliq.hpp>
 
-#include "cli/fetch.hpp"
 #include "cli/job.hpp"
+#include "cli/lazy.hpp"
 #include "cli/output.hpp"
+#include "cli/progress_bar.hpp"
 
 namespace repliq::cli {
 namespace {

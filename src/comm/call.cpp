@@ -6,8 +6,8 @@
 #include <map>
 
 #include "comm/mpi_library.hpp"
-#include "comm/rank_list.hpp"
 #include "core/abandon.hpp"
+#include "core/ranges.hpp"
 #include "core/units.hpp"
 
 namespace repliq::detail {
@@ -111,8 +111,10 @@ void Call::throw_agreed_error() {
   }
 
   if (!strays.empty()) {
+    const std::string causes = failed.empty() ? "" : ". Besides, " + failures.summary(": ");
     throw AgreedError(ErrorCode::mismatch,
-                      "ranks are in different collective calls: " + calls.summary(" in "), strays);
+                      "ranks are in different collective calls: " + calls.summary(" in ") + causes,
+                      strays);
   }
   const bool alike = failures.versions() == 1 && std::ssize(failed) == ranks();
   throw AgreedError(code, alike ? std::string(failures.first()) : failures.summary(": "), failed);

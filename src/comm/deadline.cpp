@@ -5,7 +5,7 @@
 
 #include <fmt/format.h>
 
-#include "comm/rank_list.hpp"
+#include "core/ranges.hpp"
 
 namespace repliq::detail {
 

@@ -5,7 +5,6 @@
 #include <cstdlib>
 #include <mutex>
 
-#include <mpi.h>
 #include <unistd.h>
 
 #include "core/fail.hpp"
@@ -35,6 +34,15 @@ bool mpi_is_finalized() noexcept {
   int finalized = 0;
   MPI_Finalized(&finalized);
   return finalized != 0;
+}
+
+MPI_Comm communicator_from_fortran(MPI_Fint handle) {
+  int initialized = 0;
+  MPI_Initialized(&initialized);
+  if (initialized == 0)
+    reject("the communicator is of another MPI library than repliq was built with");
+  if (mpi_is_finalized()) reject("cannot make a context after MPI_Finalize");
+  return MPI_Comm_f2c(handle);
 }
 
 bool mpi_allows_threads() noexcept {

@@ -2,6 +2,8 @@
 
 #include <string_view>
 
+#include <mpi.h>
+
 namespace repliq::detail {
 
 /// Throws an Error that names `call` unless `status` is MPI_SUCCESS.
@@ -10,6 +12,9 @@ void check_mpi(int status, std::string_view call);
 bool mpi_is_finalized() noexcept;
 /// Whether any thread may call MPI at any time.
 bool mpi_allows_threads() noexcept;
+
+/// For a handle from another language, such as mpi4py's.
+MPI_Comm communicator_from_fortran(MPI_Fint handle);
 
 /// Initializes MPI if nobody has. In that case it is finalized at exit, but only if every
 /// use has ended cleanly: MPI_Finalize waits for all ranks, without a deadline.

@@ -1,6 +1,7 @@
 #include "core/settings.hpp"
 
 #include <algorithm>
+#include <cctype>
 #include <charconv>
 #include <cstdlib>
 #include <optional>
@@ -86,20 +87,22 @@ int checked_threads(int threads) {
   return threads;
 }
 
+std::string option_for(std::string_view variable) {
+  std::string name(variable.substr(variable.find('_') + 1));
+  std::ranges::transform(name, name.begin(), tolower);
+  return "option " + name;
+}
+
 /// Sets `setting` from the option if that is set, or else from the variable if that is.
 template <class Setting, class Value, class Parse, class Check = std::identity>
 void choose(Setting& setting, const std::optional<Value>& option, const char* variable, Parse parse,
             Check check = {}) {
-  if (option) {
-    setting = check(*option);
-    return;
-  }
   const char* text = std::getenv(variable);  // NOLINT(concurrency-mt-unsafe): we never set any.
-  if (text == nullptr || *text == '\0') return;
+  if (!option && (text == nullptr || *text == '\0')) return;
   try {
-    setting = check(parse(text));
+    setting = option ? check(*option) : check(parse(text));
   } catch (const Error& error) {
-    reject("{}: {}", variable, error.what());
+    reject("{}: {}", option ? option_for(variable) : variable, error.what());
   }
 }
 

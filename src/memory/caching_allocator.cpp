@@ -93,7 +93,7 @@ void CachingAllocator::deallocate_raw(void* memory, Event hold) {
 }
 
 Span* CachingAllocator::acquire(Lock& lock, std::size_t bytes, std::optional<Stream> stream) {
-  if (bytes > std::min(limits_.reserved_bytes, unlimited / 2)) throw_out_of_memory(bytes);
+  if (bytes > std::min(limits_.memory_limit, unlimited / 2)) throw_out_of_memory(bytes);
   StreamCache* cache = stream && on_gpu() ? &free_.enter(*stream) : nullptr;
   Span* span = nullptr;
   try {
@@ -167,7 +167,7 @@ Span* CachingAllocator::find_or_grow(std::size_t bytes, StreamCache* cache) {
       return span;
     }
   }
-  const std::size_t limit = limits_.reserved_bytes;
+  const std::size_t limit = limits_.memory_limit;
   // Another GPU's stream fails here, and not unnoticed when the block is freed.
   if (cache != nullptr) backend_->record({device_, cache->stream});
   span = heap_.grow(cache != nullptr ? cache->spans : heap_.idle(), bytes,
@@ -185,7 +185,7 @@ void CachingAllocator::release(Span* span, std::vector<Event>&& holds) noexcept 
     return holds.empty() ? make_idle(span) : free_.add_pending(span, std::move(holds));
   }
   if (holds.empty() && !direct_ && span->bytes <= limits_.largest_cached_block &&
-      cached_bytes() <= limits_.cached_bytes) {
+      cached_bytes() <= limits_.cache_limit) {
     heap_.give_back(span, cache->spans);
   } else {
     free_.add_pending(span, std::move(holds), free_.fence(*cache));
@@ -198,7 +198,7 @@ void CachingAllocator::make_idle(Span* span) noexcept {
   span = heap_.give_back(span, heap_.idle());
   try {
     if (too_large) heap_.unmap_within(span);
-    if (cached_bytes() > limits_.cached_bytes) trim_to(limits_.cached_bytes);
+    if (cached_bytes() > limits_.cache_limit) trim_to(limits_.cache_limit);
   } catch (const std::bad_alloc&) {
     // It stays cached.
   }
@@ -208,8 +208,8 @@ void CachingAllocator::collect_pending() {
   requests_since_collection_ = 0;
   if (free_.pending_blocks() == 0) return;
   for (Span* span : free_.take_finished()) make_idle(span);
-  if (cached_bytes() > limits_.cached_bytes && free_.empty_idle_streams()) {
-    trim_to(limits_.cached_bytes);
+  if (cached_bytes() > limits_.cache_limit && free_.empty_idle_streams()) {
+    trim_to(limits_.cache_limit);
   }
 }
 
@@ -293,21 +293,21 @@ void CachingAllocator::set_limits(const MemoryLimits& limits) {
   const Lock lock(mutex_);
   limits_ = limits;
   settle();
-  trim_to(limits.cached_bytes);
-  heap_.trim({.at_most = limits.reserved_bytes});
+  trim_to(limits.cache_limit);
+  heap_.trim({.at_most = limits.memory_limit});
 }
 
 void CachingAllocator::throw_out_of_memory(std::size_t bytes) const {
-  const bool limited = limits_.reserved_bytes != unlimited;
+  const bool limited = limits_.memory_limit != unlimited;
   throw OutOfMemory(fmt::format(
       "out of memory on {}: asked for {} with {} live, {} pending and {} cached, largest free "
       "block {}{}",
       name_, format_size(bytes), format_size(stats_.live_bytes), format_size(free_.pending_bytes()),
       format_size(cached_bytes()), format_size(free_.largest_free_bytes()),
-      limited ? ", limit " + format_size(limits_.reserved_bytes) +
-                    (limits_.reserved_bytes < 2 * mib && !direct_ ? ", but it grows 2 MiB at a time"
-                                                                  : "")
-              : ""));
+      limited
+          ? ", limit " + format_size(limits_.memory_limit) +
+                (limits_.memory_limit < 2 * mib && !direct_ ? ", but it grows 2 MiB at a time" : "")
+          : ""));
 }
 
 }  // namespace repliq::detail

@@ -82,7 +82,7 @@ class CachingAllocator final : public Reclaimable,
   void trim_to(std::size_t cached);
 
   bool limits_cache() const noexcept {
-    return limits_.cached_bytes != unlimited || limits_.largest_cached_block != unlimited;
+    return limits_.cache_limit != unlimited || limits_.largest_cached_block != unlimited;
   }
   std::size_t in_use_bytes() const noexcept { return stats_.live_bytes + free_.pending_bytes(); }
   std::size_t cached_bytes() const noexcept { return heap_.mapped_bytes() - in_use_bytes(); }

@@ -14,6 +14,8 @@ from conftest import BUILD, ROOT, run, succeeded
     [
         ("src/core/fail.cpp", '#include "store/pack.hpp"'),
         ("src/store/pack.cpp", "MPI_Barrier(comm);"),
+        ("python/src/context.cpp", "MPI_Comm_f2c(handle);"),
+        ("src/core/fail.cpp", "#include <repliq/store.hpp>"),
         ("src/memory/pools.cpp", "cudaFree(block);"),
         ("src/store/pack.cpp", "ncclGroupEnd();"),
         ("src/store/pack.cpp", "#ifdef WITH_CUDA"),

@@ -150,6 +150,31 @@ TEST_F(SimulatedFaults, AGpuThatFailsDuringAFetchFailsItsReader) {
   sim::heal();
 }
 
+TEST_F(SimulatedFaults, AReceiveWhoseSenderWasAbortedIsNotTakenForTheArray) {
+  Context context({.timeout = 1s, .nccl_fetch = true});
+  if (context.nodes() == 1) GTEST_SKIP() << "only a fetch between hosts uses NCCL";
+  Store store(context, "test", {.mode = Sync::lazy});
+  if (context.rank() == 0) sim::fail("NCCL kernel", ncclSystemError);
+  publish(store);
+  if (unlucky()) EXPECT_THROW(store.get("w"), FatalError);
+  EXPECT_THROW(store.sync(), FatalError);
+}
+
+TEST_F(SimulatedFaults, AWriterWithNoMemoryToFindADeltaSendsTheArrayWhole) {
+  Bytes next = pattern(8 * mebibyte, 1);
+  for (const std::size_t limit : {unlimited, 2 * next.size()}) {
+    Context context({.deltas = Deltas::always, .memory_limit = unlucky() ? unlimited : limit});
+    Store store(context, "test", {.mode = Sync::lazy});
+    for (int version = 0; version < 2; ++version) {
+      ++next[5];
+      store.broadcast({{"w", Array::borrow(next)}}, 0);
+      if (unlucky()) EXPECT_TRUE(read_back(context, store.get("w")) == next);
+      store.sync();
+    }
+    if (unlucky()) EXPECT_EQ(context.counters().bytes_saved_by_deltas > 0, limit == unlimited);
+  }
+}
+
 TEST_F(SimulatedFaults, AFailedAllocationOrUploadIsAgreedAndCanBeRetried) {
   Context context;
   Store store(context, "test");

@@ -44,7 +44,7 @@ TEST_F(Reuse, OnAnotherStreamWaitsForTheFirstWithoutBlockingTheHost) {
 }
 
 TEST_F(Reuse, AtTheLimitWaitsForAPendingPartOfALiveSegment) {
-  allocator.set_limits({.reserved_bytes = 2 * mebibyte});
+  allocator.set_limits({.memory_limit = 2 * mebibyte});
   const Array tenant = on_stream(first, mebibyte);
   second.stall(100ms);
   allocator.deallocate(allocator.allocate(mebibyte, first.get()), second.get());
@@ -98,7 +98,7 @@ TEST_F(Reuse, TellsThePerThreadStreamsOfThreadsAndGpusApart) {
 }
 
 TEST_F(Reuse, IsOrderedBetweenThreadsAndRandomStreams) {
-  allocator.set_limits({.reserved_bytes = 8 * mebibyte});
+  allocator.set_limits({.memory_limit = 8 * mebibyte});
   const auto work = [&](unsigned seed) {
     std::mt19937 random(seed);
     std::array<std::optional<UserStream>, 2> streams;

@@ -80,6 +80,24 @@ TEST(FrozenRanks, AWriterGivesItsReaderAnErrorAtTheDeadline) {
   EXPECT_THAT(message_of<FatalError>([&] { store.sync(); }), HasSubstr("no answer from rank 0"));
 }
 
+TEST(FrozenRanks, AReaderDoesNotBlameItsWriterForAPauseOfBoth) {
+  NEEDS_RANKS(2);
+  Context context({.timeout = 1s});
+  Store store(context, "test", {.mode = Sync::lazy});
+  const Bytes values = pattern(100, 1);
+  store.broadcast({{"w", Array::borrow(values)}}, 0);
+  std::optional<Prefetch> prefetch;
+  while_frozen(0, [&] {
+    prefetch = store.snapshot().prefetch();
+    std::this_thread::sleep_for(50ms);
+    // NOLINTNEXTLINE(concurrency-mt-unsafe)
+    EXPECT_EQ(std::system("kill -STOP $PPID; sleep 1.2; kill -CONT $PPID"), 0);
+    std::this_thread::sleep_for(50ms);
+  });
+  if (prefetch) prefetch->wait();
+  EXPECT_TRUE(holds(context, store, "w", values));
+}
+
 TEST(FrozenRanks, ARelayIsPassedOver) {
   NEEDS_RANKS(3);
   Context context({.timeout = 2s});

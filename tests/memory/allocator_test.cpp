@@ -55,7 +55,7 @@ TEST_F(Allocators, NameADoubleFreeAndAForeignPointer) {
 }
 
 TEST_F(Allocators, KeepNoMoreThanTheCacheLimit) {
-  allocator.set_limits({.cached_bytes = mebibyte});
+  allocator.set_limits({.cache_limit = mebibyte});
   std::vector<void*> blocks(8);
   for (void*& block : blocks) block = allocator.allocate(512 * kibibyte);
   for (void* block : blocks) allocator.deallocate(block);
@@ -71,14 +71,14 @@ TEST_F(Allocators, GiveBackABlockAboveTheLargestCached) {
 }
 
 TEST_F(Allocators, ServeMostOfTheLimitAfterAThousandOtherSizes) {
-  allocator.set_limits({.reserved_bytes = 20 * mebibyte});
+  allocator.set_limits({.memory_limit = 20 * mebibyte});
   for (std::size_t size = 1; size <= 1000; ++size) touch(size * 9001);
   touch(18 * mebibyte);
   EXPECT_LE(allocator.stats().peak_reserved_bytes, 20 * mebibyte);
 }
 
 TEST_F(Allocators, LetNoSmallTenantPinAHugeSegment) {
-  allocator.set_limits({.reserved_bytes = 200 * mebibyte});
+  allocator.set_limits({.memory_limit = 200 * mebibyte});
   touch(120 * mebibyte);
   std::vector<Array> tenants(3);
   for (Array& tenant : tenants) tenant = memory.allocate(DType::u8, {16 * mebibyte}, device);
@@ -87,7 +87,7 @@ TEST_F(Allocators, LetNoSmallTenantPinAHugeSegment) {
 }
 
 TEST_F(Allocators, TakeFromIdleWorkspacesOfAnyThreadAndFromTheSubTensorCache) {
-  allocator.set_limits({.reserved_bytes = 16 * mebibyte});
+  allocator.set_limits({.memory_limit = 16 * mebibyte});
   const WorkspaceConfig config{.initial_bytes = 12 * mebibyte,
                                .allocation = WorkspaceConfig::Allocation::strict};
   const Workspace workspace = spaces.get("idle", config);
@@ -122,6 +122,7 @@ TEST_F(Allocators, ReclaimOnEveryNthCallOutsideTheWindow) {
   EXPECT_EQ(memory.average_loop_time(), 0ns);
   EXPECT_FALSE(memory.reclaim_occasionally());
   memory.set_reclaim_policy({.every = 3, .window = 0ms});
+  EXPECT_EQ(memory.reclaim_policy().every, 3);
   std::vector<std::size_t> reserved;
   for (int call = 2; call <= 6; ++call) {
     touch(1);
@@ -185,8 +186,8 @@ TEST(AllocatorModes, CacheWhatTheySay) {
 TEST(AllocatorOptions, KeepTheHostsAndTheGpusCacheLimitsApart) {
   const Context context({.cache_limit = 1, .host_cache_limit = 2, .preallocate = 0});
   const Device device = context.device(0);
-  EXPECT_EQ(context.memory().allocator(device).limits().cached_bytes, device.is_host() ? 2 : 1);
-  EXPECT_EQ(context.memory().allocator(device, MemoryKind::pinned).limits().cached_bytes, 2);
+  EXPECT_EQ(context.memory().allocator(device).limits().cache_limit, device.is_host() ? 2 : 1);
+  EXPECT_EQ(context.memory().allocator(device, MemoryKind::pinned).limits().cache_limit, 2);
   EXPECT_EQ(Context({.preallocate = 4 * mebibyte}).memory().stats(device).cached_bytes,
             4 * mebibyte);
 }

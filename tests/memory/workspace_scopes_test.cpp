@@ -119,7 +119,7 @@ TEST_F(Scopes, MoveArraysAsEachCallSays) {
 }
 
 TEST_F(Scopes, StaySoundWhenMemoryRunsOut) {
-  allocator.set_limits({.reserved_bytes = 8 * mebibyte});
+  allocator.set_limits({.memory_limit = 8 * mebibyte});
   const WorkspaceConfig greedy{.overallocation = 9, .spill = WorkspaceConfig::Spill::reallocate};
   const auto too_much = [&] {
     const WorkspaceScope outer = spaces.open("outer", greedy);

@@ -46,6 +46,8 @@ bool CollectiveKernel::all_have_begun() {
 
 bool CollectiveKernel::step() {
   Fabric::Rank& self = fabric_->ranks[rank_];
+  if (std::ranges::any_of(std::span(fabric_->ranks).first(ranks_), &Fabric::Rank::aborted))
+    return true;
   if (phase_ == Phase::new_kernel) {
     self.recent[number_ % 2] = collective_;
     ++self.collectives_begun;
@@ -109,7 +111,8 @@ bool CollectiveKernel::broadcast() {
 
 bool TransferKernel::step() {
   Fabric::Rank& sender = fabric_->ranks[sender_];
-  if (sender.addressee != (sends_ ? 0 : receiver_ + 1)) return false;
+  if (sender.addressee != (sends_ ? 0 : receiver_ + 1))
+    return fabric_->ranks[sends_ ? receiver_ : sender_].aborted;
   if (moved_ == bytes_) return true;
   const std::size_t chunk = std::min(sender.outbox.size(), bytes_ - moved_);
   if (sends_) {

@@ -29,6 +29,8 @@ struct Fabric {
     /// A hash of its host and GPU. Zero until it has joined.
     std::atomic<std::size_t> place;
     std::atomic<bool> asked_to_reduce;
+    /// An aborted kernel runs to its end without moving data, so its peers may finish too.
+    std::atomic<bool> aborted;
     std::atomic<std::uint64_t> collectives_begun;
     /// No rank can be two collectives ahead of another.
     std::array<Collective, 2> recent;

@@ -309,6 +309,7 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
   return nccl_call(__func__, [&](Machine& machine) {
+    if (comm->kernels_done < comm->kernels_asked) comm->fabric->ranks[comm->rank].aborted = true;
     retire(machine, *comm);
     return ncclSuccess;
   });

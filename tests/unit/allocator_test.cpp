@@ -134,7 +134,7 @@ void compare_with_model(AllocatorSetup setup, unsigned seed) {
 }
 
 TEST(Allocator, NeverOverlapsBlocksAndItsCountersAddUp) {
-  const MemoryLimits tight{.cached_bytes = 16 * mebibyte, .largest_cached_block = 8 * mebibyte};
+  const MemoryLimits tight{.cache_limit = 16 * mebibyte, .largest_cached_block = 8 * mebibyte};
   compare_with_model({"growable", detail::make_host_pages()}, 1);
   compare_with_model({"growable", detail::make_host_pages(), tight}, 2);
   compare_with_model({"segments", std::make_unique<Segments>()}, 3);

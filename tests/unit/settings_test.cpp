@@ -57,6 +57,13 @@ TEST(Settings, CodeOutranksVariablesWhichOutrankDefaults) {
   EXPECT_EQ(resolve({.bucket_bytes = 4096}).bucket_bytes, 4096);
 }
 
+TEST(Settings, ABadOptionIsNamed) {
+  EXPECT_EQ(message_of([] { resolve({.threads = 0}); }),
+            "option threads: 0 is not between 1 and 256");
+  EXPECT_THAT(message_of([] { resolve({.chunk_bytes = 1}); }),
+              HasSubstr("option chunk_bytes: 1 B"));
+}
+
 TEST(Settings, EachMemoryVariableReachesItsSetting) {
   const std::array<Variable, 10> variables{{{"REPLIQ_ALLOCATOR", "cache_host"},
                                             {"REPLIQ_CACHE_LIMIT", "512MiB"},

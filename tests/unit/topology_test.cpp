@@ -1,6 +1,6 @@
 #include "comm/topology.hpp"
 
-#include "comm/rank_list.hpp"
+#include "core/ranges.hpp"
 #include "store/device_choice.hpp"
 #include "support/values.hpp"
 

@@ -101,6 +101,7 @@ ExitStatus doctor(const DoctorArguments& arguments) {
     if (!speaks_for_job()) std::this_thread::sleep_for(*options.timeout + std::chrono::seconds(2));
     abort_job(report.problems.back().text);
   }
+  const Watchdog watchdog(*options.timeout * timeouts_per_step, "a rank stopped before the report");
   int status = report.fit() ? exit_done : exit_failed;
   MPI_Bcast(&status, 1, MPI_INT, 0, MPI_COMM_WORLD);
   return static_cast<ExitStatus>(status);

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "cli/output.hpp"
+#include "core/ranges.hpp"
 
 namespace repliq::cli {
 namespace {
@@ -22,13 +23,13 @@ void print_rank(int rank, const Survey& survey) {
     const detail::GpuSurvey::Gpu& gpu = survey.cuda.gpus[ordinal];
     fmt::print("  device    cuda:{}, {}, {}, peer access to {}\n", ordinal, gpu.name,
                format_size(gpu.memory_bytes),
-               gpu.peers.empty() ? "none" : "cuda:" + ranges_text(gpu.peers));
+               gpu.peers.empty() ? "none" : "cuda:" + detail::as_ranges(gpu.peers, ","));
   }
   fmt::print("  versions  CUDA {} (driver {}), NCCL {}, {} with thread level {}\n",
              cuda_version_text(survey.cuda.runtime_version),
              cuda_version_text(survey.cuda.driver_version), nccl_version_text(numbers.nccl_version),
              survey.mpi_version, thread_level_text(numbers.thread_level));
-  fmt::print("  cores     {} (the machine has {})\n", ranges_text(survey.cores),
+  fmt::print("  cores     {} (the machine has {})\n", detail::as_ranges(survey.cores, ","),
              numbers.machine_cores);
   fmt::print("  limits    {} free in /dev/shm, memlock {}, {} open files\n",
              format_size(numbers.free_shm_bytes),
@@ -94,9 +95,7 @@ void DoctorReport::print_text() const {
   }
   for (const Problem& problem : problems) {
     const std::string place =
-        problem.ranks.empty() ? ""
-                              : fmt::format(" on rank{} {}", problem.ranks.size() > 1 ? "s" : "",
-                                            ranges_text(problem.ranks));
+        problem.ranks.empty() ? "" : " on " + detail::name_ranks(problem.ranks);
     fmt::print("\n{}{}: {}\n  fix: {}\n", problem.is_error ? "error" : "warning", place,
                problem.text, problem.fix);
   }

@@ -135,14 +135,4 @@ std::string_view thread_level_text(std::int64_t level) {
   return level == MPI_THREAD_FUNNELED ? "funneled" : "single";
 }
 
-std::string ranges_text(const std::vector<int>& sorted) {
-  std::string text;
-  for (std::size_t first = 0, last = 0; first < sorted.size(); first = ++last) {
-    while (last + 1 < sorted.size() && sorted[last + 1] == sorted[last] + 1) ++last;
-    text += fmt::format("{}{}", first > 0 ? "," : "", sorted[first]);
-    if (last > first) text += fmt::format("-{}", sorted[last]);
-  }
-  return text;
-}
-
 }  // namespace repliq::cli

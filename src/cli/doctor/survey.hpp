@@ -42,7 +42,5 @@ std::vector<Survey> survey_job(const Context& context, std::vector<std::string> 
 std::string cuda_version_text(std::int64_t version);
 std::string nccl_version_text(std::int64_t version);
 std::string_view thread_level_text(std::int64_t level);
-/// Such as "0-3,8".
-std::string ranges_text(const std::vector<int>& sorted);
 
 }  // namespace repliq::cli

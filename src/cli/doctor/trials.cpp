@@ -6,7 +6,7 @@
 
 #include <repliq/repliq.hpp>
 
-#include "cli/fetch.hpp"
+#include "cli/lazy.hpp"
 
 namespace repliq::cli {
 

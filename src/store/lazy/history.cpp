@@ -3,7 +3,7 @@
 #include <map>
 #include <unordered_set>
 
-#include "comm/rank_list.hpp"
+#include "core/ranges.hpp"
 #include "store/lazy/courier.hpp"
 #include "store/manifest.hpp"
 

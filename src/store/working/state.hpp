@@ -67,6 +67,8 @@ class WorkingState {
   void require_idle() const;
   /// After a call has failed halfway.
   void invalidate() noexcept;
+  /// Makes the next pull write every array.
+  void forget_origins() noexcept;
 
   void zero(Stream stream);
   void write_to(Draft& draft, Stream stream);
@@ -81,7 +83,6 @@ class WorkingState {
   void withdraw() const noexcept;
 
  private:
-  void forget_origins() noexcept;
   /// Returns the size of the flat layout.
   std::size_t lay_out();
   void allocate(std::size_t bytes);

@@ -81,7 +81,7 @@ def test_a_producer_is_told_our_stream_and_its_memory_outlasts_our_work(store, s
 
 
 def test_without_a_stream_a_source_has_been_read_on_return(store, streams):
-    source = repliq.WorkingCopy.checkout(store)
+    source = store.checkout()
     store["again"] = Foreign(source["w"])
     source.zero(stream=streams[0])
     assert np.array_equal(store["again"], VALUES)

@@ -35,7 +35,7 @@ def test_live_objects_and_daemon_threads_let_the_interpreter_exit():
                     store["other"] = np.ones(3)
         threading.Thread(target=read, daemon=True).start()
         threading.Thread(target=write, daemon=True).start()
-        threading.Thread(target=store.wait_for, args=[99], daemon=True).start()
+        threading.Thread(target=lambda: store.wait_for(99, timeout=600), daemon=True).start()
     """)
     assert (result.returncode, result.stderr) == (0, "")
 
@@ -64,7 +64,7 @@ def test_an_uncaught_exception_on_one_rank_ends_the_job(others, before):
 
 
 def test_so_does_one_beside_a_thread_that_waits_and_an_imported_pytest():
-    wait = "threading.Thread(target=store.wait_for, args=[99]).start()"
+    wait = "threading.Thread(target=lambda: store.wait_for(99, timeout=600)).start()"
     result = job(f"{wait}; 1 / (context.rank - 1); time.sleep(600)", "import pytest")
     assert result.returncode != 0 and "ZeroDivisionError" in result.stderr
 
@@ -77,7 +77,7 @@ def test_so_does_one_that_leaves_a_with_block():
 @pytest.mark.parametrize(
     "call, fatal",
     [
-        ("store.wait_for(99)", False),
+        ("store.wait_for(99, timeout=600)", False),
         ("store['w']", False),
         ("store.sync()", True),
         ("repliq.average(copy)", True),

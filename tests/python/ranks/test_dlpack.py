@@ -76,7 +76,7 @@ def test_an_export_outlives_its_snapshot_store_and_context(device):
         store.broadcast({"w": np.full(LARGE, 1.0)})
         with store.snapshot() as snapshot:
             replica = torch.from_dlpack(snapshot["w"])
-        working = torch.from_dlpack(repliq.WorkingCopy.checkout(store)["w"])
+        working = torch.from_dlpack(store.checkout()["w"])
         for value in range(2, 6):
             store.broadcast({"w": np.full(LARGE, float(value))})
         late = store["w"]
@@ -100,7 +100,7 @@ def test_a_working_copy_shares_memory_both_ways_and_keeps_what_is_lent(host):
     del lent
     assert watcher() is None
 
-    own = repliq.WorkingCopy.checkout(store)
+    own = store.checkout()
     torch.from_dlpack(own["a"]).add_(1)
     assert np.asarray(own["a"]).tolist() == [1, 2, 3]
 

@@ -111,6 +111,20 @@ def test_one_ranks_bad_input_to_a_broadcast_is_every_ranks_error(context, store)
     assert (raised.value.ranks, store.version) == ((last,), 0)
 
 
+def test_so_is_its_bad_input_to_other_collective_calls(context, store, folder):
+    store.broadcast({"w": np.ones(1)})
+    is_last = context.rank == context.ranks - 1
+    size = "lots" if is_last else 2**30
+    for call, cause in [
+        (lambda: repliq.Store(context, "other", lazy=True, pin_limit=size), "lots"),
+        (lambda: store.sync([b"w" if is_last else "w"]), "b'w'"),
+        (lambda: store.save_all(folder / "saved", shard_bytes=size), "lots"),
+    ]:
+        with pytest.raises(repliq.AgreedError, match=cause):
+            call()
+    assert store.sync(["w"]).version == 1
+
+
 def test_runs_on_an_mpi4py_communicator():
     alone = WORLD.Split(WORLD.rank)
     with repliq.Context(alone) as context:
@@ -160,7 +174,7 @@ def test_working_copies_average_and_pull(context, store):
         pending.ready("w")
     assert np.allclose(copy["w"], sum(range(context.ranks + 1))) and np.asarray(copy["n"]) == 5
     assert repliq.verify(copy).mismatches == ()
-    assert values(repliq.WorkingCopy.checkout(store)) == values(store)
+    assert values(store.checkout()) == values(store)
 
     with pytest.raises(ZeroDivisionError), repliq.start_sum(copy):
         raise ZeroDivisionError

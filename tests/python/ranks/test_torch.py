@@ -148,6 +148,17 @@ def test_a_pull_undoes_local_writes_on_every_rank(context, store, device):
         assert (staged or weights.stage(store)).apply() == 1 and model.bias.tolist() == sent
 
 
+def test_a_pull_of_an_older_version_undoes_a_broadcast_on_its_root_too(context, store, device):
+    model = nn.Linear(2, 2, device=device)
+    weights = repliq.torch.lend(context, model)
+    weights.broadcast(store)
+    weights.pull(store, everything=True)
+    older, bias = store.snapshot(), model.bias.tolist()
+    nn.init.constant_(model.bias, 9)
+    weights.broadcast(store)
+    assert weights.pull(older) == 1 and model.bias.tolist() == bias
+
+
 def test_a_gradient_that_only_a_rank_without_weight_has_is_none_everywhere(context, device):
     if context.ranks == 1:
         pytest.skip("needs two ranks")

@@ -1,7 +1,8 @@
-#include "cli/fetch.hpp"
+#include "cli/lazy.hpp"
 
 #include <array>
 
+#include <repliq/average.hpp>
 #include <repliq/error.hpp>
 
 namespace repliq::cli {
@@ -20,10 +21,21 @@ void fetch_everything(Store& store) {
 
 std::vector<std::string> transports_used(const Context& context) {
   const Counters own = context.counters();
-  std::array moved{own.nccl.transfers, own.mpi.transfers, own.shared_memory.transfers,
-                   own.exported_memory.transfers};
+  const auto count = [](const TransportCounters& way) {
+    return static_cast<double>(way.transfers);
+  };
   constexpr std::array ways{"NCCL", "MPI", "shared memory", "exported GPU memory"};
-  MPI_Allreduce(MPI_IN_PLACE, moved.data(), moved.size(), MPI_UINT64_T, MPI_MAX, MPI_COMM_WORLD);
+  std::array moved{count(own.nccl), count(own.mpi), count(own.shared_memory),
+                   count(own.exported_memory)};
+
+  // Through the library, where a wait has a deadline.
+  std::vector<Contribution> parts;
+  for (const Device device : context.devices())
+    parts.push_back(
+        {{context, {{"transfers", context.memory().clone(Array::borrow(moved), device)}}}});
+  sum(parts);
+  context.memory().copy(Array::borrow(moved), parts[0].copy["transfers"]);
+
   std::vector<std::string> transports;
   for (std::size_t way = 0; way < ways.size(); ++way) {
     if (moved[way] > 0) transports.emplace_back(ways[way]);
