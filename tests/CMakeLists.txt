@@ -237,6 +237,8 @@ set_tests_properties(package package.fetch PROPERTIES TIMEOUT 600 SKIP_RETURN_CO
 
 # launch/python.sh makes this environment.
 set(python ${PROJECT_SOURCE_DIR}/build/venv/bin/python)
+# Without it, each process that imports PyTorch spends seconds on compiling it.
+set(bytecode PYTHONDONTWRITEBYTECODE= PYTHONPYCACHEPREFIX=${PROJECT_BINARY_DIR}/pycache)
 function(add_pytest name path)
   cmake_parse_arguments(PARSE_ARGV 2 py "" RANKS ENVIRONMENT)
   set(launcher env)
@@ -247,7 +249,7 @@ function(add_pytest name path)
   add_test(NAME ${name} COMMAND sh -c [[
     test -x "$0" || { echo "skipped: needs the Python packages that launch/test.sh installs"; exit 77; }
     exec "$@"]] ${python} ${launcher} BUILD_FOLDER=${PROJECT_BINARY_DIR} REPLIQ_TIMEOUT=60
-    OMP_NUM_THREADS=1 ${py_ENVIRONMENT} ${python} -m pytest ${CMAKE_CURRENT_SOURCE_DIR}/${path})
+    OMP_NUM_THREADS=1 ${bytecode} ${py_ENVIRONMENT} ${python} -m pytest ${CMAKE_CURRENT_SOURCE_DIR}/${path})
   set_tests_properties(${name} PROPERTIES TIMEOUT 1000 SKIP_RETURN_CODE 77 COST 100)
 endfunction()
 

@@ -11,10 +11,12 @@ BUILD = Path(os.environ.get("BUILD_FOLDER", ROOT / "build"))
 MPIRUN = ROOT / "launch/local-mpirun.sh"
 LAUNCHER = ROOT / "launch/run.sh"
 REPLIQ = BUILD / "bin/repliq"
-# mpirun would otherwise wait two seconds after each job that fails.
 DEFAULTS = {
     "REPLIQ_TIMEOUT": "60",
     "REPLIQ_DEVICES": "host",
+    # Unbuffered, print() writes a line in pieces, and those of two ranks would mix.
+    "PYTHONUNBUFFERED": "",
+    # mpirun would otherwise wait two seconds after each job that fails.
     "OMPI_MCA_odls_base_sigkill_timeout": "0",
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",

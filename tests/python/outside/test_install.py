@@ -1,4 +1,5 @@
-"""Each way compiles the library, so only the first is tried unless EVERY_INSTALL is set."""
+"""Each way compiles the library. Unless EVERY_INSTALL is set, only the first is tried, and with
+neither optimisation nor CUDA."""
 
 import os
 import shutil
@@ -7,7 +8,9 @@ import sys
 import pytest
 from conftest import ROOT, on_ranks, run, succeeded
 
-slow = pytest.mark.skipif("EVERY_INSTALL" not in os.environ, reason="set EVERY_INSTALL=1 to run it")
+EVERY_INSTALL = "EVERY_INSTALL" in os.environ
+QUICK_BUILD = {"SKBUILD_CMAKE_BUILD_TYPE": "None", "CMAKE_ARGS": "-DREPLIQ_CUDA=OFF"}
+slow = pytest.mark.skipif(not EVERY_INSTALL, reason="set EVERY_INSTALL=1 to run it")
 PROGRAM = """
 import importlib.resources, sys, repliq
 with repliq.Context() as context:
@@ -24,7 +27,7 @@ with repliq.Context() as context:
     "way", ["git", *(pytest.param(w, marks=slow) for w in ["folder", "wheel"])]
 )
 def test_it_works_in_a_fresh_environment(way, tmp_path, small_model):
-    source, env = tmp_path / "source", {"PYTHONPATH": ""}
+    source, env = tmp_path / "source", {"PYTHONPATH": "", **({} if EVERY_INSTALL else QUICK_BUILD)}
     listed = run("git", "-C", ROOT, "ls-files", "-z", "--cached", "--others", "--exclude-standard")
     if listed.returncode != 0:
         pytest.skip("needs a git checkout")
