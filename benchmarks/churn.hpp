@@ -32,7 +32,7 @@ class Churn {
 
   /// The first blocks are allocated now, and the last are freed with the contender.
   template <class Allocate, class Free>
-  Contender with(const std::string& name, Allocate allocate, Free free) const {
+  Contender with(const std::string& name, const Allocate& allocate, const Free& free) const {
     const std::shared_ptr<std::vector<Live>> live(new std::vector<Live>, [free](auto* blocks) {
       for (const Live& block : *blocks) free(block.start);
       delete blocks;

@@ -5,7 +5,7 @@
 # the build that clang-tidy reads, and installs ruff and mypy.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-launch/packages.sh git clang-format clang-tidy shellcheck
+launch/packages.sh git clang-format clang-tidy-22 shellcheck
 
 sources() { git ls-files -z --cached --others --exclude-standard -- "$@"; }
 
@@ -17,6 +17,8 @@ build/venv/bin/ruff format --quiet --check
 MYPYPATH=build/python build/venv/bin/mypy --cache-dir build/mypy --package repliq
 # clang-tidy cannot parse this toolkit's device code, so .cu files hold little: what their threads
 # do is in headers that the host compiles too.
-run-clang-tidy -quiet -p build -j "$(nproc)" -extra-arg=-Wno-unknown-warning-option \
+# Templates are parsed when used, since one that RapidJSON never uses is ill-formed.
+run-clang-tidy-22 -quiet -hide-progress -p build -j "$(nproc)" -extra-arg=-w \
+  -extra-arg=-fdelayed-template-parsing \
   '^(?!.*/nanobind).*\.(cpp|cxx)$' 2>&1 |
   sed -E '/warnings? generated|^clang-tidy.* -quiet /d'

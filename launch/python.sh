@@ -10,7 +10,10 @@ tools=$root/build/venv
 "$root/launch/packages.sh" python3-venv python3-dev
 if ! cmp -s "$root/tests/requirements.txt" "$tools/requirements.txt"; then
   python3 -m venv "$tools"
-  "$tools/bin/pip" install --quiet --no-compile --requirement "$root/tests/requirements.txt" >&2
+  # pip mostly waits for the network and the disk, so the library is built meanwhile.
+  "$tools/bin/pip" install --quiet --no-compile --requirement "$root/tests/requirements.txt" >&2 &
+  "$root/launch/setup.sh" repliq
+  wait $!
   cp "$root/tests/requirements.txt" "$tools/"
 fi
 WITH_PYTHON=$tools/bin/python "$root/launch/setup.sh" _core_stub

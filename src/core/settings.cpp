@@ -95,8 +95,8 @@ std::string option_for(std::string_view variable) {
 
 /// Sets `setting` from the option if that is set, or else from the variable if that is.
 template <class Setting, class Value, class Parse, class Check = std::identity>
-void choose(Setting& setting, const std::optional<Value>& option, const char* variable, Parse parse,
-            Check check = {}) {
+void choose(Setting& setting, const std::optional<Value>& option, const char* variable,
+            const Parse& parse, Check check = {}) {
   const char* text = std::getenv(variable);  // NOLINT(concurrency-mt-unsafe): we never set any.
   if (!option && (text == nullptr || *text == '\0')) return;
   try {

@@ -161,9 +161,9 @@ TEST_F(SimulatedFaults, AReceiveWhoseSenderWasAbortedIsNotTakenForTheArray) {
 }
 
 TEST_F(SimulatedFaults, AWriterWithNoMemoryToFindADeltaSendsTheArrayWhole) {
-  Bytes next = pattern(8 * mebibyte, 1);
-  // Two versions fit, and their digests. Finding a delta takes over half the array's size more.
-  for (const std::size_t limit : {unlimited, 2 * next.size() + 2 * mebibyte}) {
+  // Two versions and their digests fit in the limit, and the scratch for a delta does not.
+  Bytes next = pattern(8 * mebibyte - mebibyte / 32, 1);
+  for (const std::size_t limit : {unlimited, std::size_t{16} * mebibyte}) {
     Context context({.deltas = Deltas::always, .memory_limit = unlucky() ? unlimited : limit});
     Store store(context, "test", {.mode = Sync::lazy});
     for (int version = 0; version < 2; ++version) {

@@ -15,7 +15,6 @@ namespace repliq::detail {
 class Fetcher final : private Link::Listener {
  public:
   explicit Fetcher(Depot& depot) : depot_(depot) {}
-  virtual ~Fetcher() = default;
 
   void add(const std::shared_ptr<FetchOrder>& order);
   void hear(int from, LetterKind kind, MessageReader& reader);

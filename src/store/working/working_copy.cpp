@@ -76,8 +76,8 @@ Buffers tie_together(const std::vector<NamedArray>& lent) {
     for (const std::byte* edge : {begin, end - 1}) {
       auto around = dense.upper_bound(edge);
       if (around != dense.begin() && std::prev(around)->second.second == index) --around;
-      if (around == dense.begin() || edge >= (--around)->second.first) continue;
-      refuse(buffers[around->second.second].names.front(), buffers[index].names.front());
+      if (around == dense.begin() || edge >= std::prev(around)->second.first) continue;
+      refuse(buffers[std::prev(around)->second.second].names.front(), buffers[index].names.front());
     }
   }
   return buffers;
