@@ -19,7 +19,7 @@ fixed_addresses=(setarch --addr-no-randomize)
 [[ $# -gt 0 ]] || set -- asan tsan
 for preset in "$@"; do
   cmake --preset "$preset" >&2
-  cmake --build "build-$preset" --parallel "$(nproc)" --target suites >&2
+  cmake --build "build-$preset" --parallel "$(nproc)" --target "${preset}_suites" >&2
   "${fixed_addresses[@]}" ctest --test-dir "build-$preset" --label-regex "$preset" \
     --no-tests=error --output-on-failure --parallel 2
 done

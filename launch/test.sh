@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # Usage: test.sh [CTEST_ARGUMENTS...]
 #
-# Builds repliq, runs every test that this machine can run, and says which it skipped and why.
+# Builds repliq, runs the tests that this machine can run, and says which it skipped and why.
+# EVERY_TEST=1 adds the slow ones.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 launch/python.sh

@@ -36,6 +36,9 @@ AWKWARD_ARGUMENTS = [
     "'\"\\\n;",
     "权",
 ]
+on_request = pytest.mark.skipif(
+    not os.environ.get("EVERY_TEST"), reason="it is slow; set EVERY_TEST=1 to run it"
+)
 
 
 def run(*command, env=None, timeout=200, **options):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import BUILD, DEFAULTS, MPIRUN, on_ranks, succeeded
+from conftest import BUILD, DEFAULTS, MPIRUN, on_ranks, on_request, succeeded
 from safetensors.numpy import load_file
 
 TRAINER = BUILD / "bin/example_05_training"
@@ -30,7 +30,11 @@ def assert_close(first, second):
 
 @pytest.mark.parametrize(
     ("ranks", "flags"),
-    [(4, []), (2, ["--devices", "host:2"]), (2, ["--average-every", 8])],
+    [
+        (4, []),
+        pytest.param(2, ["--devices", "host:2"], marks=on_request),
+        (2, ["--average-every", 8]),
+    ],
 )
 def test_reaches_84_percent_in_three_epochs(ranks, flags):
     accuracies = re.findall(r"test accuracy ([\d.]+)%", train(ranks, *flags))

@@ -1,12 +1,8 @@
 #!/usr/bin/env bash
-# Usage: EVERY_INSTALL=1 fetch.sh
+# Usage: fetch.sh
 #
 # Builds an outside project that takes this repository's last commit by FetchContent, and runs it.
 set -euo pipefail
-if [[ -z ${EVERY_INSTALL:-} ]]; then
-  echo "skipped: it compiles the library again; set EVERY_INSTALL=1 to run it"
-  exit 77
-fi
 root=$(cd "$(dirname "$0")/../.." && pwd)
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT

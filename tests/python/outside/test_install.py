@@ -1,16 +1,11 @@
-"""Each way compiles the library. Unless EVERY_INSTALL is set, only the first is tried, and with
-neither optimisation nor CUDA."""
+"""Each way compiles the library."""
 
-import os
 import shutil
 import sys
 
 import pytest
-from conftest import ROOT, on_ranks, run, succeeded
+from conftest import ROOT, on_ranks, on_request, run, succeeded
 
-EVERY_INSTALL = "EVERY_INSTALL" in os.environ
-QUICK_BUILD = {"SKBUILD_CMAKE_BUILD_TYPE": "None", "CMAKE_ARGS": "-DREPLIQ_CUDA=OFF"}
-slow = pytest.mark.skipif(not EVERY_INSTALL, reason="set EVERY_INSTALL=1 to run it")
 PROGRAM = """
 import importlib.resources, sys, repliq
 with repliq.Context() as context:
@@ -22,12 +17,11 @@ with repliq.Context() as context:
 """
 
 
+@on_request
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize(
-    "way", ["git", *(pytest.param(w, marks=slow) for w in ["folder", "wheel"])]
-)
+@pytest.mark.parametrize("way", ["git", "folder", "wheel"])
 def test_it_works_in_a_fresh_environment(way, tmp_path, small_model):
-    source, env = tmp_path / "source", {"PYTHONPATH": "", **({} if EVERY_INSTALL else QUICK_BUILD)}
+    source, env = tmp_path / "source", {"PYTHONPATH": ""}
     listed = run("git", "-C", ROOT, "ls-files", "-z", "--cached", "--others", "--exclude-standard")
     if listed.returncode != 0:
         pytest.skip("needs a git checkout")
