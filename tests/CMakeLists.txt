@@ -256,7 +256,7 @@ function(add_pytest name path)
     test -x "$0" || { echo "skipped: needs the Python packages that launch/test.sh installs"; exit 77; }
     exec "$@"]] ${python} ${launcher} BUILD_FOLDER=${PROJECT_BINARY_DIR} REPLIQ_TIMEOUT=60
     OMP_NUM_THREADS=1 ${bytecode} ${py_ENVIRONMENT} ${python} -m pytest ${CMAKE_CURRENT_SOURCE_DIR}/${path})
-  set_tests_properties(${name} PROPERTIES TIMEOUT 1000 SKIP_RETURN_CODE 77 COST 100)
+  set_tests_properties(${name} PROPERTIES TIMEOUT 2000 SKIP_RETURN_CODE 77 COST 100)
 endfunction()
 
 add_pytest(cli cli)

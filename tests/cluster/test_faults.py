@@ -50,9 +50,13 @@ def test_a_lost_rank_ends_the_job_and_leaves_nothing(operation, fate, tmp_path, 
     job = [MPIRUN, "--quiet", "-np", 3, VICTIM, operation, fate, tmp_path]
     result = in_namespace(script, "env", *variables, *job)
 
+    # mpirun does not wait for the kernel to finish off what it has killed.
+    pid_files = list(tmp_path.glob("pid-*"))
+    while any(map(is_alive, pid_files)) and seconds_since_the_fault(tmp_path) < TIMEOUT + 5:
+        time.sleep(0.01)
+    assert [is_alive(file) for file in pid_files] == [False] * 3
     assert seconds_since_the_fault(tmp_path) < TIMEOUT + 5
     assert result.stdout == "failed\n"
-    assert [is_alive(file) for file in tmp_path.glob("pid-*")] == [False] * 3
     if fate == "freeze":
         culprit = f"no answer from rank {0 if operation == 'fetch' else 2} (on "
         subject = "checkpoint" if operation == "save" else "array"
