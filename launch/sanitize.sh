@@ -7,7 +7,8 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 launch/setup.sh repliq
 
-export ASAN_OPTIONS=allocator_may_return_null=1
+# Before GCC 14, the leak check guesses where a library's thread-local data lies, and can crash.
+export ASAN_OPTIONS=allocator_may_return_null=1:intercept_tls_get_addr=0
 export LSAN_OPTIONS="suppressions='$PWD/tests/support/leaks.supp':print_suppressions=0"
 export UBSAN_OPTIONS=print_stacktrace=1
 export TSAN_OPTIONS="suppressions='$PWD/tests/support/races.supp':allocator_may_return_null=1"

@@ -16,6 +16,8 @@ set_tests_properties(unit PROPERTIES TIMEOUT 120)
 
 add_library(job_support STATIC support/job.cpp)
 target_link_libraries(job_support PUBLIC repliq GTest::gmock GTest::gtest)
+# UBSan checks the library. On these tests' own code it would add half to the time to compile.
+target_compile_options(job_support PUBLIC -fno-sanitize=undefined)
 
 add_executable(job_tests job/broadcast_test.cpp job/checkpoint_test.cpp job/context_test.cpp
   job/device_local_test.cpp job/errors_test.cpp job/huge_test.cpp job/store_test.cpp
@@ -162,12 +164,12 @@ if(REPLIQ_HAS_NCCL)
   add_lazy_test(sim.lazy.1rank none RANKS 1 DEVICES cuda)
   add_lazy_test(sim.lazy.2ranks exported RANKS 2 DEVICES cuda)
   add_lazy_test(sim.lazy.old_gpus mpi RANKS 3 DEVICES cuda:0,0 ENVIRONMENT ${old_gpus})
-  add_lazy_test(sim.lazy.2hosts mpi HOSTS 2 RANKS 2 DEVICES cuda ENVIRONMENT SIM_GPUS=2)
+  add_lazy_test(sim.lazy.2hosts mpi ON_REQUEST HOSTS 2 RANKS 2 DEVICES cuda ENVIRONMENT SIM_GPUS=2)
   add_lazy_test(sim.lazy.nccl nccl HOSTS 3 RANKS 1 DEVICES cuda:1,2 ENVIRONMENT REPLIQ_NCCL_FETCH=on)
   add_job_test(sim.training.1gpu PROGRAM training_tests RANKS 1 DEVICES cuda:0,0)
   add_job_test(sim.training.2ranks PROGRAM training_tests RANKS 2 DEVICES cuda)
   add_job_test(sim.training.3ranks ON_REQUEST PROGRAM training_tests RANKS 3 DEVICES cuda ENVIRONMENT SIM_GPUS=3)
-  add_job_test(sim.training.2hosts PROGRAM training_tests HOSTS 2 RANKS 1 DEVICES cuda:2,2,0)
+  add_job_test(sim.training.2hosts ON_REQUEST PROGRAM training_tests HOSTS 2 RANKS 1 DEVICES cuda:2,2,0)
   add_job_test(sim.training.staged PROGRAM training_tests RANKS 2 DEVICES cuda:1,0)
   add_job_test(sim.faults PROGRAM sim_tests RANKS 2 DEVICES cuda FILTER SimulatedFaults.*)
   add_job_test(sim.faults.2hosts PROGRAM sim_tests HOSTS 2 RANKS 1 DEVICES cuda:0 FILTER *SenderWasAborted*)

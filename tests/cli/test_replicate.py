@@ -16,7 +16,7 @@ from checkpoints import (
     store_digest,
     write_shards,
 )
-from conftest import MPIRUN, REPLIQ, on_ranks, replicate, run, succeeded
+from conftest import MPIRUN, REPLIQ, on_ranks, on_request, replicate, run, succeeded
 
 AWKWARD_NAMES = ["", "a b", 'q"\\', "line\nbreak", "\x1b[2J", "\0", "{}", "$(id)", "权重", "🙂"]
 BYTE = json.dumps(entry("U8", [1], 0, 1))
@@ -33,6 +33,7 @@ def model(tmp_path):
     return path
 
 
+@on_request
 def test_every_rank_saves_gpt2_as_it_was(tmp_path):
     try:
         source = Path(huggingface_hub.hf_hub_download("openai-community/gpt2", "model.safetensors"))

@@ -142,6 +142,7 @@ TEST(Interrupts, EndALocalWaitAloneAndACollectiveOneEverywhere) {
 
 TEST(Deadlines, ARootThatKeepsWorkingMayTakeLongerThanTheTimeout) {
   NEEDS_RANKS(2);
+  if (world_size() > 3) GTEST_SKIP() << "it is slow, and three ranks show it";
   const SharedFolder folder;
   Context context({.timeout = 1500ms});
   Store store(context, "test");

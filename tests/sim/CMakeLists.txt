@@ -1,3 +1,6 @@
+# The kernels' bodies run here. Under a sanitizer, optimising takes longer than it saves.
+add_compile_options($<$<CONFIG:Release>:-O1>)
+
 # These have the real libraries' names and symbol versions, and lie apart from everything else.
 add_library(sim_cudart SHARED cuda_devices.cpp cuda_driver.cpp cuda_ipc.cpp cuda_kernels.cpp cuda_memory.cpp
   cuda_streams.cpp machine.cpp memory.cpp scheduler.cpp)
