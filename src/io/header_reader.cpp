@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <memory_resource>
 #include <unordered_set>
 
 #include "core/array_access.hpp"
@@ -119,9 +120,9 @@ Header::Entry read_entry(std::string_view name, const JsonValue& entry) {
 /// Puts the entries in the file's order, with offsets from its start.
 void check_coverage(const InputFile& file, std::vector<Header::Entry>& entries,
                     std::uint64_t data_start) {
-  std::sort(entries.begin(), entries.end(), [](const auto& a, const auto& b) {
-    return std::pair(a.offset, a.info.bytes) < std::pair(b.offset, b.info.bytes);
-  });
+  const auto place = [](const auto& entry) { return std::pair(entry.offset, entry.info.bytes); };
+  // Most headers are in that order already, and entries are slow to move.
+  if (!std::ranges::is_sorted(entries, {}, place)) std::ranges::sort(entries, {}, place);
   std::uint64_t end = 0;
   for (Header::Entry& entry : entries) {
     if (entry.offset != end) {
@@ -149,7 +150,9 @@ Header read_header(const InputFile& file) {
       parse_json_object(file.read_text(length_bytes, length), file.path(), "its header");
 
   Header header;
-  std::unordered_set<std::string_view> names(json.MemberCount());
+  header.entries.reserve(json.MemberCount());
+  std::pmr::monotonic_buffer_resource nodes(std::pmr::new_delete_resource());
+  std::pmr::unordered_set<std::string_view> names(json.MemberCount(), &nodes);
   for (const auto& item : json.GetObject()) {
     const std::string_view name = text_of(item.name);
     if (!names.insert(name).second)
