@@ -127,7 +127,10 @@ while [[ $# -gt 0 ]]; do
 done
 [[ -z $json ]] || : >>"$json" # Fails now, and not after the measurements.
 [[ -z $traces ]] || ls -- "$traces/" >/dev/null
-[[ -n ${ALREADY_BUILT:-} ]] || "$root/launch/setup.sh"
+if [[ -z ${ALREADY_BUILT:-} ]]; then
+  "$root/launch/setup.sh"
+  "$root/launch/packages.sh" iproute2 util-linux mount hostname
+fi
 
 BENCH_JSON_LINES=$(mktemp)
 export BENCH_JSON_LINES

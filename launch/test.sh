@@ -7,7 +7,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 launch/python.sh
 launch/setup.sh
-launch/packages.sh git iproute2 util-linux hostname dataset-fashion-mnist
+launch/packages.sh git iproute2 util-linux mount hostname dataset-fashion-mnist
 
 status=0
 ctest --preset release --parallel 2 --no-tests=error "$@" || status=$?

@@ -72,7 +72,7 @@ def test_a_lost_rank_ends_the_job_and_leaves_nothing(operation, fate, tmp_path, 
 @pytest.mark.parametrize("operation", ["broadcast", "fetch", "average"])
 def test_a_cut_in_the_data_link_is_named_and_the_survivor_saves(operation, tmp_path):
     # Open MPI's payload takes these ports, and mpirun's own messages do not.
-    rule = "ip rule add ipproto tcp {} 1024-1100 blackhole"
+    rule = "ip rule add ipproto 6 {} 1024-1100 blackhole"
     cut = f"{rule.format('sport')} && {rule.format('dport')}"
     if run("unshare", "-Urn", "sh", "-c", f"PATH=$PATH:/sbin; {cut}").returncode != 0:
         pytest.skip("this kernel cannot route by port in a namespace")
