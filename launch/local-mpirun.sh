@@ -5,5 +5,7 @@
 # cores, as any user, and with traffic on INTERFACE alone (the loopback by default).
 set -euo pipefail
 export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
+# As a variable this is for Open MPI 4 alone. The mpirun of 5 refuses to be kept to the loopback.
+export OMPI_MCA_oob_tcp_if_include=${INTERFACE:-lo}
 exec mpirun --oversubscribe --bind-to none --mca mpi_yield_when_idle "${YIELD_WHEN_IDLE:-1}" \
-  --mca btl_tcp_if_include "${INTERFACE:-lo}" --mca oob_tcp_if_include "${INTERFACE:-lo}" "$@"
+  --mca btl_tcp_if_include "${INTERFACE:-lo}" "$@"
