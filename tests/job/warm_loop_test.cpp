@@ -23,6 +23,8 @@ TEST_F(WarmLoop, OfUpdatesAndWorkspaceCyclesTakesNothingFromTheSystem) {
     }
     store.sync();
     EXPECT_TRUE(holds("small", Floats(10, value)));
+    // A writer that runs ahead of a reader needs one block more, the first time that it does.
+    barrier();
   };
   // Small blocks move among the holes that large ones leave, for a few steps.
   for (int i = 0; i < 8; ++i) step(1);
