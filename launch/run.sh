@@ -101,7 +101,10 @@ while [[ ${1:-} == -* ]]; do
     --ranks-per-node) options+=(--map-by "ppr:$2:node") && counted=yes ;;
     --hostfile) open_clean_hostfile "$2" && options+=(--hostfile /dev/fd/3) && counted=yes ;;
     --interface)
-      options+=(--mca btl_tcp_if_include "$2" --mca oob_tcp_if_include "$2")
+      options+=(--mca btl_tcp_if_include "$2")
+      # The daemons of Open MPI 4, and those of 5, which refuse to be kept to the loopback.
+      export OMPI_MCA_oob_tcp_if_include=$2
+      [[ $2 == lo ]] || export PRTE_MCA_prte_if_include=$2
       # NCCL takes no subnets.
       [[ $2 == */* ]] || export NCCL_SOCKET_IFNAME=${NCCL_SOCKET_IFNAME:-=$2}
       ;;
@@ -136,9 +139,9 @@ if [[ ${timeout,,} =~ ^\ *([0-9.][0-9.e+-]*)\ *(ms|s|m|min|h|)\ *$ ]]; then
     period = seconds < 8 ? 1 : int(seconds / 8)
     print period, int(0.75 * seconds / period) - 1
   }')
-  : "${OMPI_MCA_oob_tcp_keepalive_time=$period}" "${OMPI_MCA_oob_tcp_keepalive_intvl=$period}" \
-    "${OMPI_MCA_oob_tcp_keepalive_probes=$probes}"
-  export "${!OMPI_MCA_oob_tcp_keepalive_@}"
+  for name in {OMPI,PRTE}_MCA_oob_tcp_keepalive_{time="$period",intvl="$period",probes="$probes"}; do
+    [[ -v ${name%=*} ]] || export "${name?}"
+  done
 fi
 
 # NCCL_HOSTID is what tells hosts apart.
