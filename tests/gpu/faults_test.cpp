@@ -40,6 +40,15 @@ TEST_F(SimulatedFaults, ACleanRunLeavesNothingAndTouchesOnlyItsOwnGpus) {
   EXPECT_EQ(sim::calls("cudaDeviceSynchronize"), 0);
 }
 
+TEST_F(SimulatedFaults, RanksWithDifferentVersionsOfNcclNeverStartIt) {
+  if (unlucky()) sim::fail("ncclGetVersion", NCCL_VERSION_CODE + 100);
+  Context context;
+  EXPECT_EQ(sim::live_communicators(), 0);
+  Store store(context, "test");
+  EXPECT_THAT(publish(store).transports, Contains("peer copy"));
+  EXPECT_TRUE(holds(context, store, "w", values));
+}
+
 TEST_F(SimulatedFaults, WhenNcclCannotStartOnOneRankAllStageInstead) {
   for (const std::string step : {"ncclGetUniqueId", "ncclCommInitRankConfig", "NCCL kernel"}) {
     if (step == "ncclGetUniqueId" ? world_rank() == 0 : unlucky()) sim::fail(step, ncclSystemError);
@@ -158,6 +167,19 @@ TEST_F(SimulatedFaults, AReceiveWhoseSenderWasAbortedIsNotTakenForTheArray) {
   publish(store);
   if (unlucky()) EXPECT_THROW(store.get("w"), FatalError);
   EXPECT_THROW(store.sync(), FatalError);
+}
+
+TEST_F(SimulatedFaults, AReceiveThatNeverEndsIsAbortedAtItsDeadline) {
+  Context context({.timeout = 1s, .nccl_fetch = true});
+  if (context.nodes() == 1) GTEST_SKIP() << "only a fetch between hosts uses NCCL";
+  Store store(context, "test", {.mode = Sync::lazy});
+  if (unlucky()) sim::fail("NCCL kernel", ncclSuccess);
+  publish(store);
+  if (unlucky())
+    EXPECT_EQ(thrown_by<FatalError>([&] { store.get("w"); }).code(), ErrorCode::timeout);
+  EXPECT_THROW(store.sync(), FatalError);
+  const DeviceScope scope(context, context.device(0));
+  EXPECT_CUDA(cudaDeviceSynchronize());
 }
 
 TEST_F(SimulatedFaults, AWriterWithNoMemoryToFindADeltaSendsTheArrayWhole) {

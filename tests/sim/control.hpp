@@ -14,7 +14,8 @@
 namespace sim {
 
 /// Makes the call after the next `skip` calls of `function` return `code`. For "NCCL kernel", a
-/// broadcast is launched and never ends, and the communicator reports `code`.
+/// broadcast is launched and never ends, and the communicator reports `code`. For
+/// "ncclGetVersion", `code` is the version.
 void fail(const std::string& function, int code, int skip = 0);
 /// Makes every call of `function` succeed and do nothing, as if the caller had left it out.
 void ignore(const std::string& function);

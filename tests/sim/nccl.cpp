@@ -166,7 +166,9 @@ void retire(Machine& machine, ncclComm& comm) {
 }  // namespace
 
 ncclResult_t ncclGetVersion(int* version) {
-  *version = NCCL_VERSION_CODE;
+  Machine& machine = Machine::get();
+  const std::lock_guard lock(machine.mutex);
+  *version = machine.intercept("ncclGetVersion").value_or(NCCL_VERSION_CODE);
   return ncclSuccess;
 }
 
