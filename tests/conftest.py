@@ -9,6 +9,8 @@ from checkpoints import random_file
 ROOT = Path(__file__).parents[1]
 BUILD = Path(os.environ.get("BUILD_FOLDER", ROOT / "build"))
 MPIRUN = ROOT / "launch/local-mpirun.sh"
+# Open MPI 5 has no --quiet.
+QUIET_MPIRUN = ["env", "OMPI_MCA_orte_execute_quiet=1", "PRTE_MCA_prte_execute_quiet=1", MPIRUN]
 LAUNCHER = ROOT / "launch/run.sh"
 REPLIQ = BUILD / "bin/repliq"
 DEFAULTS = {
@@ -55,7 +57,7 @@ def run(*command, env=None, timeout=200, **options):
 
 
 def on_ranks(ranks, *command, **options):
-    return run(MPIRUN, "--quiet", "-np", ranks, *command, **options)
+    return run(*QUIET_MPIRUN, "-np", ranks, *command, **options)
 
 
 def on_hosts(hosts, ranks_per_host, *command, **options):

@@ -1,7 +1,7 @@
 """However a job ends, it does end, and leaves nothing behind."""
 
 import pytest
-from conftest import BUILD, MPIRUN, on_ranks, succeeded
+from conftest import BUILD, QUIET_MPIRUN, on_ranks, succeeded
 
 EXITS = BUILD / "bin/exits"
 
@@ -39,4 +39,4 @@ def test_one_ranks_end_is_the_jobs(way, message):
 
 def test_a_killed_job_leaves_no_shared_memory(in_namespace):
     script = 'mount -t tmpfs tmpfs /dev/shm; if "$@"; then exit 1; fi; ls -A /dev/shm'
-    assert succeeded(in_namespace(script, MPIRUN, "--quiet", "-np", 3, EXITS, "kill")) == ""
+    assert succeeded(in_namespace(script, *QUIET_MPIRUN, "-np", 3, EXITS, "kill")) == ""

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import BUILD, DEFAULTS, MPIRUN, on_ranks, on_request, succeeded
+from conftest import BUILD, DEFAULTS, QUIET_MPIRUN, on_ranks, on_request, succeeded
 from safetensors.numpy import load_file
 
 TRAINER = BUILD / "bin/example_05_training"
@@ -55,7 +55,7 @@ def test_any_layout_and_any_restart_agree_with_one_rank(tmp_path):
 
 def test_resumes_exactly_after_kills_among_constant_saves(tmp_path):
     checkpoint = tmp_path / "killed"
-    command = [MPIRUN, "--quiet", "-np", "2", TRAINER, "--checkpoint", checkpoint]
+    command = [*QUIET_MPIRUN, "-np", "2", TRAINER, "--checkpoint", checkpoint]
     step = 0
     for delay in (0, 0.003, 0.007):
         with subprocess.Popen([*command, "--save-every", "1"], env=os.environ | DEFAULTS) as job:

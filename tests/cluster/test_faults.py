@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import safetensors.numpy
-from conftest import BUILD, DEFAULTS, LAUNCHER, MPIRUN, on_hosts, run
+from conftest import BUILD, DEFAULTS, LAUNCHER, QUIET_MPIRUN, on_hosts, run
 
 VICTIM = BUILD / "bin/victim"
 TIMEOUT = 2
@@ -47,7 +47,7 @@ def test_a_lost_rank_ends_the_job_and_leaves_nothing(operation, fate, tmp_path, 
     script = """mount -t tmpfs tmpfs /dev/shm; unset OMPI_MCA_odls_base_sigkill_timeout
                 "$@" || echo failed; ls -A /dev/shm"""
     variables = [f"{name}={value}" for name, value in settings(operation).items()]
-    job = [MPIRUN, "--quiet", "-np", 3, VICTIM, operation, fate, tmp_path]
+    job = [*QUIET_MPIRUN, "-np", 3, VICTIM, operation, fate, tmp_path]
     result = in_namespace(script, "env", *variables, *job)
 
     # mpirun does not wait for the kernel to finish off what it has killed.
@@ -101,7 +101,7 @@ def test_after_a_fault_each_survivor_writes_its_own_trace(tmp_path):
     env = {**settings("average"), "REPLIQ_TRACE": str(tmp_path / "trace.json")}
     for stale in ["trace.json", "trace.rank1.json"]:
         (tmp_path / stale).write_text("from an earlier job")
-    run(MPIRUN, "--quiet", "-np", 2, VICTIM, "average", "freeze", tmp_path, env=env)
+    run(*QUIET_MPIRUN, "-np", 2, VICTIM, "average", "freeze", tmp_path, env=env)
     assert json.loads((tmp_path / "trace.json").read_text()) == []
     assert "earlier" not in "".join(path.read_text() for path in tmp_path.glob("trace.rank*"))
     events = json.loads((tmp_path / "trace.rank0.json").read_text())
@@ -112,7 +112,7 @@ def test_after_a_fault_each_survivor_writes_its_own_trace(tmp_path):
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to be another user")
 def test_another_user_cannot_open_the_jobs_shared_memory(tmp_path):
-    command = [MPIRUN, "--quiet", "-np", "2", VICTIM, "broadcast", "true", tmp_path]
+    command = [*QUIET_MPIRUN, "-np", "2", VICTIM, "broadcast", "true", tmp_path]
     with subprocess.Popen(command, env={**os.environ, **DEFAULTS}) as job:
         try:
             while not (tmp_path / "struck").exists():
