@@ -69,7 +69,8 @@ def test_resumes_exactly_after_kills_among_constant_saves(tmp_path):
             assert job.wait(60) != 0
         step = int(load_file(checkpoint)["step"])
 
-    assert f"resuming after step {step}" in train(2, *command[5:], "--steps", step + 5)
+    output = train(2, "--checkpoint", checkpoint, "--steps", step + 5)
+    assert f"resuming after step {step}" in output
     train(2, "--checkpoint", tmp_path / "whole", "--steps", step + 5)
     assert checkpoint.read_bytes() == (tmp_path / "whole").read_bytes()
 
