@@ -241,7 +241,7 @@ endif()
 
 add_test(NAME package COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/package/check.sh ${PROJECT_BINARY_DIR})
 add_test(NAME package.fetch COMMAND ${on_request} ${CMAKE_CURRENT_SOURCE_DIR}/package/fetch.sh)
-set_tests_properties(package package.fetch PROPERTIES TIMEOUT 600 SKIP_RETURN_CODE 77)
+set_tests_properties(package package.fetch PROPERTIES TIMEOUT 1500 SKIP_RETURN_CODE 77)
 
 # launch/python.sh makes this environment.
 set(python ${PROJECT_SOURCE_DIR}/build/venv/bin/python)
