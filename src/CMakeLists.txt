@@ -107,9 +107,13 @@ add_library(repliq_objects OBJECT
   io/file.cpp
   io/header_reader.cpp
   io/header_writer.cpp
+  io/layout.cpp
   io/load.cpp
+  io/permissions.cpp
   io/save.cpp
+  io/save_lock.cpp
   io/shard_index.cpp
+  io/staged_file.cpp
 )
 target_include_directories(repliq_objects PUBLIC . ${PROJECT_SOURCE_DIR}/include)
 target_include_directories(repliq_objects SYSTEM PUBLIC ${RAPIDJSON_INCLUDE_DIR})

@@ -21,7 +21,7 @@ target_compile_options(job_support PUBLIC -fno-sanitize=undefined)
 
 add_executable(job_tests job/broadcast_test.cpp job/checkpoint_test.cpp job/context_test.cpp
   job/device_local_test.cpp job/errors_test.cpp job/huge_test.cpp job/store_test.cpp
-  job/observing_test.cpp job/warm_loop_test.cpp)
+  job/observing_test.cpp job/saving_over_test.cpp job/warm_loop_test.cpp)
 target_link_libraries(job_tests PRIVATE job_support)
 
 # These count an allocator's bytes, so on GPUs they run without NCCL's trial at start-up.

@@ -48,7 +48,8 @@ struct SaveOptions {
 
 /// Writes this rank's replica to `path`, or to model.safetensors in it if it is a folder. Not
 /// collective, though a lazy store first fetches what it lacks. Whenever it fails or is killed,
-/// `path` holds the old checkpoint or the new one.
+/// `path` holds the old checkpoint or the new one. Saves and loads of one path may overlap, and the
+/// new files are open to nobody who could not read the old ones.
 REPLIQ_API void save(const Snapshot& snapshot, const std::filesystem::path& path,
                      const SaveOptions& options = {});
 inline void save(const Store& store, const std::filesystem::path& path,
@@ -56,8 +57,8 @@ inline void save(const Store& store, const std::filesystem::path& path,
   save(store.snapshot(), path, options);
 }
 
-/// Collective. Syncs; then one rank per node saves, or every rank if `path` has "{rank}" in it. No
-/// file is replaced until every rank has written its own.
+/// Collective. Syncs; then one rank per node saves, or every rank if `path` has "{rank}" in it.
+/// Of nodes that share the folder, one saves. No file is replaced until all have been written.
 REPLIQ_API void save_all(Store& store, const std::filesystem::path& path,
                          const SaveOptions& options = {});
 

@@ -61,7 +61,7 @@ ExitStatus report(const InspectArguments& arguments) {
   CheckpointInfo info;
   try {
     info = repliq::inspect(arguments.checkpoint);
-  } catch (const Error& error) {
+  } catch (const std::exception& error) {
     fmt::print(stderr, "repliq: {}\n", error.what());
     return exit_failed;
   }

@@ -1,10 +1,10 @@
 #include "comm/channel.hpp"
 
 #include <array>
-#include <random>
 
 #include "comm/mpi_library.hpp"
 #include "core/fail.hpp"
+#include "core/random.hpp"
 
 namespace repliq::detail {
 
@@ -22,8 +22,7 @@ Channel::Channel(MPI_Comm parent) {
   MPI_Comm_set_errhandler(handle_, MPI_ERRORS_RETURN);
   MPI_Comm_rank(handle_, &rank_);
 
-  std::random_device entropy;
-  id_ = std::uniform_int_distribution<std::uint64_t>()(entropy);
+  id_ = unique_number();
   check_mpi(MPI_Bcast(&id_, 1, MPI_UINT64_T, 0, handle_), "MPI_Bcast");
   learn_nodes();
 }

@@ -5,7 +5,9 @@
 #include <system_error>
 #include <utility>
 
-#include "io/checkpoint_reader.hpp"
+#include "io/header.hpp"
+#include "io/layout.hpp"
+#include "io/save_lock.hpp"
 #include "io/shard_index.hpp"
 #include "memory/staging.hpp"
 #include "store/access.hpp"
@@ -16,20 +18,6 @@ namespace repliq::detail {
 namespace {
 
 namespace fs = std::filesystem;
-
-Path file_for(const Path& path) {
-  if (path.empty()) reject("the path to save to is empty");
-  if (path.extension() == ".json") {
-    fail_file(path, "a name that ends in .json would be read as an index; use .safetensors");
-  }
-  std::error_code error;
-  Path file =
-      !path.has_filename() || fs::is_directory(path, error) ? path / default_file_name : path;
-  if (file.has_parent_path() && !fs::create_directories(file.parent_path(), error) && error) {
-    fail_file(file, "cannot make its folder: {}", error.message());
-  }
-  return file;
-}
 
 std::vector<std::span<const ArrayInfo>> split(std::span<const ArrayInfo> arrays,
                                               std::size_t limit) {
@@ -48,54 +36,77 @@ std::vector<std::span<const ArrayInfo>> split(std::span<const ArrayInfo> arrays,
   return shards;
 }
 
-/// The files of the index that lies beside `path`, if there is one and it can be read.
-std::set<std::string> shards_beside(const Path& path) {
-  try {
-    return read_index(Path(path) += index_suffix).files();
-  } catch (const Error&) {
-    return {};
+void remove_old_file(const Path& file) {
+  std::error_code error;
+  fs::remove(file, error);
+  if (error) fail_file(file, "cannot remove this part of the old checkpoint: {}", error.message());
+}
+
+/// Removes those of `shards` that bear the checkpoint's name, unless some index still names them.
+void remove_unindexed(const Path& checkpoint, std::set<std::string> shards) {
+  std::erase_if(shards, [&](const std::string& name) { return !is_shard_of(checkpoint, name); });
+  if (shards.empty()) return;
+  for (const auto& [index, files] : indexes_in(folder_of(checkpoint))) {
+    for (const std::string& name : files) shards.erase(name);
   }
+  for (const std::string& name : shards) remove_old_file(checkpoint.parent_path() / name);
 }
 
 }  // namespace
 
-StagedCheckpoint::StagedCheckpoint(const Snapshot& snapshot, const Path& path, SaveOptions options)
-    : snapshot_(snapshot), options_(std::move(options)), path_(file_for(path)) {
-  const std::vector<ArrayInfo> arrays = snapshot.list();
-  for (const ArrayInfo& array : arrays) total_bytes_ += array.bytes;
-  const auto shards = split(arrays, options_.shard_bytes);
-  const Path index_path = Path(path_) += index_suffix;
-  const std::set<std::string> old_shards = shards_beside(path_);
-
-  // A reader prefers a whole file to an index of the same name, and finds shards by their index.
-  if (shards.size() == 1) {
-    write_file(path_, arrays);
-    if (!old_shards.empty()) outdated_.push_back(index_path);
-  } else {
-    write_shards(shards, old_shards, index_path);
-    outdated_.push_back(path_);
+Path prepare_destination(const Path& path) {
+  if (path.empty()) reject("the path to save to is empty");
+  if (path.extension() == ".json") {
+    fail_file(path, "a name that ends in .json would be read as an index; use .safetensors");
   }
-  // An index may name any file, but only shards that bear this checkpoint's name are its own.
-  for (const std::string& shard : old_shards) {
-    if (shard.starts_with(path_.stem().native() + "-"))
-      outdated_.push_back(path_.parent_path() / shard);
+  std::error_code error;
+  Path file =
+      !path.has_filename() || fs::is_directory(path, error) ? path / default_file_name : path;
+  if (file.has_parent_path() && !fs::create_directories(file.parent_path(), error) && error) {
+    fail_file(file, "cannot make its folder: {}", error.message());
+  }
+  const fs::file_type type = fs::status(file, error).type();
+  if (type == fs::file_type::none) fail_file(file, "cannot write it: {}", error.message());
+  if (type != fs::file_type::not_found && type != fs::file_type::regular) {
+    fail_file(file, "it exists, and is not a regular file");
+  }
+  return file;
+}
+
+StagedCheckpoint::StagedCheckpoint(const Snapshot& snapshot, Path destination, SaveOptions options)
+    : snapshot_(snapshot),
+      options_(std::move(options)),
+      path_(std::move(destination)),
+      arrays_(snapshot.list()),
+      parts_(split(arrays_, options_.shard_bytes)),
+      replaces_(is_listed(path_) || is_listed(index_of(path_))) {
+  remove_abandoned_files(path_);
+  for (const ArrayInfo& array : arrays_) total_bytes_ += array.bytes;
+  if (parts_.size() == 1) {
+    write_file(path_, arrays_);
+    return;
+  }
+  name_shards();
+  for (std::size_t i = 0; i < parts_.size(); ++i) {
+    write_file(path_.parent_path() / shard_names_[i], parts_[i]);
   }
 }
 
-void StagedCheckpoint::write_shards(std::span<const std::span<const ArrayInfo>> shards,
-                                    const std::set<std::string>& old_shards,
-                                    const Path& index_path) {
-  ShardIndex index;
-  for (std::size_t i = 0; i < shards.size(); ++i) {
-    std::string stem =
-        fmt::format("{}-{:05}-of-{:05}", path_.stem().native(), i + 1, shards.size());
-    while (old_shards.contains(stem + ".safetensors")) stem += "b";
-    const std::string name = stem + ".safetensors";
-    write_file(path_.parent_path() / name, shards[i]);
-    for (const ArrayInfo& array : shards[i]) index.file_of[array.name] = name;
+void StagedCheckpoint::name_shards() {
+  std::vector<std::string> names;
+  for (std::size_t i = 0; i < parts_.size(); ++i) {
+    names.push_back(free_shard_name(path_, i + 1, parts_.size()));
   }
+  if (names == shard_names_) return;
+  shard_names_ = std::move(names);
+
+  ShardIndex index;
+  for (std::size_t i = 0; i < parts_.size(); ++i) {
+    for (const ArrayInfo& array : parts_[i]) index.file_of[array.name] = shard_names_[i];
+  }
+  const Path index_path = index_of(path_);
   const std::string text = write_index(index, total_bytes_, index_path);
-  StagedFile& file = files_.emplace_back(index_path);
+  StagedFile& file = index_.emplace(index_path, replaces_);
   file.write(std::as_bytes(std::span(text)));
   file.finish();
 }
@@ -107,7 +118,7 @@ void StagedCheckpoint::write_file(const Path& path, std::span<const ArrayInfo> a
     return bits(a.dtype) > bits(b.dtype);
   });
   const std::string header = write_header(ordered, snapshot_.metadata(), path);
-  StagedFile& file = files_.emplace_back(path);
+  StagedFile& file = files_.emplace_back(path, replaces_);
   file.write(std::as_bytes(std::span(header)));
 
   const auto write = [&](ConstBytes bytes) {
@@ -130,19 +141,49 @@ void StagedCheckpoint::write_file(const Path& path, std::span<const ArrayInfo> a
   file.finish();
 }
 
-void StagedCheckpoint::publish() {
-  for (StagedFile& file : files_) {
-    if (&file == &files_.back() && files_.size() > 1) sync_folder_of(path_);
-    file.publish();
+void StagedCheckpoint::publish(FunctionRef<void()> waiting) {
+  SaveLock lock(path_, Access::runtime(snapshot_).job.timeout(), waiting);
+  // Whatever a killed save left would otherwise keep its names from the new shards.
+  remove_unindexed(path_, lock.noted_shards());
+  if (index_) name_shards();
+
+  const Path index_path = index_of(path_);
+  const std::set<std::string> old_shards = files_named_by(index_path);
+  std::vector<Path> old_files{path_, index_path};
+  for (const std::string& name : old_shards) old_files.push_back(path_.parent_path() / name);
+  if (const std::optional<Permissions> permissions = Permissions::common_to(old_files)) {
+    for (const StagedFile& file : files_) file.restrict_to(*permissions);
+    if (index_) index_->restrict_to(*permissions);
+  }
+
+  const std::set<std::string> new_shards(shard_names_.begin(), shard_names_.end());
+  lock.note_shards(old_shards);
+  lock.note_shards(new_shards);
+  try {
+    take_names();
+  } catch (const Error&) {
+    remove_unindexed(path_, new_shards);
+    throw;
+  }
+  // A reader prefers a whole file to an index of the same name, and finds shards by their index.
+  if (index_ || !old_shards.empty()) {
+    remove_old_file(index_ ? path_ : index_path);
+    sync_folder_of(path_);
+  }
+  remove_unindexed(path_, old_shards);
+}
+
+void StagedCheckpoint::take_names() {
+  if (index_) {
+    for (std::size_t i = 0; i < files_.size(); ++i) {
+      files_[i].publish(path_.parent_path() / shard_names_[i]);
+    }
+    sync_folder_of(path_);
+    index_->publish(index_of(path_));
+  } else {
+    files_[0].publish(path_);
   }
   sync_folder_of(path_);
-  for (const Path& file : outdated_) {
-    std::error_code error;
-    fs::remove(file, error);
-    if (error)
-      fail_file(file, "cannot remove this part of the old checkpoint: {}", error.message());
-  }
-  if (!outdated_.empty()) sync_folder_of(path_);
 }
 
 }  // namespace repliq::detail

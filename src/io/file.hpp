@@ -11,6 +11,7 @@
 
 #include "core/fail.hpp"
 #include "core/unique_handle.hpp"
+#include "io/descriptor_budget.hpp"
 #include "store/origin.hpp"
 
 namespace repliq::detail {
@@ -31,7 +32,15 @@ inline void reject_lfs_pointer(const Path& path, std::string_view start) {
   }
 }
 
-/// A regular file, open for reading from any thread.
+inline Path folder_of(const Path& path) {
+  return path.has_parent_path() ? path.parent_path() : ".";
+}
+
+/// Whether the name is taken. True for a broken link too, so that opening it gives the error.
+bool is_listed(const Path& path);
+
+/// A regular file, open for reading from any thread. While it is open, it keeps its contents even
+/// if a save takes its name away.
 class InputFile final : public Origin {
  public:
   explicit InputFile(Path path);
@@ -41,8 +50,11 @@ class InputFile final : public Origin {
   /// Fills `out`, or throws. Unlike a mapping, this survives a file that shrinks meanwhile.
   void read(std::uint64_t offset, Bytes out) const override;
   std::string read_text(std::uint64_t offset, std::size_t bytes) const;
-  /// Spares a descriptor. Each read then opens the file, and throws if it has been replaced.
-  void close_between_reads() noexcept { descriptor_ = Descriptor(); }
+  /// Whether the path now leads to another file, or to none.
+  bool was_replaced() const;
+  /// Closes the file if descriptors are scarce. Each read then opens it, and throws if it has been
+  /// replaced.
+  void spare_descriptor();
 
  private:
   Descriptor open_file(struct stat& status) const;
@@ -50,37 +62,7 @@ class InputFile final : public Origin {
   Path path_;
   struct stat status_ {};
   Descriptor descriptor_;
+  DescriptorGrant grant_;
 };
-
-/// A file that is written without a name where the file system allows, so that a kill leaves
-/// nothing. It then waits under a hidden name, and takes its real one in a single step or is
-/// removed.
-class StagedFile {
- public:
-  explicit StagedFile(Path path);
-  StagedFile(const StagedFile&) = delete;
-  StagedFile& operator=(const StagedFile&) = delete;
-  ~StagedFile();
-
-  const Path& path() const noexcept { return path_; }
-  void write(std::span<const std::byte> bytes);
-  /// Puts what was written on the disk.
-  void finish();
-  void publish();
-
- private:
-  void flush();
-  void write_through(std::span<const std::byte> bytes);
-
-  Path path_;
-  Path temporary_;
-  bool nameless_ = false;
-  Descriptor descriptor_;
-  std::string buffer_;
-  std::uint64_t written_ = 0;
-};
-
-/// Makes the renames and removals in the folder of `path` survive a power cut.
-void sync_folder_of(const Path& path);
 
 }  // namespace repliq::detail

@@ -146,7 +146,7 @@ void check_coverage(const InputFile& file, std::vector<Header::Entry>& entries,
 
 Header read_header(const InputFile& file) {
   const std::uint64_t length = read_header_length(file);
-  const rapidjson::Document json =
+  const JsonDocument json =
       parse_json_object(file.read_text(length_bytes, length), file.path(), "its header");
 
   Header header;

@@ -7,7 +7,7 @@ namespace repliq::detail {
 
 std::string write_header(std::span<const ArrayInfo> arrays, const Metadata& metadata,
                          const Path& path) {
-  rapidjson::StringBuffer buffer;
+  JsonBuffer buffer;
   JsonWriter json(buffer, path);
   json.StartObject();
   if (!metadata.empty()) {

@@ -7,11 +7,15 @@
 #include <rapidjson/error/en.h>
 
 #include "io/file.hpp"
+#include "io/json_allocator.hpp"
 
 // RapidJSON, because it keeps duplicate keys, which we must detect, and parses in linear time.
 namespace repliq::detail {
 
-using JsonValue = rapidjson::Value;
+using JsonDocument =
+    rapidjson::GenericDocument<rapidjson::UTF8<>, rapidjson::MemoryPoolAllocator<JsonAllocator>,
+                               JsonAllocator>;
+using JsonValue = JsonDocument::ValueType;
 
 inline std::string_view text_of(const JsonValue& value) {
   return {value.GetString(), value.GetStringLength()};
@@ -25,14 +29,14 @@ inline const JsonValue* member(const JsonValue& object, const char* name) {
 }
 
 /// `what` names the text in errors, such as "its header".
-inline rapidjson::Document parse_json_object(std::string_view text, const Path& path,
-                                             std::string_view what) {
+inline JsonDocument parse_json_object(std::string_view text, const Path& path,
+                                      std::string_view what) {
   // RapidJSON would take a NUL for the end of the text.
   if (const std::size_t nul = text.find('\0'); nul != std::string_view::npos) {
     fail_file(path, "{} is not JSON in UTF-8: byte {} is NUL", what, nul);
   }
   // Python writes NaN into the metadata of an index.
-  rapidjson::Document document;
+  JsonDocument document;
   document.Parse<rapidjson::kParseIterativeFlag | rapidjson::kParseValidateEncodingFlag |
                  rapidjson::kParseNanAndInfFlag>(text.data(), text.size());
   if (document.HasParseError()) {

@@ -8,13 +8,17 @@
 
 #include "core/text.hpp"
 #include "io/file.hpp"
+#include "io/json_allocator.hpp"
 
 namespace repliq::detail {
 
+using JsonBuffer = rapidjson::GenericStringBuffer<rapidjson::UTF8<>, JsonAllocator>;
+
 /// Writes the JSON of a checkpoint's file, refusing text that no reader would accept.
-class JsonWriter : public rapidjson::Writer<rapidjson::StringBuffer> {
+class JsonWriter
+    : public rapidjson::Writer<JsonBuffer, rapidjson::UTF8<>, rapidjson::UTF8<>, JsonAllocator> {
  public:
-  JsonWriter(rapidjson::StringBuffer& buffer, const Path& path) : Writer(buffer), path_(path) {}
+  JsonWriter(JsonBuffer& buffer, const Path& path) : Writer(buffer), path_(path) {}
 
   /// A key or a value.
   void text(std::string_view value) {

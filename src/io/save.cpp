@@ -1,8 +1,12 @@
+#include <cerrno>
 #include <optional>
 #include <string>
 
+#include <fcntl.h>
+
 #include <repliq/checkpoint.hpp>
 
+#include "core/random.hpp"
 #include "io/checkpoint_writer.hpp"
 #include "store/access.hpp"
 #include "store/lazy/residency.hpp"
@@ -11,6 +15,35 @@
 namespace repliq {
 
 using namespace detail;
+
+namespace {
+
+/// A file that marks which of the nodes that share a folder writes a checkpoint there.
+class Claim {
+ public:
+  /// All nodes give the same `serial`.
+  Claim(const Path& destination, std::uint64_t serial)
+      : path_(temporary_beside(destination,
+                               serial ^ std::hash<std::string>()(destination.filename()))) {
+    made_ =
+        Descriptor(open(path_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600)).get() >= 0;
+    if (!made_ && errno != EEXIST)
+      fail_file(destination, "cannot write it: {}", system_error_text());
+  }
+  Claim(const Claim&) = delete;
+  Claim& operator=(const Claim&) = delete;
+  ~Claim() {
+    if (made_) unlink(path_.c_str());
+  }
+
+  bool is_ours() const noexcept { return made_; }
+
+ private:
+  Path path_;
+  bool made_;
+};
+
+}  // namespace
 
 void save(const Snapshot& snapshot, const std::filesystem::path& path, const SaveOptions& options) {
   Job& job = Access::runtime(snapshot).job;
@@ -21,7 +54,9 @@ void save(const Snapshot& snapshot, const std::filesystem::path& path, const Sav
     job.stop_if_interrupted("the save");
     if (options.progress) options.progress(done, total);
   };
-  StagedCheckpoint(snapshot, path, own_options).publish();
+  StagedCheckpoint(snapshot, prepare_destination(path), own_options).publish([&] {
+    job.stop_if_interrupted("the save");
+  });
 }
 
 void save_all(Store& store, const std::filesystem::path& path, const SaveOptions& options) {
@@ -46,20 +81,25 @@ void save_all(Store& store, const std::filesystem::path& path, const SaveOptions
       if (options.progress) options.progress(done, total);
     };
 
+    const std::uint64_t serial = call.agree(unique_number());
+    std::optional<Claim> claim;
     std::optional<StagedCheckpoint> staged;
     if (saves) {
       call.attempt([&] {
+        const Path destination = prepare_destination(own_path);
+        if (!claim.emplace(destination, serial).is_ours()) return;
         Runtime& runtime = *state.runtime();
         const VersionRef& version = Access::version(*snapshot);
         const std::size_t replica = runtime.replica_of(runtime.current_device());
         wait_for_order(
             runtime,
             order_replicas(runtime, version, version->arrays.set_after(0), {replica}, false), call);
-        staged.emplace(*snapshot, own_path, own_options);
+        staged.emplace(*snapshot, destination, own_options);
       });
     }
     call.agree();
-    if (saves) call.attempt([&] { staged->publish(); });
+    claim.reset();
+    if (staged) call.attempt([&] { staged->publish([&] { call.keep_alive(); }); });
     call.agree();
   });
 }

@@ -13,16 +13,16 @@ std::set<std::string> ShardIndex::files() const {
   return names;
 }
 
-ShardIndex read_index(const Path& path) {
+ShardIndex read_index(const InputFile& file) {
   constexpr std::uint64_t largest_index_bytes = 1'000'000'000;
-  const InputFile file(path);
+  const Path& path = file.path();
   if (file.size() > largest_index_bytes) {
     fail_file(path, "an index of {} bytes is past the limit of {}", file.size(),
               largest_index_bytes);
   }
   const std::string text = file.read_text(0, file.size());
   reject_lfs_pointer(path, text);
-  const rapidjson::Document json = parse_json_object(text, path, "the index");
+  const JsonDocument json = parse_json_object(text, path, "the index");
   const JsonValue* map = member(json, "weight_map");
   if (map == nullptr || !map->IsObject()) {
     fail_file(path, "it is not the index of a sharded checkpoint: it has no \"weight_map\" object");
@@ -48,7 +48,7 @@ ShardIndex read_index(const Path& path) {
 }
 
 std::string write_index(const ShardIndex& index, std::uint64_t total_bytes, const Path& path) {
-  rapidjson::StringBuffer buffer;
+  JsonBuffer buffer;
   JsonWriter json(buffer, path);
   json.StartObject();
   json.text("metadata");

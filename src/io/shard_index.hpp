@@ -20,7 +20,7 @@ struct ShardIndex {
   std::set<std::string> files() const;
 };
 
-ShardIndex read_index(const Path& path);
+ShardIndex read_index(const InputFile& file);
 std::string write_index(const ShardIndex& index, std::uint64_t total_bytes, const Path& path);
 
 }  // namespace repliq::detail

@@ -60,6 +60,9 @@ Proposal Draft::apply_to(const Version& base) const {
         for (const Revision* revision : arrays.set_after(0)) drop(revision->name);
         metadata.emplace();
         break;
+      case Edit::Kind::require_absent:
+        if (arrays.find(edit.first) != nullptr) throw Error(ErrorCode::file, edit.second);
+        break;
     }
   }
   apply_sets(sets_.size());

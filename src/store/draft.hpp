@@ -37,13 +37,17 @@ class Draft {
   }
   /// Drops every array and all metadata.
   void clear() { edit(Edit::Kind::clear); }
+  /// Makes apply_to throw a file error with `message` if the array is there at this point.
+  void require_absent(std::string_view name, std::string_view message) {
+    edit(Edit::Kind::require_absent, name, message);
+  }
 
   /// Throws if an erase or a rename does not fit.
   Proposal apply_to(const Version& base) const;
 
  private:
   struct Edit {
-    enum class Kind { erase, rename, set_metadata, clear };
+    enum class Kind { erase, rename, set_metadata, clear, require_absent };
 
     Kind kind;
     std::size_t sets_before;

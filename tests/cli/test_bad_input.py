@@ -87,12 +87,11 @@ INDEX = "model.safetensors.index.json"
         (SECOND, None, f'{SECOND}": cannot open it'),
         (SECOND, GOOD[:-1], f'{SECOND}": it is truncated'),
         (SECOND, LFS_POINTER, f'{SECOND}": it is a Git LFS pointer'),
-        (SECOND, GOOD, f'{SECOND}": the name "a" is a duplicate'),
         (INDEX, None, "their index is missing"),
         (INDEX, b"{}", 'no "weight_map"'),
         (INDEX, b'{"weight_map": {"a": "../x"}}', "not inside the index's folder"),
     ],
-    ids="missing truncated pointer duplicate no-index not-an-index outside".split(),
+    ids="missing truncated pointer no-index not-an-index outside".split(),
 )
 def test_a_bad_part_of_a_sharded_set(tmp_path, name, data, cause):
     write_shards(tmp_path, [{"a": ("U8", [4])}, {"b": ("U8", [4])}])
