@@ -21,8 +21,11 @@ set(REPLIQ_HAS_NCCL OFF)
 if(REPLIQ_HAS_CUDA)
   set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE} CACHE FILEPATH "")
   if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-    # Newer GPUs compile the PTX of the last one.
+    # Any other GPU compiles the PTX of 90 as it starts, which takes seconds.
     set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90)
+    if(CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12.8)
+      list(APPEND CMAKE_CUDA_ARCHITECTURES 100-real 120-real)
+    endif()
   endif()
   set(CMAKE_CUDA_STANDARD 17)
   # Shared, so that there is one runtime in the process, and the simulator can stand in for it.

@@ -3,10 +3,12 @@ add_library(repliq_objects OBJECT
   core/abandon.cpp
   core/array.cpp
   core/byte_layout.cpp
+  core/cgroups.cpp
   core/counters.cpp
   core/device.cpp
   core/dtype.cpp
   core/fail.cpp
+  core/forks.cpp
   core/log.cpp
   core/settings.cpp
   core/shape.cpp
@@ -17,6 +19,7 @@ add_library(repliq_objects OBJECT
   device/host/delta.cpp
   device/host/host_backend.cpp
   device/host/pages.cpp
+  device/host/shared_mapping.cpp
   device/host/strided.cpp
   device/host/vector_kernels.cpp
   memory/allocator.cpp
@@ -25,6 +28,7 @@ add_library(repliq_objects OBJECT
   memory/caching_allocator.cpp
   memory/digests.cpp
   memory/elementwise.cpp
+  memory/forked_children.cpp
   memory/heap.cpp
   memory/memory_manager.cpp
   memory/new_array.cpp
@@ -59,8 +63,10 @@ add_library(repliq_objects OBJECT
   comm/timeline.cpp
   comm/topology.cpp
   comm/trace.cpp
+  comm/vigil.cpp
   store/broadcast.cpp
   store/catalog.cpp
+  store/compactor.cpp
   store/context.cpp
   store/delivery.cpp
   store/delta/coder.cpp

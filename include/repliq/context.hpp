@@ -26,8 +26,9 @@ struct Access;
 /// context and of its stores in the same order, one thread at a time.
 class REPLIQ_API Context {
  public:
-  /// Joins the mpirun job, or runs alone as one rank. If MPI is not initialized yet, initializes
-  /// it, and finalizes it when the process exits.
+  /// Joins the mpirun job, or is one rank if no launcher started it. Throws if a launcher started
+  /// it as one of several that MPI cannot join, unless Options::alone is set. If MPI is not
+  /// initialized yet, initializes it, and finalizes it when the process exits.
   explicit Context(const Options& options = {});
   /// Runs on a duplicate of `communicator`, which the caller may free afterwards.
   explicit Context(MPI_Comm communicator, const Options& options = {});

@@ -85,6 +85,14 @@ struct Options {
   std::optional<std::chrono::milliseconds> reclaim_period{};
   /// REPLIQ_WORKSPACE_DEBUG, off.
   std::optional<WorkspaceDebug> workspace_debug{};
+
+  /// Whether to be a job of one rank, whatever started this process. REPLIQ_ALONE, off.
+  std::optional<bool> alone{};
+  /// Whether devices `auto` means one GPU for each rank, in place of an even share of its node's.
+  bool one_gpu = false;
+  /// The ordinal of that GPU. Without it, the ranks of a node take theirs in order. So they do if
+  /// several give 0, which is what CUDA reports to a thread that has not chosen.
+  std::optional<int> preferred_gpu{};
 };
 
 /// Reads a size such as "4096", "512MiB" or "1.5GB". Throws if it is not one.

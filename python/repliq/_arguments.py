@@ -37,11 +37,30 @@ def stream_handle(stream: StreamLike) -> int:
     return 0 if handle == LEGACY_STREAM else handle
 
 
-def current_stream(device: _core.Device) -> int:
+def _torch_cuda() -> Any:
+    """PyTorch's CUDA module if the program has started using it, or else None."""
     torch = sys.modules.get("torch")
-    if device.kind == "host" or torch is None or not torch.cuda.is_initialized():
-        return 0
-    return int(torch.cuda.current_stream(device.ordinal).cuda_stream)
+    return torch.cuda if torch is not None and torch.cuda.is_initialized() else None
+
+
+def current_gpu() -> int | None:
+    cuda = _torch_cuda()
+    return None if cuda is None else int(cuda.current_device())
+
+
+def current_stream(device: _core.Device) -> int:
+    cuda = None if device.kind == "host" else _torch_cuda()
+    return 0 if cuda is None else int(cuda.current_stream(device.ordinal).cuda_stream)
+
+
+def is_pooled_stream(device: _core.Device, handle: int | None) -> bool:
+    """Whether it is PyTorch's current stream, and one of those that PyTorch never destroys."""
+    cuda = None if device.kind == "host" else _torch_cuda()
+    if cuda is None:
+        return False
+    current = cuda.current_stream(device.ordinal)
+    # The id of an external stream is its handle, and so is even.
+    return bool(current.cuda_stream == handle and current.stream_id % 2 == 1)
 
 
 def stream_on(device: _core.Device, stream: StreamLike) -> _core.Stream:

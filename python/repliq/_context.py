@@ -9,7 +9,7 @@ from types import TracebackType
 from typing import Any, Literal, Protocol, TypeVar
 
 from . import _core
-from ._arguments import Size, to_bytes, to_choice, to_duration
+from ._arguments import Size, current_gpu, to_bytes, to_choice, to_duration
 from ._errors import ArgumentError, errors_for_all
 from ._reports import PathLike
 
@@ -42,8 +42,11 @@ def _unless_none(
 class Context:
     """One rank's runtime: its devices, its memory and its links to the other ranks.
 
-    Making and closing it are collective. It joins the mpirun job, or `comm` if that is given, or
-    runs alone. It stays open until `close`, the end of a `with` block, or the interpreter's exit.
+    Making and closing it are collective. It joins the mpirun job, or `comm` if that is given. It
+    is one rank if no launcher started it, or with `alone=True`. By default a rank takes one GPU:
+    PyTorch's current one if that has been set, and otherwise that of its local rank.
+
+    It stays open until `close`, the end of a `with` block, or the interpreter's exit.
     docs/configuration.md explains the keywords; times are in seconds here.
     """
 
@@ -51,6 +54,7 @@ class Context:
         self,
         comm: Communicator | None = None,
         *,
+        alone: bool | None = None,
         devices: str | None = None,
         timeout: float | None = None,
         stall_warning: float | None = None,
@@ -70,7 +74,10 @@ class Context:
         if comm is not None and not hasattr(comm, "py2f"):
             raise ArgumentError(f"{comm!r} is not an mpi4py communicator")
         options = _core.Options()
+        options.alone = alone
         options.devices = devices
+        options.one_gpu = True
+        options.preferred_gpu = current_gpu()
         options.timeout = _unless_none(to_duration, timeout)
         options.stall_warning = _unless_none(to_duration, stall_warning)
         options.nccl = nccl

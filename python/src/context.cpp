@@ -6,8 +6,8 @@
 namespace repliq::python {
 namespace {
 
-MPI_Comm communicator_of(std::optional<MPI_Fint> handle) {
-  return handle ? detail::communicator_from_fortran(*handle) : MPI_COMM_WORLD;
+std::optional<MPI_Comm> communicator_of(std::optional<MPI_Fint> handle) {
+  return handle ? std::optional(detail::communicator_from_fortran(*handle)) : std::nullopt;
 }
 
 void bind_options(nb::module_& module) {
@@ -39,6 +39,9 @@ void bind_options(nb::module_& module) {
       .def_rw("trace", &Options::trace)
       .def_rw("memory_limit", &Options::memory_limit)
       .def_rw("cache_limit", &Options::cache_limit)
+      .def_rw("alone", &Options::alone)
+      .def_rw("one_gpu", &Options::one_gpu)
+      .def_rw("preferred_gpu", &Options::preferred_gpu)
       .def("set_logger", [](Options& options, PythonLogger logger) {
         options.logger = [logger = std::move(logger)](const LogLine& line) {
           if (nb::is_alive()) logger(line.level, line.rank, line.device, line.message);
@@ -103,19 +106,24 @@ void bind_context(nb::module_& module) {
       .def_prop_ro("nodes", [](Self self) { return self.open()->nodes(); })
       .def_prop_ro("local_rank", [](Self self) { return self.open()->local_rank(); })
       .def_prop_ro("devices", [](Self self) { return self.runtime().backend().devices(); })
-      .def("counters_json", [](Self self) { return to_json(self.runtime().traffic.read()); })
-      .def("memory_stats",
-           [](Self self, Device device) { return self.open()->memory().stats(device); })
+      .def(
+          "counters_json", [](Self self) { return to_json(self.runtime().traffic.read()); },
+          Brief())
+      .def(
+          "memory_stats",
+          [](Self self, Device device) { return self.open()->memory().stats(device); }, Brief())
       .def("reclaim",
            [](Self self) {
              const std::shared_ptr<Context> context = self.open();
              const WithoutGil blocking;
              context->memory().reclaim();
            })
-      .def("mark",
-           [](Self self, Device device, Stream stream) {
-             return Mark{self.runtime().backend().record({device, stream})};
-           })
+      .def(
+          "mark",
+          [](Self self, Device device, Stream stream) {
+            return Mark{self.runtime().backend().record({device, stream})};
+          },
+          Brief())
       .def(
           "refuse",
           [](Self self, std::string_view call, std::string_view cause) {

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <atomic>
 #include <list>
 #include <mutex>
 
@@ -27,8 +28,10 @@ class Lingering {
     if (is_over(work)) return;
     const std::lock_guard lock(mutex_);
     tensors_.emplace_back(std::move(tensor), std::move(work));
+    any_ = true;
   }
   void sweep() {
+    if (!any_.load(std::memory_order_relaxed)) return;
     decltype(tensors_) swept;  // Deleters take the GIL, and so run outside the lock.
     std::unique_lock lock(mutex_);
     swept.swap(tensors_);
@@ -36,10 +39,12 @@ class Lingering {
     swept.remove_if([](const auto& entry) { return is_over(entry.second); });
     lock.lock();
     tensors_.splice(tensors_.end(), swept);
+    any_ = !tensors_.empty();
   }
 
  private:
   std::mutex mutex_;
+  std::atomic<bool> any_ = false;
   std::list<std::pair<Ownership, std::vector<detail::Event>>> tensors_;
 };
 
@@ -97,7 +102,6 @@ std::shared_ptr<Managed> take(nb::handle capsule) {
 
 /// `device` is the context's that the tensor lies on, or null for host memory.
 Array import_array(nb::handle capsule, std::optional<Device> device) {
-  lingering().sweep();
   if (const auto legacy = take<dlpack::LegacyManaged>(capsule))
     return view_of(legacy->tensor, 0, device.value_or(Device{}), legacy);
   const auto managed = take<dlpack::Managed>(capsule);
@@ -108,8 +112,10 @@ Array import_array(nb::handle capsule, std::optional<Device> device) {
 
 }  // namespace
 
+void release_finished_imports() noexcept { lingering().sweep(); }
+
 void bind_dlpack_import(nb::module_& module) {
-  module.def("import_array", import_array, nb::arg(), nb::arg().none());
+  module.def("import_array", import_array, nb::arg(), nb::arg().none(), Brief());
 }
 
 }  // namespace repliq::python

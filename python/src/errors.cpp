@@ -34,7 +34,7 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) try {
     set_error("fatal", error.code(), error.what());
   } catch (const Error& error) {
     set_error("local", error.code(), error.what());
-  } catch (const OutOfMemory& error) {
+  } catch (const std::bad_alloc& error) {
     set_error("local", ErrorCode::out_of_memory, error.what());
   }
 } catch (nb::python_error& error) {

@@ -38,12 +38,16 @@ namespace nb = nanobind;
   guard.returned = true;
 }
 
+/// Lets go of the tensors that were kept for GPU work which has ended since. Needs the GIL.
+void release_finished_imports() noexcept;
+
 /// Releases the GIL for its scope.
 class WithoutGil {
  public:
   WithoutGil() = default;
   ~WithoutGil() {
     enter_python([&] { PyEval_RestoreThread(state_); });
+    release_finished_imports();
   }
   WithoutGil(const WithoutGil&) = delete;
   WithoutGil& operator=(const WithoutGil&) = delete;
@@ -52,7 +56,13 @@ class WithoutGil {
   PyThreadState* state_ = PyEval_SaveThread();
 };
 
+struct ReleaseImports {
+  ReleaseImports() noexcept { release_finished_imports(); }
+};
+
+/// For calls that may wait, and for those that do not. Both release finished imports.
 using Blocking = nb::call_guard<WithoutGil>;
+using Brief = nb::call_guard<ReleaseImports>;
 
 /// A context that closes when it is told to, as a collective call cannot be left to the collector.
 class ContextHandle {

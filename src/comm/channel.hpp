@@ -10,7 +10,7 @@
 
 namespace repliq::detail {
 
-enum class Tag { notice, control, payload, result, letter, parcel };
+enum class Tag { notice, control, payload, result, letter, parcel, vigil };
 
 /// An MPI operation in flight. Its buffer must outlive it, and it cannot be cancelled.
 class Request {

@@ -20,7 +20,7 @@ void Job::run(std::string_view description, FunctionRef<void(Call&)> body) {
 
 void Job::start(std::string_view description, Errand& errand) {
   refuse_if_started(description);
-  if (is_forked()) require_open(description);
+  refuse_if_forked(description);
   if (!worker_) {
     worker_.emplace([this] {
       try {
@@ -69,7 +69,7 @@ void Job::refuse_if_started(std::string_view description) const {
 }
 
 void Job::run_here(std::string_view description, FunctionRef<void(Call&)> body) {
-  if (is_forked()) require_open(description);
+  refuse_if_forked(description);
   const std::lock_guard lock(mutex_);
   if (failure_) throw FatalError(*failure_);
   require_open(description);
@@ -146,6 +146,10 @@ FatalError Job::fail_later(ErrorCode code, const std::string& message) {
 
 void Job::require_open(std::string_view action) const {
   if (closed_) reject("cannot run {}: the context has been destroyed", action);
+  refuse_if_forked(action);
+}
+
+void Job::refuse_if_forked(std::string_view action) const {
   if (is_forked()) reject("cannot run {} in a process that was forked from its context's", action);
 }
 
@@ -156,15 +160,11 @@ void Job::require_sound() const {
 }
 
 FatalError Job::fail(ErrorCode code, const std::string& message, bool tell_others) {
+  if (!tell_others) failed_elsewhere_ = true;
   failure_ = fail_later(code, message);
-  if (!tell_others) return *failure_;
+  if (failed_elsewhere_) return *failure_;
   try {
-    notices_.send_to_others(
-        {.kind = Notice::Kind::fatal, .code = failure_->code(), .text = failure_->what()});
-    const Clock::time_point start = Clock::now();
-    while (!notices_.flushed() && Clock::now() - start < std::chrono::milliseconds(200)) {
-      back_off(Clock::now() - start);
-    }
+    notices_.report(*failure_);
   } catch (const Error&) {
     // They will find out at their own deadlines.
   }

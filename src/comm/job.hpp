@@ -43,7 +43,9 @@ class Job {
   };
 
   explicit Job(MPI_Comm parent)
-      : channel_(parent), notices_(channel_), log_(channel_.rank(), Settings{}.log_level) {}
+      : channel_(parent),
+        notices_(channel_, Tag::notice),
+        log_(channel_.rank(), Settings{}.log_level) {}
 
   const Channel& channel() const noexcept { return channel_; }
   Log& log() noexcept { return log_; }
@@ -66,12 +68,13 @@ class Job {
   /// For one that is.
   FatalError fail_for_interrupt(std::string_view description);
 
-  /// Ends the job from outside a collective call, on any thread. The other ranks hear of it when
-  /// this one is next in such a call.
+  /// Ends the job from outside a collective call, on any thread. The other ranks hear of it from a
+  /// Vigil, or else when this one is next in such a call.
   FatalError fail_later(ErrorCode code, const std::string& message);
   /// Throws after the close, and in the child of a fork, which has neither MPI nor our threads.
   void require_open(std::string_view action) const;
-  bool is_forked() const noexcept { return fork_generation() != generation_; }
+  void refuse_if_forked(std::string_view action) const;
+  bool is_forked() const noexcept { return home_.is_forked(); }
   /// Throws the job's failure, if it has one. Any thread may call it.
   void require_sound() const;
 
@@ -98,6 +101,7 @@ class Job {
  private:
   friend class Call;
   friend class Deadline;
+  friend class Vigil;
   using Vote = std::array<std::uint64_t, 4>;
 
   void run_here(std::string_view description, FunctionRef<void(Call&)> body);
@@ -131,11 +135,13 @@ class Job {
   mutable std::mutex cause_mutex_;
   std::optional<FatalError> cause_;
   std::atomic<bool> failed_ = false;
+  /// Whether another rank reported the failure, and so has told all.
+  std::atomic<bool> failed_elsewhere_ = false;
   std::atomic<std::chrono::steady_clock::time_point> last_service_{};
   /// Only while closing, when the ranks that are being served are the ones that are awaited.
   bool service_is_progress_ = false;
   std::atomic<bool> closed_ = false;
-  unsigned generation_ = fork_generation();
+  HomeProcess home_;
   std::optional<Worker> worker_;
 };
 

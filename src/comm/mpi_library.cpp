@@ -5,19 +5,27 @@
 #include <cstdlib>
 #include <mutex>
 
-#include <unistd.h>
-
 #include "core/fail.hpp"
+#include "core/forks.hpp"
 
 namespace repliq::detail {
 namespace {
 
 std::atomic<int> unfinished_uses = 0;
-std::atomic<pid_t> initializing_process = 0;
+/// Whether MPI was started by a process that this one was forked from.
+bool mpi_is_inherited = false;
+
+bool mpi_is_initialized() noexcept {
+  int initialized = 0;
+  MPI_Initialized(&initialized);
+  return initialized != 0;
+}
+
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization,cert-err58-cpp)
+const ForkHook note_inherited_mpi({.in_child = [] { mpi_is_inherited = mpi_is_initialized(); }});
 
 void finalize_at_exit() {
-  const bool forked_child = getpid() != initializing_process;
-  if (unfinished_uses == 0 && !forked_child && !mpi_is_finalized()) MPI_Finalize();
+  if (unfinished_uses == 0 && !mpi_is_inherited && !mpi_is_finalized()) MPI_Finalize();
 }
 
 }  // namespace
@@ -37,9 +45,7 @@ bool mpi_is_finalized() noexcept {
 }
 
 MPI_Comm communicator_from_fortran(MPI_Fint handle) {
-  int initialized = 0;
-  MPI_Initialized(&initialized);
-  if (initialized == 0)
+  if (!mpi_is_initialized())
     reject("the communicator is of another MPI library than repliq was built with");
   if (mpi_is_finalized()) reject("cannot make a context after MPI_Finalize");
   return MPI_Comm_f2c(handle);
@@ -52,15 +58,17 @@ bool mpi_allows_threads() noexcept {
 }
 
 void begin_using_mpi() {
+  if (mpi_is_inherited) {
+    reject(
+        "cannot make a context in a process that was forked after MPI had started; spawn it "
+        "instead");
+  }
   static std::mutex mutex;
   const std::lock_guard lock(mutex);
   if (mpi_is_finalized()) reject("cannot make a context after MPI_Finalize");
-  int initialized = 0;
-  MPI_Initialized(&initialized);
-  if (initialized == 0) {
+  if (!mpi_is_initialized()) {
     int provided = 0;
     check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided), "MPI_Init_thread");
-    initializing_process = getpid();
     if (std::atexit(finalize_at_exit) != 0) throw std::bad_alloc();
   }
   ++unfinished_uses;

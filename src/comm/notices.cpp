@@ -2,6 +2,7 @@
 
 #include "comm/mpi_library.hpp"
 #include "core/abandon.hpp"
+#include "core/backoff.hpp"
 
 namespace repliq::detail {
 namespace {
@@ -20,12 +21,20 @@ void Notices::send(const Notice& notice, int to) {
   writer.put(channel_.id()).put(notice.kind).put(notice.call).put(notice.idle.count());
   writer.put(notice.code).put_text(std::string_view(notice.text).substr(0, longest_text));
   Outgoing& outgoing = outgoing_.emplace_back(Outgoing{writer.take(), {}});
-  outgoing.request = channel_.send(std::as_bytes(std::span(outgoing.message)), to, Tag::notice);
+  outgoing.request = channel_.send(std::as_bytes(std::span(outgoing.message)), to, tag_);
 }
 
 void Notices::send_to_others(const Notice& notice) {
   for (int rank = 0; rank < channel_.ranks(); ++rank) {
     if (rank != channel_.rank()) send(notice, rank);
+  }
+}
+
+void Notices::report(const FatalError& failure) {
+  send_to_others({.kind = Notice::Kind::fatal, .code = failure.code(), .text = failure.what()});
+  const Clock::time_point start = Clock::now();
+  while (!flushed() && Clock::now() - start < std::chrono::milliseconds(200)) {
+    back_off(Clock::now() - start);
   }
 }
 
@@ -36,7 +45,7 @@ std::optional<Notice> Notices::poll() {
     int found = 0;
     MPI_Message handle = MPI_MESSAGE_NULL;
     MPI_Status status;
-    check_mpi(MPI_Improbe(MPI_ANY_SOURCE, static_cast<int>(Tag::notice), channel_.handle(), &found,
+    check_mpi(MPI_Improbe(MPI_ANY_SOURCE, static_cast<int>(tag_), channel_.handle(), &found,
                           &handle, &status),
               "MPI_Improbe");
     if (found == 0) {

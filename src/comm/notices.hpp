@@ -16,7 +16,7 @@ namespace repliq::detail {
 /// A short message outside the order of collective calls. Only slow or failing calls send any.
 struct Notice {
   enum class Kind : std::uint8_t {
-    roll_call,  ///< Who is inside a collective call?
+    roll_call,  ///< Who is inside a collective call? From a Vigil: are you there?
     present,    ///< I am, and last moved data `idle` ago. `text` is what my caller owes.
     alarm,      ///< Stop waiting for this step: my part of it failed.
     fatal,      ///< The context has failed, with `code`, for the reason in `text`.
@@ -31,16 +31,18 @@ struct Notice {
   int sender = 0;
 };
 
-/// Sends and receives notices, and never waits for another rank.
+/// Sends and receives notices, and never waits long for another rank. One thread at a time.
 class Notices {
  public:
-  explicit Notices(const Channel& channel) : channel_(channel) {}
+  Notices(const Channel& channel, Tag tag) : channel_(channel), tag_(tag) {}
   ~Notices();
   Notices(const Notices&) = delete;
   Notices& operator=(const Notices&) = delete;
 
   void send(const Notice& notice, int to);
   void send_to_others(const Notice& notice);
+  /// Tells all others of a failure, and waits a moment for the notices to leave.
+  void report(const FatalError& failure);
   std::optional<Notice> poll();
   /// Drives the sends, and says whether all have left.
   bool flushed();
@@ -52,6 +54,7 @@ class Notices {
   };
 
   const Channel& channel_;
+  Tag tag_;
   std::list<Outgoing> outgoing_;
 };
 

@@ -45,9 +45,19 @@ void ProgressThread::stop() noexcept {
   if (thread_.joinable()) thread_.join();
 }
 
+/// A lock that a step holds would stay locked in the child. The wait has a limit, as a step may
+/// itself be waiting for the thread that forks, say to log through Python.
+void ProgressThread::pause_for_fork() {
+  forking_ = true;
+  for (const Clock::time_point start = Clock::now(); stepping_ && Clock::now() - start < 2s;)
+    back_off(Clock::now() - start);
+}
+
 void ProgressThread::run() {
   for (Clock::time_point last_work = Clock::now();;) {
-    if (step_()) last_work = Clock::now();
+    stepping_ = true;
+    if (!forking_ && step_()) last_work = Clock::now();
+    stepping_ = false;
     const Clock::duration idle = Clock::now() - last_work;
     if (idle < 1ms) std::this_thread::yield();
     std::unique_lock lock(mutex_);

@@ -1,11 +1,14 @@
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <functional>
 #include <mutex>
 #include <thread>
 
 #include <mpi.h>
+
+#include "core/forks.hpp"
 
 namespace repliq::detail {
 
@@ -25,6 +28,7 @@ class ProgressThread {
 
  private:
   void run();
+  void pause_for_fork();
 
   std::function<bool()> step_;
   std::mutex mutex_;
@@ -32,7 +36,11 @@ class ProgressThread {
   bool awake_ = false;
   bool stopping_ = false;
   int finalize_hook_ = MPI_KEYVAL_INVALID;
+  std::atomic<bool> forking_ = false;
+  std::atomic<bool> stepping_ = false;
   std::thread thread_;
+  ForkHook between_steps_{
+      {.before = [this] { pause_for_fork(); }, .in_parent = [this] { forking_ = false; }}};
 };
 
 }  // namespace repliq::detail

@@ -10,6 +10,7 @@
 #include <sched.h>
 #include <strings.h>
 
+#include "core/cgroups.hpp"
 #include "core/fail.hpp"
 
 namespace repliq::detail {
@@ -53,8 +54,9 @@ std::string as_text(const char* text) { return text; }
 int default_threads() {
   constexpr int most = 16;
   cpu_set_t cores;
-  if (sched_getaffinity(0, sizeof cores, &cores) != 0) return most;  // Too many cores for the set.
-  return std::min(CPU_COUNT(&cores), most);
+  // It fails if there are too many cores for the set.
+  const int allowed = sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : most;
+  return std::min({allowed, most, Cgroups::own().cpu_quota()});
 }
 
 auto size_within(std::size_t least, std::size_t most) {
@@ -135,6 +137,11 @@ Settings resolve(const Options& options) {
   Settings settings;
   settings.threads = default_threads();
   choose(settings.devices, options.devices, "REPLIQ_DEVICES", as_text, parse_devices);
+  if (settings.devices.kind == DeviceRequest::Kind::automatic && options.one_gpu) {
+    if (options.preferred_gpu.value_or(0) < 0) reject("option preferred_gpu: it is negative");
+    settings.devices.one_gpu = true;
+    settings.devices.preferred_gpu = options.preferred_gpu;
+  }
   choose(settings.timeout, options.timeout, "REPLIQ_TIMEOUT", parse_duration, checked_timeout);
   settings.stall_warning =
       std::min(settings.stall_warning, settings.timeout - settings.timeout / 2);
@@ -171,6 +178,12 @@ Settings resolve(const Options& options) {
   choose(settings.workspace_debug, options.workspace_debug, "REPLIQ_WORKSPACE_DEBUG",
          one_of<WorkspaceDebug>({"off", "spill", "bypass"}));
   return settings;
+}
+
+bool wants_to_be_alone(const Options& options) {
+  bool alone = false;
+  choose(alone, options.alone, "REPLIQ_ALONE", parse_switch);
+  return alone;
 }
 
 }  // namespace repliq::detail

@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <cstddef>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -21,6 +22,9 @@ struct DeviceRequest {
   int host_devices = 1;
   /// Empty when the node's ranks share out its GPUs.
   std::vector<int> ordinals{};
+  /// As in Options.
+  bool one_gpu = false;
+  std::optional<int> preferred_gpu{};
 };
 
 DeviceRequest parse_devices(std::string_view text);
@@ -53,5 +57,7 @@ struct Settings {
 
 /// Throws, naming the option or variable, if a value does not parse or is out of range.
 Settings resolve(const Options& options);
+/// Apart from the rest, since it decides which ranks there are to agree on those.
+bool wants_to_be_alone(const Options& options);
 
 }  // namespace repliq::detail

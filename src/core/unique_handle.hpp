@@ -24,6 +24,8 @@ class UniqueHandle {
   Handle get() const noexcept { return handle_; }
   /// For a function that returns a new handle through a pointer.
   Handle* out() noexcept { return &handle_; }
+  /// Leaves the handle open for good.
+  void leak() noexcept { handle_ = none; }
   explicit operator bool() const noexcept { return handle_ != none; }
 
  private:

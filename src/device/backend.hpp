@@ -79,7 +79,10 @@ class Backend {
   void refuse_capture(Queue queue);
   /// Happens once the work now on `queue` is done.
   virtual Event record(Queue queue) = 0;
-  /// Makes later work on `queue` wait for `event`, which came from record.
+  /// Happens once the work now on all of a device's streams is done, those that have been destroyed
+  /// included. It spoils any graph capture there, so it is only for streams that may have gone.
+  virtual Event record_all(Device /*device*/) { return nullptr; }
+  /// Makes later work on `queue` wait for `event`, which must not be open-ended.
   virtual void order_after(Queue queue, const Event& event) = 0;
 
   /// Host memory on either side must be pinned.

@@ -13,6 +13,8 @@ class Completion {
   virtual void wait() const = 0;
   /// Whether it is no queued work, so that neither a stream nor a thread can wait it out.
   virtual bool open_ended() const { return false; }
+  /// Unless it is open-ended: the event from Backend::record that it comes down to, or null.
+  virtual const Completion* recorded() const { return this; }
 };
 
 /// Null stands for something that has already happened, as all work on the host has.

@@ -4,6 +4,8 @@
 #include <string>
 #include <vector>
 
+#include <fmt/core.h>
+
 #include <repliq/export.hpp>
 
 // Exported for the command alone. Defined in cuda/, or in no_cuda.cpp.
@@ -28,5 +30,10 @@ struct GpuSurvey {
 };
 
 REPLIQ_API GpuSurvey survey_gpus();
+
+/// Such as "13.0", or "none".
+inline std::string cuda_version_text(int version) {
+  return version == 0 ? "none" : fmt::format("{}.{}", version / 1000, version % 1000 / 10);
+}
 
 }  // namespace repliq::detail

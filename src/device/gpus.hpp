@@ -14,6 +14,8 @@ struct VisibleGpus {
   std::vector<std::string> uuids;
   /// Why there are none.
   std::string absence;
+  /// Whether that is because the machine has a driver which does not work.
+  bool driver_is_at_fault = false;
 };
 
 /// Makes no CUDA context, and so takes no memory on GPUs that belong to other ranks.

@@ -9,6 +9,11 @@
 #include "core/units.hpp"
 
 namespace repliq::detail {
+namespace {
+
+constexpr std::size_t small_page_bytes = 2 * mib;
+
+}  // namespace
 
 CachingAllocator::CachingAllocator(AllocatorSetup setup)
     : name_(std::move(setup.name)),
@@ -16,6 +21,7 @@ CachingAllocator::CachingAllocator(AllocatorSetup setup)
       reclaimers_(std::move(setup.reclaimers)),
       backend_(std::move(setup.backend)),
       device_(setup.device),
+      inheritable_(setup.inheritable),
       limits_(setup.limits),
       heap_(std::move(setup.upstream)),
       free_(heap_, backend_, device_) {}
@@ -38,7 +44,55 @@ Block CachingAllocator::allocate(std::size_t bytes) {
   return to_block(acquire(lock, round ? round_up(bytes, block_alignment) : bytes, std::nullopt));
 }
 
+Block CachingAllocator::allocate_lasting(std::size_t bytes) {
+  if (bytes > 0 && bytes <= small_page_bytes / 2 && !direct_) {
+    refuse_if_forked();
+    const Lock lock(mutex_);
+    if (Span* span =
+            limits_cache() ? nullptr : take_among_small(round_up(bytes, block_alignment))) {
+      hand_out(span, nullptr)->among_small = true;
+      return to_block(span);
+    }
+  }
+  return allocate(bytes);
+}
+
+Span* CachingAllocator::take_among_small(std::size_t bytes) {
+  Span* span = heap_.take(among_small_, bytes);
+  if (span == nullptr) {
+    collect_pending();
+    span = heap_.take(among_small_, bytes);
+  }
+  if (span != nullptr) {
+    ++stats_.hits;
+    return span;
+  }
+  Span* page = find_or_grow(small_page_bytes, nullptr);
+  if (page == nullptr) return nullptr;
+  heap_.give_back(page, among_small_);
+  return heap_.take(among_small_, bytes);
+}
+
+void CachingAllocator::free_small_pages() noexcept {
+  while (Span* span = among_small_.best_fit(block_alignment)) {
+    among_small_.remove(span);
+    heap_.give_back(span, heap_.idle());
+  }
+}
+
+bool CachingAllocator::is_fragmented_for(std::size_t bytes) {
+  const Lock lock(mutex_);
+  collect_pending();
+  return heap_.idle().bytes() >= bytes && heap_.idle().best_fit(bytes) == nullptr;
+}
+
+void CachingAllocator::refuse_if_forked() const {
+  if (inheritable_ || !home_.is_forked()) return;
+  reject("cannot allocate on {} in a process that was forked from its context's", name_);
+}
+
 Block CachingAllocator::try_allocate(std::size_t bytes) {
+  refuse_if_forked();
   const Lock lock(mutex_);
   Span* span = find_or_grow(round_up(bytes, block_alignment), nullptr);
   return span != nullptr ? to_block(hand_out(span, nullptr)) : Block();
@@ -93,6 +147,7 @@ void CachingAllocator::deallocate_raw(void* memory, Event hold) {
 }
 
 Span* CachingAllocator::acquire(Lock& lock, std::size_t bytes, std::optional<Stream> stream) {
+  refuse_if_forked();
   if (bytes > std::min(limits_.memory_limit, unlimited / 2)) throw_out_of_memory(bytes);
   StreamCache* cache = stream && on_gpu() ? &free_.enter(*stream) : nullptr;
   Span* span = nullptr;
@@ -122,6 +177,7 @@ Span* CachingAllocator::acquire(Lock& lock, std::size_t bytes, std::optional<Str
 
 Span* CachingAllocator::hand_out(Span* span, StreamCache* cache) noexcept {
   span->home = cache;
+  span->among_small = false;
   stats_.live_bytes += span->bytes;
   stats_.peak_live_bytes = std::max(stats_.peak_live_bytes, stats_.live_bytes);
   return span;
@@ -167,6 +223,7 @@ Span* CachingAllocator::find_or_grow(std::size_t bytes, StreamCache* cache) {
       return span;
     }
   }
+  trim_before_growth(rounded);
   const std::size_t limit = limits_.memory_limit;
   // Another GPU's stream fails here, and not unnoticed when the block is freed.
   if (cache != nullptr) backend_->record({device_, cache->stream});
@@ -174,6 +231,7 @@ Span* CachingAllocator::find_or_grow(std::size_t bytes, StreamCache* cache) {
                     limit - std::min(limit, heap_.mapped_bytes()));
   if (span == nullptr) return nullptr;
   ++stats_.misses;
+  peak_demand_ = std::max(peak_demand_, in_use_bytes());
   stats_.peak_reserved_bytes = std::max(stats_.peak_reserved_bytes, heap_.mapped_bytes());
   return span;
 }
@@ -195,6 +253,11 @@ void CachingAllocator::release(Span* span, std::vector<Event>&& holds) noexcept 
 
 void CachingAllocator::make_idle(Span* span) noexcept {
   const bool too_large = direct_ || span->bytes > limits_.largest_cached_block;
+  if (span->among_small) {
+    span = heap_.give_back(span, among_small_);
+    if (span->bytes < small_page_bytes && !limits_cache()) return;
+    among_small_.remove(span);
+  }
   span = heap_.give_back(span, heap_.idle());
   try {
     if (too_large) heap_.unmap_within(span);
@@ -225,12 +288,22 @@ void CachingAllocator::wait_for_pending(Lock& lock) {
   }
   lock.lock();
   collect_pending();
+  free_small_pages();
 }
 
 /// Makes idle all that can be without waiting.
 void CachingAllocator::settle() {
   collect_pending();
   free_.empty_idle_streams();
+  free_small_pages();
+}
+
+/// Holes that were too small for this request may stay so, as when an array grows at each step.
+void CachingAllocator::trim_before_growth(std::size_t bytes) {
+  const std::size_t demand = std::max(peak_demand_, in_use_bytes() + bytes);
+  const std::size_t fair = std::max(demand + demand / 2, preallocated_bytes_) + 8 * mib;
+  if (heap_.mapped_bytes() + bytes <= fair) return;
+  heap_.trim({.at_most = fair - bytes, .at_least = preallocated_bytes_});
 }
 
 void CachingAllocator::trim_to(std::size_t cached) {

@@ -9,6 +9,7 @@
 
 #include <repliq/allocator.hpp>
 
+#include "core/forks.hpp"
 #include "core/spin_lock.hpp"
 #include "memory/address_table.hpp"
 #include "memory/block.hpp"
@@ -30,6 +31,8 @@ struct AllocatorSetup {
   /// For a GPU's memory, whose streams it follows.
   std::shared_ptr<Backend> backend{};
   Device device{};
+  /// Whether a forked child has a copy of the memory, from which it can go on allocating.
+  bool inheritable = true;
 };
 
 /// A thread-safe, stream-ordered caching allocator over any upstream. Make it with make_shared.
@@ -45,6 +48,11 @@ class CachingAllocator final : public Reclaimable,
   Block allocate(std::size_t bytes);
   /// The same, but empty rather than wait or reclaim.
   Block try_allocate(std::size_t bytes);
+  /// As allocate, for a block that may outlive any number of later ones. Small ones share pages of
+  /// their own, since each would otherwise split the hole that its large neighbours leave.
+  Block allocate_lasting(std::size_t bytes);
+  /// Whether there are `bytes` of idle memory, but not in one piece.
+  bool is_fragmented_for(std::size_t bytes);
   /// Memory for work queued on `stream` from now on, to which it returns when dropped.
   Block allocate(std::size_t bytes, Stream stream);
   /// As the public Allocator. `hold` may be null.
@@ -79,6 +87,10 @@ class CachingAllocator final : public Reclaimable,
   void collect_pending();
   void wait_for_pending(Lock& lock);
   void settle();
+  void refuse_if_forked() const;
+  Span* take_among_small(std::size_t bytes);
+  void free_small_pages() noexcept;
+  void trim_before_growth(std::size_t bytes);
   void trim_to(std::size_t cached);
 
   bool limits_cache() const noexcept {
@@ -93,13 +105,19 @@ class CachingAllocator final : public Reclaimable,
   const std::shared_ptr<const Reclaimers> reclaimers_;
   const std::shared_ptr<Backend> backend_;
   const Device device_;
+  const bool inheritable_;
+  const HomeProcess home_;
 
   SpinLock mutex_;
   MemoryLimits limits_;
   MemoryStats stats_;
   std::size_t preallocated_bytes_ = 0;
+  /// The most that was in use after the heap had grown.
+  std::size_t peak_demand_ = 0;
   std::size_t requests_since_collection_ = 0;
   AddressTable raw_blocks_;
+  /// The free parts of the pages that small lasting blocks share.
+  FreeIndex among_small_;
   Heap heap_;
   StreamOrder free_;
 };

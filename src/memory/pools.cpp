@@ -14,26 +14,29 @@ Pools::Pools(std::shared_ptr<Backend> backend, std::shared_ptr<SharedArena> aren
       log_(std::move(log)),
       meter_(places()) {
   const auto add = [&](std::string name, std::unique_ptr<Upstream> upstream, bool direct,
-                       Device device = {}) {
+                       bool inheritable, Device device = {}) {
     const MemoryLimits limits{settings.memory_limit,
                               device.is_host() ? settings.host_cache_limit : settings.cache_limit,
                               settings.largest_cached_block};
-    reclaimers_->add(allocators_.emplace_back(std::make_shared<CachingAllocator>(AllocatorSetup{
-        std::move(name), std::move(upstream), limits, direct, reclaimers_, backend_, device})));
+    reclaimers_->add(allocators_.emplace_back(std::make_shared<CachingAllocator>(
+        AllocatorSetup{std::move(name), std::move(upstream), limits, direct, reclaimers_, backend_,
+                       device, inheritable})));
   };
   const bool direct = settings.allocator == AllocatorMode::direct;
   for (const Device device : backend_->devices()) {
     const bool uncached =
         device.is_host() ? direct : settings.allocator != AllocatorMode::cache_all;
-    add(to_string(device), backend_->device_memory(device, uncached), uncached, device);
+    add(to_string(device), backend_->device_memory(device, uncached), uncached, device.is_host(),
+        device);
     allocators_.back()->preallocate(settings.preallocate);
   }
-  if (!backend_->is_host()) add("the host", host_backend_->device_memory({}, direct), direct);
-  add("the host (pinned)", backend_->pinned_memory(direct), direct);
+  if (!backend_->is_host()) add("the host", host_backend_->device_memory({}, direct), direct, true);
+  add("the host (pinned)", backend_->pinned_memory(direct), direct, backend_->is_host());
   // Other ranks can read nothing but the arena, so there is no direct mode for it.
   add("the host (replicas)",
       arena_ ? arena_->upstream(settings.threads) : host_backend_->device_memory({}, direct),
-      direct && !arena_);
+      direct && !arena_, !arena_);
+  if (arena_) reclaimers_->add(children_ = std::make_shared<ForkedChildren>());
 }
 
 CachingAllocator& Pools::on(Device device, MemoryKind kind) const {
@@ -43,6 +46,7 @@ CachingAllocator& Pools::on(Device device, MemoryKind kind) const {
 }
 
 void Pools::reclaim() const {
+  if (children_) children_->purge();
   for (const auto& allocator : allocators_) allocator->reclaim();
 }
 

@@ -10,6 +10,7 @@
 #include "device/backend.hpp"
 #include "memory/bandwidth_meter.hpp"
 #include "memory/caching_allocator.hpp"
+#include "memory/forked_children.hpp"
 #include "memory/shared_arena.hpp"
 
 namespace repliq::detail {
@@ -33,6 +34,8 @@ class Pools {
     return backend_->record({on_host ? backend_->current_device() : device, stream});
   }
   SharedArena* arena() const noexcept { return arena_.get(); }
+  /// Null without an arena.
+  ForkedChildren* children() const noexcept { return children_.get(); }
 
   /// Places are the rank's devices and then, if those are GPUs, the host.
   std::size_t places() const noexcept {
@@ -59,6 +62,7 @@ class Pools {
   std::shared_ptr<Backend> backend_;
   std::shared_ptr<Backend> host_backend_;
   std::shared_ptr<SharedArena> arena_;
+  std::shared_ptr<ForkedChildren> children_;
   Log log_;
   BandwidthMeter meter_;
   std::shared_ptr<Reclaimers> reclaimers_ = std::make_shared<Reclaimers>();

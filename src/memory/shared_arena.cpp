@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <fstream>
 
 #include <fcntl.h>
 #include <sys/mman.h>
@@ -24,6 +25,12 @@ constexpr std::size_t file_bytes(std::size_t capacity) {
 
 [[noreturn]] void fail_with_errno(std::string_view action) {
   fail(ErrorCode::other, "cannot {} shared memory: {}", action, system_error_text());
+}
+
+std::ptrdiff_t most_mappings() {
+  std::ptrdiff_t count = 65530;
+  std::ifstream("/proc/sys/vm/max_map_count") >> count;
+  return count;
 }
 
 }  // namespace
@@ -59,6 +66,7 @@ class SharedArena::Pages final : public Upstream {
     return nullptr;
   }
   void unmap(std::byte* at, std::size_t bytes) noexcept override {
+    if (home_.is_forked()) return;  // The pages are still the parent's.
     change(FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, at, bytes);
   }
 
@@ -71,6 +79,7 @@ class SharedArena::Pages final : public Upstream {
 
   std::shared_ptr<SharedArena> arena_;
   int threads_;
+  HomeProcess home_;
 };
 
 class SharedArena::Returned final : public Completion {
@@ -96,8 +105,7 @@ std::shared_ptr<SharedArena> SharedArena::create(std::size_t node_ranks) {
       ftruncate(file.get(), static_cast<off_t>(file_bytes(capacity))) != 0) {
     fail_with_errno("create");
   }
-  return std::shared_ptr<SharedArena>(
-      new SharedArena(std::move(file), capacity, PROT_READ | PROT_WRITE));
+  return std::shared_ptr<SharedArena>(new SharedArena(std::move(file), capacity, true));
 }
 
 std::shared_ptr<SharedArena> SharedArena::open(Descriptor file) {
@@ -105,38 +113,40 @@ std::shared_ptr<SharedArena> SharedArena::open(Descriptor file) {
   if (fstat(file.get(), &status) != 0) fail_with_errno("open");
   const std::size_t capacity = static_cast<std::size_t>(status.st_size) /
                                (payload_per_counter_byte + 1) * payload_per_counter_byte;
-  return std::shared_ptr<SharedArena>(new SharedArena(std::move(file), capacity, PROT_READ));
+  return std::shared_ptr<SharedArena>(new SharedArena(std::move(file), capacity, false));
 }
 
-SharedArena::SharedArena(Descriptor file, std::size_t capacity, int payload_access)
+SharedArena::SharedArena(Descriptor file, std::size_t capacity, bool is_own)
     : file_(std::move(file)),
       capacity_(capacity),
-      range_(round_up(file_bytes(capacity), huge_page_bytes)) {
-  const auto map = [&](const AddressRange& range, std::size_t from, std::size_t to, int access) {
-    if (mmap(range.data() + from, to - from, access, MAP_SHARED | MAP_FIXED | MAP_NORESERVE,
-             file_.get(), static_cast<off_t>(from)) == MAP_FAILED) {
+      is_own_(is_own),
+      range_(round_up(file_bytes(capacity), huge_page_bytes)),
+      twin_(capacity) {
+  const auto map = [&](const AddressRange& range, std::size_t from, std::size_t to, bool writes) {
+    if (!mappings_.emplace_back(map_shared(range.bytes().subspan(from, to - from), file_.get(),
+                                           from, writes ? PROT_READ | PROT_WRITE : PROT_READ))) {
       fail_with_errno("map");
     }
-    // A core dump would read, and so allocate, every page of the sparse file.
-    madvise(range.data() + from, to - from, MADV_DONTDUMP);
   };
-  map(range_, 0, capacity, payload_access);
-  map(range_, capacity, file_bytes(capacity), PROT_READ | PROT_WRITE);
-  if (payload_access != PROT_READ) return;
-  writable_ = AddressRange(capacity);
-  map(writable_, 0, capacity, PROT_READ | PROT_WRITE);
+  map(range_, 0, capacity, is_own);
+  map(range_, capacity, file_bytes(capacity), true);
+  map(twin_, 0, capacity, !is_own);
 }
 
 std::shared_ptr<std::byte> SharedArena::map_privately(std::span<const std::byte> bytes) const {
-  const std::size_t offset = reinterpret_cast<std::uintptr_t>(bytes.data()) -
-                             reinterpret_cast<std::uintptr_t>(range_.data());
-  if (offset >= capacity_) return nullptr;
+  static std::atomic<std::ptrdiff_t> mappings_left = most_mappings() / 2;
+  if (mappings_left <= 0) return nullptr;
+  const std::size_t offset = offset_of(bytes.data());
   const std::size_t lead = offset % sysconf(_SC_PAGESIZE);
   const std::size_t length = lead + bytes.size();
   void* start = mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE,
                      file_.get(), static_cast<off_t>(offset - lead));
   if (start == MAP_FAILED) return nullptr;
-  return {static_cast<std::byte*>(start) + lead, [=](auto*) { munmap(start, length); }};
+  --mappings_left;
+  return {static_cast<std::byte*>(start) + lead, [=](auto*) {
+            munmap(start, length);
+            ++mappings_left;
+          }};
 }
 
 void SharedArena::withdraw(std::span<std::byte> pages) noexcept {
@@ -163,8 +173,9 @@ std::shared_ptr<std::byte> SharedArena::borrow(std::size_t offset, std::size_t b
 
 std::shared_ptr<std::byte> SharedArena::accept(std::size_t offset) {
   // A forked child, such as a data loader, must not return its parent's loan.
-  return {range_.data() + offset, [arena = shared_from_this(), offset, owner = getpid()](auto*) {
-            if (getpid() == owner) arena->borrowers(offset).fetch_sub(1, std::memory_order_release);
+  return {range_.data() + offset,
+          [arena = shared_from_this(), offset, home = HomeProcess()](auto*) {
+            if (!home.is_forked()) arena->borrowers(offset).fetch_sub(1, std::memory_order_release);
           }};
 }
 

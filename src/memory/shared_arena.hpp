@@ -5,10 +5,12 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <vector>
 
 #include "core/unique_handle.hpp"
 #include "device/event.hpp"
 #include "device/host/pages.hpp"
+#include "device/host/shared_mapping.hpp"
 #include "device/upstream.hpp"
 
 namespace repliq::detail {
@@ -42,12 +44,22 @@ class SharedArena : public std::enable_shared_from_this<SharedArena> {
   void lend(std::size_t offset) { borrowers(offset).fetch_add(1, std::memory_order_acquire); }
   std::shared_ptr<std::byte> accept(std::size_t offset);
 
+  bool contains(const std::byte* address) const noexcept {
+    return reinterpret_cast<std::uintptr_t>(address) -
+               reinterpret_cast<std::uintptr_t>(range_.data()) <
+           capacity_;
+  }
   /// A copy of `bytes` that takes memory only for the pages that are written. The rest follow the
-  /// original, which must be held meanwhile. Null if they do not lie here, or cannot be mapped.
+  /// original, which must be held meanwhile. Null once such copies take half of the mappings that
+  /// the process may have.
   std::shared_ptr<std::byte> map_privately(std::span<const std::byte> bytes) const;
+  /// The same bytes at an address where nothing can write them.
+  const std::byte* read_only(const std::byte* address) const noexcept {
+    return is_own_ ? twin_.data() + offset_of(address) : address;
+  }
 
   /// For the others, in a reduction. It is a second mapping, so that loans stay read-only.
-  std::byte* writable(std::size_t offset) const noexcept { return writable_.data() + offset; }
+  std::byte* writable(std::size_t offset) const noexcept { return twin_.data() + offset; }
   /// For the owner: puts private zeros in the place of whole pages that others may still write.
   /// They must never be freed.
   static void withdraw(std::span<std::byte> pages) noexcept;
@@ -56,13 +68,16 @@ class SharedArena : public std::enable_shared_from_this<SharedArena> {
   class Pages;
   class Returned;
 
-  SharedArena(Descriptor file, std::size_t capacity, int payload_access);
+  SharedArena(Descriptor file, std::size_t capacity, bool is_own);
   std::atomic_ref<std::uint32_t> borrowers(std::size_t offset) const noexcept;
 
   Descriptor file_;
   std::size_t capacity_;
+  bool is_own_;
+  /// The owner can write the payload in the first, and the others in the second.
   AddressRange range_;
-  AddressRange writable_;
+  AddressRange twin_;
+  std::vector<std::unique_ptr<ForkHook>> mappings_;
 };
 
 }  // namespace repliq::detail

@@ -28,6 +28,8 @@ struct Span {
   FreeIndex* listed_in = nullptr;
   /// While it is live: where it goes when freed, if it was allocated for a stream.
   StreamCache* home = nullptr;
+  /// While it is live: whether it goes back to the pages that small lasting blocks share.
+  bool among_small = false;
 
   std::byte* end() const noexcept { return start + bytes; }
 };
@@ -50,7 +52,8 @@ class SpanList {
              .bytes = span->bytes - bytes,
              .below = span,
              .above = span->above,
-             .segment = span->segment};
+             .segment = span->segment,
+             .among_small = span->among_small};
     if (span->above != nullptr) span->above->below = rest;
     span->above = rest;
     span->bytes = bytes;

@@ -7,7 +7,8 @@
 
 namespace repliq {
 
-Context::Context(const Options& options) : Context(MPI_COMM_WORLD, options) {}
+Context::Context(const Options& options)
+    : runtime_(std::make_shared<detail::Runtime>(std::nullopt, options)) {}
 
 Context::Context(MPI_Comm communicator, const Options& options)
     : runtime_(std::make_shared<detail::Runtime>(communicator, options)) {}

@@ -20,6 +20,11 @@ DeviceChoice choose_devices(Call& call, const Log& log, const DeviceRequest& req
   VisibleGpus visible;
   call.attempt([&] {
     if (request.kind != Kind::host) visible = find_gpus();
+    if (visible.driver_is_at_fault) {
+      fail(ErrorCode::device,
+           "cannot use this machine's GPUs: {}. Mend that, or ask for devices \"host\"",
+           visible.absence);
+    }
     if (request.kind == Kind::cuda && visible.uuids.empty()) {
       fail(ErrorCode::device, "devices \"cuda\" were asked for, but there is no GPU ({})",
            visible.absence);
@@ -27,16 +32,23 @@ DeviceChoice choose_devices(Call& call, const Log& log, const DeviceRequest& req
   });
 
   // A scheduler may give each rank GPUs of its own, so only ranks that see the same ones share.
-  Message claim;
+  std::string seen;
   if (request.ordinals.empty())
-    claim = std::accumulate(visible.uuids.begin(), visible.uuids.end(), claim);
-  const std::vector<Message> claims = call.all_gather(claim);
+    seen = std::accumulate(visible.uuids.begin(), visible.uuids.end(), seen);
+  const std::vector<Message> claims =
+      call.all_gather(MessageWriter().put_text(seen).put(request.preferred_gpu == 0).take());
   int rivals = 0;
+  int rivals_on_first_gpu = 0;
   int position = 0;
   for (const int rank : call.channel().node_ranks()) {
     if (rank == call.rank()) position = rivals;
-    if (claims[rank] == claim) ++rivals;
+    MessageReader claim(claims[rank]);
+    if (claim.get_text() != seen) continue;
+    ++rivals;
+    if (claim.get<bool>()) ++rivals_on_first_gpu;
   }
+  const bool has_chosen =
+      request.preferred_gpu && (request.preferred_gpu != 0 || rivals_on_first_gpu == 1);
 
   DeviceChoice choice;
   call.attempt([&] {
@@ -47,8 +59,9 @@ DeviceChoice choose_devices(Call& call, const Log& log, const DeviceRequest& req
       choice.backend = make_host_backend(request.host_devices);
       return;
     }
-    const std::vector<int> ordinals =
-        request.ordinals.empty() ? share_out_gpus(count, rivals, position) : request.ordinals;
+    std::vector<int> ordinals = request.ordinals;
+    if (request.one_gpu) ordinals = {has_chosen ? *request.preferred_gpu : position % count};
+    if (ordinals.empty()) ordinals = share_out_gpus(count, rivals, position);
     for (const int ordinal : ordinals) {
       if (ordinal >= count) {
         fail(ErrorCode::device, "there is no device cuda:{}; CUDA sees {} GPUs", ordinal, count);

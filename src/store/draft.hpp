@@ -14,7 +14,7 @@ namespace repliq::detail {
 
 /// A version that is not the store's yet, and the names that it dropped on the way.
 struct Proposal {
-  VersionRef version;
+  std::shared_ptr<Version> version;
   std::vector<std::string> erased{};
 };
 

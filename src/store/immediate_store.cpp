@@ -3,6 +3,7 @@
 #include <unordered_set>
 #include <utility>
 
+#include "store/compactor.hpp"
 #include "store/delivery.hpp"
 #include "store/delta/patches.hpp"
 
@@ -21,7 +22,7 @@ class ImmediateStore final : public StoreState {
       return changes.empty() ? "" : name_arrays(changes.front()->name, changes.size());
     });
     if (!others_are_behind(call)) return {{synced_, 0, 0, {}}, head().get()};
-    SyncReport report = ship(call, {.root = writer()}, {head().get()}, {});
+    SyncReport report = ship(call, {.root = writer()}, head().get(), {}, {});
     return {std::move(report), head().get()};
   }
 
@@ -30,7 +31,8 @@ class ImmediateStore final : public StoreState {
     for (const auto& pack : packs) pack->fill_remaining_replicas();
   }
 
-  void accept(Proposal proposal) override {
+  void accept(Proposal proposal, const Packs& packs) override {
+    compactor_.tidy(*runtime(), *proposal.version, packs);
     if (runtime()->job.channel().ranks() == 1) {
       synced_ = proposal.version->number();
     } else {
@@ -42,7 +44,7 @@ class ImmediateStore final : public StoreState {
   SyncReport spread(Call& call, const Publication& publication, Draft& draft) override {
     // A new writer must start from the old one's last commit.
     if (others_are_behind(call) && publication.root != writer()) {
-      ship(call, {.root = writer()}, {head().get()}, {});
+      ship(call, {.root = writer()}, head().get(), {}, {});
     }
     Proposal proposal;
     Packs unread;
@@ -50,9 +52,10 @@ class ImmediateStore final : public StoreState {
       call.attempt([&] {
         proposal = draft.apply_to(*head().get());
         unread = draft.packer().seal();
+        compactor_.tidy(*runtime(), *proposal.version, unread);
       });
     }
-    return ship(call, publication, proposal, unread);
+    return ship(call, publication, proposal.version, proposal.erased, unread);
   }
 
   bool others_are_behind(Call& call) const { return call.agree(head().number()) > synced_; }
@@ -65,16 +68,17 @@ class ImmediateStore final : public StoreState {
   }
 
   /// On the root. The bytes of `unread` may still be in their sources.
-  std::pair<Shipment, Message> describe(Call& call, const Proposal& proposal, const Packs& unread,
+  std::pair<Shipment, Message> describe(Call& call, const VersionRef& version,
+                                        const std::vector<std::string>& erased, const Packs& unread,
                                         PatchWriter& patches) const {
-    Changes changes{proposal.version, synced_, {}};
+    Changes changes{version, synced_, {}};
     const auto add_if_gone = [&](const auto& names) {
       for (const std::string& name : names) {
-        if (proposal.version->arrays.find(name) == nullptr) changes.erased.emplace_back(name);
+        if (version->arrays.find(name) == nullptr) changes.erased.emplace_back(name);
       }
     };
     add_if_gone(erased_);
-    add_if_gone(proposal.erased);
+    add_if_gone(erased);
 
     bool read = false;
     if (base_ && deltas_pay()) {
@@ -91,9 +95,9 @@ class ImmediateStore final : public StoreState {
     return write_manifest(changes, runtime()->longest_extent(), runtime()->directory);
   }
 
-  /// Makes the root's `proposal` every rank's head.
-  SyncReport ship(Call& call, const Publication& publication, const Proposal& proposal,
-                  const Packs& unread) {
+  /// Makes the root's `version`, which has dropped the names `erased`, every rank's head.
+  SyncReport ship(Call& call, const Publication& publication, const VersionRef& version,
+                  const std::vector<std::string>& erased, const Packs& unread) {
     Runtime& runtime = *this->runtime();
     const int root = publication.root;
     Shipment shipment;
@@ -101,7 +105,7 @@ class ImmediateStore final : public StoreState {
     PatchWriter patches(runtime, call);
     if (call.rank() == root) {
       call.attempt(
-          [&] { std::tie(shipment, manifest) = describe(call, proposal, unread, patches); });
+          [&] { std::tie(shipment, manifest) = describe(call, version, erased, unread, patches); });
     }
     manifest = call.broadcast(std::move(manifest), root);
     if (manifest.empty()) call.agree();  // The root has failed, so this throws.
@@ -142,6 +146,7 @@ class ImmediateStore final : public StoreState {
   VersionRef base_;
   /// The rank whose arena got the last shipment for this rank's group.
   int holder_ = -1;
+  Compactor compactor_;
 };
 
 }  // namespace

@@ -45,6 +45,23 @@ struct PatchRecord {
   std::size_t width;
 };
 
+/// A value that lies at `offset` of a pack, and was first written elsewhere.
+struct MoveRecord {
+  std::size_t pack_position;
+  std::size_t offset;
+  std::uint64_t first_pack;
+  std::size_t first_offset;
+};
+
+std::vector<MoveRecord> moves_into(const Packs& packs) {
+  std::vector<MoveRecord> moves;
+  for (std::size_t position = 0; position < packs.size(); ++position) {
+    for (const auto& [offset, id] : packs[position]->moved_values)
+      moves.push_back({position, offset, id.first, id.second});
+  }
+  return moves;
+}
+
 PackRecord record_of(const Pack& pack) {
   return {pack.id, static_cast<std::uint64_t>(pack.home), pack.bytes, pack.footprint};
 }
@@ -174,7 +191,7 @@ std::pair<Shipment, Message> write_manifest(const Changes& changes, std::size_t 
   write_opening(writer, *changes.version, changes.base, changes.erased);
   writer.put_list(shipment.extent_sizes).put(shipment.packs.size());
   for (const auto& pack : shipment.packs) writer.put(record_of(*pack));
-  writer.put(shipment.patches.size());
+  writer.put_list(moves_into(shipment.packs)).put(shipment.patches.size());
   for (const auto& [pack, base, width] : shipment.patches)
     writer.put(PatchRecord{record_of(*pack), base->id, width});
   write_array_records(writer, revisions);
@@ -195,6 +212,11 @@ Shipment read_manifest(std::string_view manifest, const Version& base,
   };
   require_sound(std::ranges::all_of(shipment.extent_sizes, takes_packs) && left == 0,
                 "its extents are not made of its packs");
+  for (const MoveRecord& move : reader.get_list<MoveRecord>()) {
+    require_sound(move.pack_position < shipment.packs.size(), "a value has moved to no pack");
+    shipment.packs[move.pack_position]->moved_values[move.offset] = {move.first_pack,
+                                                                     move.first_offset};
+  }
   for (const auto& [record, base_id, width] : reader.get_list<PatchRecord>()) {
     const Shipment::Patch& patch = shipment.patches.emplace_back(
         Shipment::Patch{make_pack(record, pools), directory.at(base_id), width});

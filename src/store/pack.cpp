@@ -10,7 +10,12 @@ Pack::Pack(std::shared_ptr<Pools> pools, std::uint64_t id, int home)
     : id(id),
       home(home),
       replicas(pools->backend().is_host() ? 1 : pools->backend().devices().size()),
-      pools_(std::move(pools)) {}
+      pools_(std::move(pools)) {
+  if (ForkedChildren* children = pools_->children()) {
+    children->purge_now_and_then();
+    forks_before_ = children->forks();
+  }
+}
 
 Pack::~Pack() {
   Backend& backend = pools_->backend();
@@ -28,6 +33,10 @@ Pack::~Pack() {
     if (pools_->arena() != nullptr && replica.block) {
       replica.block.hold_until(pools_->arena()->returned(replica.block.data()));
     }
+  }
+  if (ForkedChildren* children = pools_->children()) {
+    children->keep(forks_before_, std::move(replicas[0].loan));
+    children->keep(forks_before_, std::move(replicas[0].block));
   }
 }
 
@@ -132,7 +141,7 @@ void Pack::copy_between(const Replica& source, Replica& target, std::size_t repl
   Backend& backend = pools_->backend();
   if (bytes == 0) return target.finish_writing(nullptr);
   const Queue queue = backend.queue(device_of(replica), Lane::peer);
-  if (!target.block) target.block = pools_->replicas(queue.device).allocate(footprint);
+  if (!target.block) target.block = pools_->replicas(queue.device).allocate_lasting(footprint);
   target.writer = queue;
   backend.order_after(queue, source.ready);
   backend.copy(target.data(), queue.device, {source.data(), bytes},
@@ -144,7 +153,7 @@ void allocate_together(Pools& pools, std::span<const std::shared_ptr<Pack>> pack
                        std::size_t replica) {
   std::size_t total = 0;
   for (const auto& pack : packs) total += pack->footprint;
-  Block rest = pools.replicas(pools.backend().devices()[replica]).allocate(total);
+  Block rest = pools.replicas(pools.backend().devices()[replica]).allocate_lasting(total);
   for (const auto& pack : packs) {
     Block after = rest.split(pack->footprint);
     pack->replicas[replica].block = std::exchange(rest, std::move(after));

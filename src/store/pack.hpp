@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <memory_resource>
 #include <optional>
@@ -34,6 +35,9 @@ struct Revision {
   std::size_t bytes;
   Pack* pack;
 };
+
+/// Names one value in a context's stores: the pack that it was written to, and its place there.
+using ValueId = std::pair<std::uint64_t, std::size_t>;
 
 /// The same for every value of one array of a lazy store: the store, and a hash of the name.
 using Lineage = std::pair<std::uint64_t, std::uint64_t>;
@@ -97,6 +101,8 @@ class Pack final : public Storage, public std::enable_shared_from_this<Pack> {
   std::vector<Source> sources;
   /// That of its first array, for messages.
   std::string_view array_name;
+  /// By offset, for the values that were moved here from older packs.
+  std::map<std::size_t, ValueId> moved_values;
 
   // In a lazy store.
   Lineage lineage;
@@ -143,8 +149,15 @@ class Pack final : public Storage, public std::enable_shared_from_this<Pack> {
   std::shared_ptr<Pools> pools_;
   std::pmr::monotonic_buffer_resource records_{128, std::pmr::new_delete_resource()};
   Holds holds_;
+  std::uint64_t forks_before_ = 0;
   SpinLock offers_;
 };
+
+inline ValueId id_of(const Revision& revision) {
+  const auto moved = revision.pack->moved_values.find(revision.offset);
+  return moved != revision.pack->moved_values.end() ? moved->second
+                                                    : ValueId(revision.pack->id, revision.offset);
+}
 
 using Packs = std::vector<std::shared_ptr<Pack>>;
 

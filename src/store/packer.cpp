@@ -139,8 +139,9 @@ Block Packer::carve(Line& line, std::size_t bytes) {
     CachingAllocator& allocator = runtime_.pools->replicas(line.queue.device);
     const std::size_t slab = std::min({line.carved_bytes, runtime_.longest_extent(), largest_slab});
     line.slab = {};
-    if (slab >= 2 * bytes) line.slab = allocator.try_allocate(slab - slab % bytes);
-    if (!line.slab) line.slab = allocator.allocate(bytes);
+    if (slab >= 2 * bytes && !allocator.is_fragmented_for(slab - slab % bytes))
+      line.slab = allocator.try_allocate(slab - slab % bytes);
+    if (!line.slab) line.slab = allocator.allocate_lasting(bytes);
   }
   line.carved_bytes += bytes;
   Block rest = line.slab.split(bytes);
@@ -169,12 +170,16 @@ void Packer::allocate_deferred(Line& line) {
   const std::size_t longest = is_cold ? unlimited : runtime_.longest_extent();
   for (auto first = packs.begin(); first != packs.end();) {
     auto last = first + 1;
-    for (std::size_t bytes = (*first)->footprint;
-         last != packs.end() && (bytes += (*last)->footprint) <= longest;) {
-      ++last;
-    }
-    allocate_together(*runtime_.pools, {&*first, static_cast<std::size_t>(last - first)},
-                      line.queue.device.index());
+    std::size_t bytes = (*first)->footprint;
+    while (last != packs.end() && bytes + (*last)->footprint <= longest)
+      bytes += (*last++)->footprint;
+    // Packs that outlive the rest of their run leave holes, which only single packs can fill.
+    const std::span run(first, last);
+    const bool apart =
+        run.size() > 1 && runtime_.pools->replicas(line.queue.device).is_fragmented_for(bytes);
+    const std::size_t step = apart ? 1 : run.size();
+    for (std::size_t at = 0; at < run.size(); at += step)
+      allocate_together(*runtime_.pools, run.subspan(at, step), line.queue.device.index());
     first = last;
   }
   for (const auto& pack : packs) {

@@ -16,7 +16,7 @@
 
 namespace repliq::detail {
 
-/// Arrays below this size share packs. One that outlives its neighbours keeps the whole pack.
+/// Arrays below this size share packs. A Compactor moves those that outlive their neighbours.
 inline constexpr std::size_t small_array_bytes = 32 * kib;
 inline constexpr std::size_t shared_pack_bytes = 512 * kib;
 

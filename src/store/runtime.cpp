@@ -5,8 +5,10 @@
 
 #include <fmt/format.h>
 
+#include "comm/launchers.hpp"
 #include "comm/mpi_transport.hpp"
 #include "comm/nccl_transport.hpp"
+#include "core/abandon.hpp"
 #include "store/device_choice.hpp"
 #include "store/lazy/courier.hpp"
 #include "store/working/reductions.hpp"
@@ -24,13 +26,30 @@ std::shared_ptr<SharedArena> lone_arena() try {
   return nullptr;
 }
 
+MPI_Comm communicator_for(std::optional<MPI_Comm> given, const Options& options) {
+  if (given && options.alone.value_or(false)) reject("give a communicator or `alone`, not both");
+  return given.value_or(!given && wants_to_be_alone(options) ? MPI_COMM_SELF : MPI_COMM_WORLD);
+}
+
+void refuse_to_be_alone_by_accident() {
+  const std::optional<LaunchOfSeveral> launch = find_launch_of_several();
+  if (!launch) return;
+  reject(
+      "this process was started as one of several ({}), but MPI makes it a job of one rank. {}; or "
+      "ask for one rank on purpose, with the option `alone` or REPLIQ_ALONE=1",
+      launch->evidence, launch->remedy);
+}
+
 }  // namespace
 
-Runtime::Runtime(MPI_Comm communicator, const Options& options, bool always_in_arena)
-    : job(communicator) {
+Runtime::Runtime(std::optional<MPI_Comm> communicator, const Options& options, bool always_in_arena)
+    : job(communicator_for(communicator, options)) {
   try {
-    job.run("the context's constructor",
-            [&](Call& call) { start(call, options, always_in_arena); });
+    job.run("the context's constructor", [&](Call& call) {
+      if (!communicator && call.ranks() == 1 && !wants_to_be_alone(options))
+        call.attempt([] { refuse_to_be_alone_by_accident(); });
+      start(call, options, always_in_arena);
+    });
   } catch (...) {
     close();
     throw;
@@ -124,6 +143,8 @@ void Runtime::choose_transport(Call& call, const std::vector<std::string>& own_g
 }
 
 void Runtime::close() noexcept {
+  // A forked child has none of the threads, and shares the connections with its parent.
+  if (job.is_forked()) return abandon(shared_from_this());
   // An exception on its way out should be seen soon, even if the other ranks are busy elsewhere.
   const bool unwinding = std::uncaught_exceptions() > exceptions_at_start_;
   job.close(unwinding ? std::chrono::seconds(5) : job.timeout(), [&](Call& call) {

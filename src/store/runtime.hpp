@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <exception>
 #include <memory>
+#include <optional>
 
 #include <repliq/memory.hpp>
 #include <repliq/workspaces.hpp>
@@ -23,10 +24,12 @@ class Courier;
 class Reductions;
 
 /// What a Context is made of. Its stores share it, so that they can be read after it has gone.
-struct Runtime {
-  /// Collective. With `always_in_arena`, host replicas lie in an arena even on a rank that shares
+struct Runtime : std::enable_shared_from_this<Runtime> {
+  /// Collective. Without a communicator, it joins the launcher's job unless the options say
+  /// `alone`. With `always_in_arena`, host replicas lie in an arena even on a rank that shares
   /// with none, so that they can be mapped privately.
-  Runtime(MPI_Comm communicator, const Options& options, bool always_in_arena = false);
+  Runtime(std::optional<MPI_Comm> communicator, const Options& options,
+          bool always_in_arena = false);
   ~Runtime();
   /// Collective. Ends all communication, and leaves the replicas.
   void close() noexcept;

@@ -50,10 +50,14 @@ std::uint64_t Store::version() const { return state_->head().number(); }
 
 bool Store::wait_for(std::uint64_t version, std::chrono::milliseconds timeout) const {
   using namespace std::chrono_literals;
+  detail::Runtime& runtime = *state_->runtime();
+  if (this->version() >= version) return true;
+  runtime.job.refuse_if_forked("the wait for a version");
   // In slices, since no version will come once the context has failed.
   for (auto left = timeout; !state_->head().wait_for(version, std::clamp(left, 0ms, 100ms));) {
-    state_->runtime()->job.require_sound();
-    state_->runtime()->job.stop_if_interrupted("the wait for a version");
+    if (mode() == Sync::lazy && writer() != runtime.rank()) runtime.courier->ask_after(writer());
+    runtime.job.require_sound();
+    runtime.job.stop_if_interrupted("the wait for a version");
     if (left <= 100ms) return false;
     left -= 100ms;
   }

@@ -62,7 +62,8 @@ std::unique_ptr<Draft> StoreState::new_draft() const {
 
 std::uint64_t StoreState::commit(Draft& draft) {
   const TraceScope traced(runtime_->job.trace(), Trace::Kind::local, "commit");
-  prepare(draft.packer().seal());
+  const Packs& packs = draft.packer().seal();
+  prepare(packs);
   const std::lock_guard lock(write_mutex_);
   if (in_call_) {
     reject("cannot commit to store {} from inside a collective call on it", quote(name_));
@@ -70,7 +71,7 @@ std::uint64_t StoreState::commit(Draft& draft) {
   require_writer();
   Proposal proposal = draft.apply_to(*head_->get());
   const std::uint64_t number = proposal.version->number();
-  accept(std::move(proposal));
+  accept(std::move(proposal), packs);
   return number;
 }
 

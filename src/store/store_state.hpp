@@ -66,7 +66,7 @@ class StoreState {
 
   /// Gets the packs of a local commit ready, before it waits for its turn.
   virtual void prepare(const Packs& packs) = 0;
-  virtual void accept(Proposal proposal) = 0;
+  virtual void accept(Proposal proposal, const Packs& packs) = 0;
   /// Makes the root's sealed `draft` every rank's head.
   virtual SyncReport spread(Call& call, const Publication& publication, Draft& draft) = 0;
   /// Every rank has just synced.

@@ -10,7 +10,7 @@
 // aborts the process, unless a test is collecting violations.
 //
 // Variables: SIM_GPUS (4), SIM_SEED (1), SIM_VIRTUAL_MEMORY (1), SIM_PEER_ACCESS (1),
-// SIM_DRIVER (the toolkit's version), and CUDA_VISIBLE_DEVICES.
+// SIM_CONTEXT_EVENTS (1), SIM_DRIVER (the toolkit's version), and CUDA_VISIBLE_DEVICES.
 namespace sim {
 
 /// Makes the call after the next `skip` calls of `function` return `code`. For "NCCL kernel", a

@@ -28,6 +28,8 @@ cudaError_t cudaDriverGetVersion(int* version) {
 
 cudaError_t cudaGetDeviceCount(int* count) {
   return runtime_call(__func__, [&](Machine& machine) {
+    if (machine.driver_version / 1000 < CUDART_VERSION / 1000)
+      throw Status{cudaErrorInsufficientDriver};
     if (machine.gpus == 0) throw Status{cudaErrorNoDevice};
     *count = machine.gpus;
   });

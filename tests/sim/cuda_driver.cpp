@@ -34,6 +34,28 @@ CUresult set_context(CUcontext context) {
   });
 }
 
+// A context is its GPU's ordinal plus one.
+CUresult get_context(CUcontext* context) {
+  return driver_call("cuCtxGetCurrent", [&](Machine& machine) {
+    const std::intptr_t gpu = machine.bind_current_gpu();
+    *context = reinterpret_cast<CUcontext>(gpu + 1);  // NOLINT(performance-no-int-to-ptr)
+  });
+}
+
+CUresult record_context(CUcontext context, CUevent event) {
+  return driver_call("cuCtxRecordEvent", [&](Machine& machine) {
+    sim::Event& record = machine.scheduler.event(event);
+    if (record.gpu + 1 != reinterpret_cast<std::intptr_t>(context)) {
+      machine.refuse(CUDA_ERROR_INVALID_HANDLE, "an event was recorded in another GPU's context");
+    }
+    if (machine.scheduler.is_capturing_on(record.gpu)) {
+      machine.refuse(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
+                     "a context's event has invalidated a graph capture");
+    }
+    record.recorded = machine.scheduler.everything_on(record.gpu);
+  });
+}
+
 CUresult attribute(int* value, CUdevice_attribute /*which*/, CUdevice /*gpu*/) {
   return driver_call("cuDeviceGetAttribute",
                      [&](Machine& machine) { *value = machine.virtual_memory ? 1 : 0; });
@@ -121,6 +143,8 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* symbol, void** function
     const std::map<std::string_view, void*> entries{
         {"cuDevicePrimaryCtxGetState", entry(context_state)},
         {"cuCtxSetCurrent", entry(set_context)},
+        {"cuCtxGetCurrent", entry(get_context)},
+        {"cuCtxRecordEvent", machine.context_events ? entry(record_context) : nullptr},
         {"cuDeviceGetAttribute", entry(attribute)},
         {"cuMemGetAllocationGranularity", entry(granularity)},
         {"cuMemAddressReserve", entry(reserve)},

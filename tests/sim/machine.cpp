@@ -45,6 +45,7 @@ Machine::Machine()
       driver_version(setting("SIM_DRIVER", CUDART_VERSION)),
       virtual_memory(setting("SIM_VIRTUAL_MEMORY", 1) != 0),
       peer_access(setting("SIM_PEER_ACCESS", 1) != 0),
+      context_events(setting("SIM_CONTEXT_EVENTS", 1) != 0),
       random(setting("SIM_SEED", 1)) {
   static_cast<void>(std::atexit([] { locked([](Machine& machine) { machine.exiting = true; }); }));
 }

@@ -43,6 +43,7 @@ struct Machine {
   const int driver_version;
   const bool virtual_memory;
   const bool peer_access;
+  const bool context_events;
   std::mt19937_64 random;
   Scheduler scheduler{mutex, random};
   Memory memory;

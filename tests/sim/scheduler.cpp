@@ -105,6 +105,11 @@ Point Scheduler::everything_on(int gpu) {
   return point;
 }
 
+bool Scheduler::is_capturing_on(int gpu) const {
+  return std::ranges::any_of(streams_,
+                             [&](const Stream& each) { return each.gpu == gpu && each.capturing; });
+}
+
 bool Scheduler::reached(const Point& point) {
   return std::all_of(point.begin(), point.end(),
                      [](const auto& entry) { return entry.first->completed >= entry.second; });

@@ -74,6 +74,7 @@ class Scheduler {
   static void join(Point& point, const Point& other);
   /// The point after all work on a GPU.
   Point everything_on(int gpu);
+  bool is_capturing_on(int gpu) const;
 
   static bool reached(const Point& point);
   /// Blocks, with the mutex released, but tells the host nothing.

@@ -1,4 +1,3 @@
-#include <cstdlib>
 #include <thread>
 
 #include <repliq/repliq.hpp>
@@ -13,15 +12,6 @@ namespace {
 /// Leaves time for the library's own deadlines, whose messages say more.
 constexpr int timeouts_per_step = 3;
 
-int tasks_in_slurm_step() {
-  // mpirun starts its daemons as a step too.
-  // NOLINTBEGIN(concurrency-mt-unsafe)
-  const char* tasks = std::getenv("SLURM_STEP_NUM_TASKS");
-  const bool by_mpirun = std::getenv("OMPI_COMM_WORLD_SIZE") != nullptr;
-  // NOLINTEND(concurrency-mt-unsafe)
-  return tasks != nullptr && !by_mpirun ? static_cast<int>(std::strtol(tasks, nullptr, 10)) : 0;
-}
-
 /// Collective. Surveys the ranks, and returns the trials that they can run.
 std::vector<Trial> examine(const Options& options, DoctorReport& report) {
   const Watchdog watchdog(
@@ -34,9 +24,9 @@ std::vector<Trial> examine(const Options& options, DoctorReport& report) {
   listening.log_level = LogLevel::warn;
   listening.logger = [&](const LogLine& line) { warnings.emplace_back(line.message); };
   listening.stall_warning = std::chrono::hours(24);
-  const Context context(listening);
+  const Context context(MPI_COMM_WORLD, listening);
   report.ranks = survey_job(context, warnings);
-  report.problems = find_problems(report.ranks, tasks_in_slurm_step());
+  report.problems = find_problems(report.ranks);
 
   int has_gpus = context.device(0).is_host() ? 0 : 1;
   MPI_Allreduce(MPI_IN_PLACE, &has_gpus, 1, MPI_INT, MPI_MAX, MPI_COMM_WORLD);

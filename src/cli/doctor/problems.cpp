@@ -6,6 +6,8 @@
 
 #include <fmt/core.h>
 
+#include "comm/launchers.hpp"
+
 namespace repliq::cli {
 namespace {
 
@@ -72,12 +74,23 @@ void check_limits(const Patient& rank, Problems& found) {
                      "Start the container with --shm-size=1g or more. In Kubernetes, mount an "
                      "emptyDir with medium Memory there."});
   }
-  if (numbers.memlock_bytes != unlimited && numbers.rdma_adapters > 0 && rank.job_spans_nodes()) {
+  if (numbers.rdma_files == 0 && rank.job_spans_nodes() &&
+      (numbers.rdma_adapters > 0 || !rank.own.ordinals.empty())) {
     found.push_back(
-        {"memlock", false,
-         fmt::format("it may lock only {}, which is too little for RDMA",
-                     format_size(numbers.memlock_bytes)),
-         "Run `ulimit -l unlimited`, or start the container with --ulimit memlock=-1."});
+        {"no-rdma", false,
+         numbers.rdma_adapters > 0
+             ? "it cannot open its machine's RDMA adapters, so hosts talk through sockets"
+             : "it has no RDMA adapter, so NCCL talks to other hosts through sockets",
+         "If the hosts have InfiniBand, RoCE or EFA, start the container with --device "
+         "/dev/infiniband. In Kubernetes, ask for the resource of the RDMA device plugin."});
+  }
+  if (numbers.memlock_bytes != unlimited && !numbers.may_lock_any && numbers.rdma_adapters > 0 &&
+      rank.job_spans_nodes()) {
+    found.push_back({"memlock", false,
+                     fmt::format("it may lock only {}, which is too little for RDMA",
+                                 format_size(numbers.memlock_bytes)),
+                     "Run `ulimit -l unlimited`, or start the container with --ulimit memlock=-1. "
+                     "In Kubernetes, add the capability IPC_LOCK."});
   }
   // MPI over TCP may open a socket to every rank.
   if (const std::size_t wanted = 128 + 2 * rank.job.size(); numbers.open_files < wanted) {
@@ -151,13 +164,14 @@ void check_sharing(const Patient& rank, Problems& found) {
 
 }  // namespace
 
-Problems find_problems(const std::vector<Survey>& ranks, int launched_tasks) {
+Problems find_problems(const std::vector<Survey>& ranks) {
   Problems problems;
-  if (launched_tasks > 1 && ranks.size() == 1) {
+  if (const auto launch = detail::find_launch_of_several(); launch && ranks.size() == 1) {
     problems.push_back(
         {"no-mpi-launch", true,
-         fmt::format("Slurm started {} tasks, and each is a job of one rank", launched_tasks),
-         "Launch with srun --mpi=pmix."});
+         fmt::format("it was started as one of several ({}), and each is a job of one rank",
+                     launch->evidence),
+         fmt::format("{}.", launch->remedy)});
   }
   std::map<std::int64_t, std::vector<const Survey*>> nodes;
   for (const Survey& survey : ranks) nodes[survey.numbers.node].push_back(&survey);

@@ -18,7 +18,6 @@ struct Problem {
   std::vector<int> ranks{};
 };
 
-/// `launched_tasks` is the number that the scheduler started, or 0 if that is not known.
-std::vector<Problem> find_problems(const std::vector<Survey>& ranks, int launched_tasks);
+std::vector<Problem> find_problems(const std::vector<Survey>& ranks);
 
 }  // namespace repliq::cli

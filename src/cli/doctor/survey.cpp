@@ -2,11 +2,14 @@
 
 #include <array>
 #include <filesystem>
+#include <fstream>
 
 #include <fmt/core.h>
 #include <glob.h>
+#include <linux/capability.h>
 #include <sched.h>
 #include <sys/resource.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "comm/nccl_version.hpp"
@@ -23,6 +26,18 @@ std::size_t soft_limit(int resource) {
   rlimit limit{};
   return getrlimit(resource, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY ? unlimited
                                                                              : limit.rlim_cur;
+}
+
+bool has_capability(int capability) {
+  __user_cap_header_struct header{_LINUX_CAPABILITY_VERSION_3, 0};
+  std::array<__user_cap_data_struct, _LINUX_CAPABILITY_U32S_3> sets{};
+  // The kernel heeds it only in the first user namespace, whose map covers every id.
+  std::size_t inside = 0;
+  std::size_t outside = 0;
+  std::size_t count = 0;
+  std::ifstream("/proc/self/uid_map") >> inside >> outside >> count;
+  return count == UINT32_MAX && syscall(SYS_capget, &header, sets.data()) == 0 &&
+         (sets[CAP_TO_INDEX(capability)].effective & CAP_TO_MASK(capability)) != 0;
 }
 
 std::size_t count_paths(const char* pattern) {
@@ -65,7 +80,9 @@ Survey survey_rank(const Context& context) {
                     .free_shm_bytes = absent ? 0 : free_shm,
                     .memlock_bytes = soft_limit(RLIMIT_MEMLOCK),
                     .open_files = soft_limit(RLIMIT_NOFILE),
+                    .may_lock_any = has_capability(CAP_IPC_LOCK) ? 1U : 0U,
                     .rdma_adapters = count_paths("/sys/class/infiniband/*"),
+                    .rdma_files = count_paths("/dev/infiniband/uverbs*"),
                     .gpu_files = count_paths("/dev/nvidia[0-9]*")};
   survey.cores = allowed_cores();
   survey.cuda = detail::survey_gpus();
@@ -118,10 +135,6 @@ std::vector<Survey> survey_job(const Context& context, std::vector<std::string> 
   for (MessageReader slots(all); !slots.done();)
     surveys.push_back(decode(MessageReader(MessageReader(slots.get_bytes(each)).get_text())));
   return surveys;
-}
-
-std::string cuda_version_text(std::int64_t version) {
-  return version == 0 ? "none" : fmt::format("{}.{}", version / 1000, version % 1000 / 10);
 }
 
 std::string nccl_version_text(std::int64_t version) {

@@ -22,8 +22,11 @@ struct Survey {
     std::size_t free_shm_bytes;
     std::size_t memlock_bytes;
     std::size_t open_files;
-    /// Entries in /sys/class/infiniband, and of the form /dev/nvidia0.
+    /// Whether it has CAP_IPC_LOCK, which lifts the limit on locked memory.
+    std::size_t may_lock_any;
+    /// Entries in /sys/class/infiniband, and of the forms /dev/infiniband/uverbs0 and /dev/nvidia0.
     std::size_t rdma_adapters;
+    std::size_t rdma_files;
     std::size_t gpu_files;
   } numbers{};
   /// Those that it may run on.
@@ -38,8 +41,8 @@ struct Survey {
 /// Collective. Rank 0 gets every rank's, and the others none.
 std::vector<Survey> survey_job(const Context& context, std::vector<std::string> warnings);
 
-/// Such as "13.0" and "2.28.3", or "none".
-std::string cuda_version_text(std::int64_t version);
+using detail::cuda_version_text;
+/// Such as "2.28.3", or "none".
 std::string nccl_version_text(std::int64_t version);
 std::string_view thread_level_text(std::int64_t level);
 

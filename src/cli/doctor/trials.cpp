@@ -41,7 +41,7 @@ std::vector<Trial> plan_trials(const Options& options, bool has_gpus, int ranks)
 
 TrialResult run_trial(const Trial& trial) {
   using Clock = std::chrono::steady_clock;
-  Context context(trial.options);
+  Context context(MPI_COMM_WORLD, trial.options);
   Store store(context, "trial", {.mode = trial.mode});
   std::vector<std::uint64_t> sent(4 << 20);
   std::vector<std::uint64_t> arrived(sent.size());

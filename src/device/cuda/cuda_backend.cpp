@@ -3,6 +3,8 @@
 #include <set>
 
 #include "core/fail.hpp"
+#include "core/function_ref.hpp"
+#include "device/cuda/driver.hpp"
 #include "device/cuda/export.hpp"
 #include "device/cuda/kernels.hpp"
 #include "device/cuda/runtime.hpp"
@@ -22,12 +24,13 @@ bool finished(cudaError_t status, std::string_view query) {
 /// Recorded once and never again, so every holder waits for the same work.
 class CudaEvent final : public Completion {
  public:
-  explicit CudaEvent(Queue queue) : ordinal_(queue.device.ordinal()) {
+  /// `record` is called with the GPU current.
+  CudaEvent(int ordinal, FunctionRef<void(cudaEvent_t)> record) : ordinal_(ordinal) {
     const CurrentGpu gpu(ordinal_);
     cudaEvent_t created = nullptr;
     check(cudaEventCreateWithFlags(&created, cudaEventDisableTiming), "cudaEventCreate");
     handle_ = {created, {ordinal_}};
-    check(cudaEventRecord(handle_.get(), queue.stream.handle()), "cudaEventRecord");
+    record(created);
   }
 
   bool done() const override {
@@ -101,11 +104,27 @@ class CudaBackend final : public Backend {
   Event record(Queue queue) override {
     if (cuda_is_unloading()) return never();
     refuse_capture(queue);
-    return std::make_shared<CudaEvent>(queue);
+    return std::make_shared<CudaEvent>(queue.device.ordinal(), [&](cudaEvent_t event) {
+      check(cudaEventRecord(event, queue.stream.handle()), "cudaEventRecord");
+    });
+  }
+  Event record_all(Device device) override {
+    if (cuda_is_unloading()) return never();
+    const Driver* api = driver();
+    if (api == nullptr || api->record_context == nullptr) {
+      const CurrentGpu gpu(device.ordinal());
+      check(cudaDeviceSynchronize(), "cudaDeviceSynchronize");
+      return nullptr;
+    }
+    return std::make_shared<CudaEvent>(device.ordinal(), [&](cudaEvent_t event) {
+      CUcontext context = nullptr;
+      check(api->get_context(&context), "cuCtxGetCurrent");
+      check(api->record_context(context, event), "cuCtxRecordEvent");
+    });
   }
   void order_after(Queue queue, const Event& event) override {
     if (is_open_ended(event)) fail(ErrorCode::device, "cannot wait for work that was not recorded");
-    const auto* recorded = static_cast<const CudaEvent*>(event.get());
+    const auto* recorded = static_cast<const CudaEvent*>(event ? event->recorded() : nullptr);
     if (recorded == nullptr || recorded->known_done()) return;
     refuse_capture(queue);
     const CurrentGpu gpu(queue.device.ordinal());

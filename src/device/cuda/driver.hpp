@@ -1,5 +1,7 @@
 #pragma once
 
+#include <string_view>
+
 #include <cudaTypedefs.h>
 
 namespace repliq::detail {
@@ -9,6 +11,9 @@ namespace repliq::detail {
 struct Driver {
   PFN_cuDevicePrimaryCtxGetState_v7000 context_state;
   PFN_cuCtxSetCurrent_v4000 set_context;
+  PFN_cuCtxGetCurrent_v4000 get_context;
+  /// Null in a driver from before CUDA 12.5.
+  PFN_cuCtxRecordEvent_v12050 record_context;
   PFN_cuDeviceGetAttribute_v2000 attribute;
   PFN_cuMemGetAllocationGranularity_v10020 granularity;
   PFN_cuMemAddressReserve_v10020 reserve_addresses;
@@ -20,7 +25,10 @@ struct Driver {
   PFN_cuMemSetAccess_v10020 set_access;
 };
 
-/// Null if the driver lacks any of them.
+/// Null if the driver lacks any other of them.
 const Driver* driver() noexcept;
+
+/// Throws an Error that names `call`.
+void check(CUresult status, std::string_view call);
 
 }  // namespace repliq::detail

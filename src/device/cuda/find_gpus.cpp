@@ -5,11 +5,29 @@
 #include "device/gpus.hpp"
 
 namespace repliq::detail {
+namespace {
+
+VisibleGpus explain_absence(cudaError_t status) {
+  int driver = 0;
+  succeeded(cudaDriverGetVersion(&driver));
+  // A machine with no driver gives the same status as one whose driver is too old.
+  if (status == cudaErrorInsufficientDriver && driver > 0) {
+    return {{},
+            fmt::format("the driver supports CUDA {}, and repliq was built for {}",
+                        cuda_version_text(driver), cuda_version_text(CUDART_VERSION)),
+            true};
+  }
+  const bool has_none =
+      driver == 0 || status == cudaErrorNoDevice || status == cudaErrorStubLibrary;
+  return {{}, fmt::format("CUDA says: {}", cudaGetErrorString(status)), !has_none};
+}
+
+}  // namespace
 
 VisibleGpus find_gpus() {
   int count = 0;
   const cudaError_t status = cudaGetDeviceCount(&count);
-  if (!succeeded(status)) return {{}, fmt::format("CUDA says: {}", cudaGetErrorString(status))};
+  if (!succeeded(status)) return explain_absence(status);
 
   VisibleGpus gpus{{}, count == 0 ? "CUDA sees none" : ""};
   for (int ordinal = 0; ordinal < count; ++ordinal) {
@@ -23,7 +41,7 @@ VisibleGpus find_gpus() {
 GpuSurvey survey_gpus() {
   const VisibleGpus visible = find_gpus();
   GpuSurvey survey{.runtime_version = CUDART_VERSION, .absence = visible.absence};
-  check(cudaDriverGetVersion(&survey.driver_version), "cudaDriverGetVersion");
+  succeeded(cudaDriverGetVersion(&survey.driver_version));
   const int count = static_cast<int>(visible.uuids.size());
   for (int ordinal = 0; ordinal < count; ++ordinal) {
     cudaDeviceProp properties{};

@@ -6,15 +6,10 @@
 #include "core/units.hpp"
 #include "device/cuda/driver.hpp"
 #include "device/cuda/runtime.hpp"
+#include "device/host/pages.hpp"
 
 namespace repliq::detail {
 namespace {
-
-void check(CUresult status, std::string_view call) {
-  if (status != CUDA_SUCCESS) {
-    fail(ErrorCode::device, "{} failed with driver error {}", call, static_cast<int>(status));
-  }
-}
 
 /// Makes every driver allocation and free on the right GPU, and outside a collective's launch.
 class GpuUpstream : public Upstream {
@@ -56,6 +51,9 @@ class RuntimeMemory final : public GpuUpstream {
 
   std::span<std::byte> reserve() override { return {}; }
   std::size_t granularity() const override { return direct_ ? 1 : 2 * mib; }
+  std::size_t available() const override {
+    return pinned_ ? available_host_bytes() : GpuUpstream::available();
+  }
 
  private:
   std::byte* acquire(std::byte* /*at*/, std::size_t bytes) override {
@@ -63,7 +61,7 @@ class RuntimeMemory final : public GpuUpstream {
     const cudaError_t status =
         pinned_ ? cudaHostAlloc(&memory, bytes, cudaHostAllocPortable) : cudaMalloc(&memory, bytes);
     if (!succeeded(status) && status == cudaErrorMemoryAllocation) return nullptr;
-    detail::check(status, pinned_ ? "cudaHostAlloc" : "cudaMalloc");
+    check(status, pinned_ ? "cudaHostAlloc" : "cudaMalloc");
     return static_cast<std::byte*>(memory);
   }
   void release(std::byte* at, std::size_t /*bytes*/) override {
@@ -116,7 +114,7 @@ class VirtualMemory final : public GpuUpstream {
   std::pair<std::size_t, std::size_t> capacity() const {
     const CurrentGpu gpu(ordinal());
     std::pair<std::size_t, std::size_t> bytes;
-    detail::check(cudaMemGetInfo(&bytes.first, &bytes.second), "cudaMemGetInfo");
+    check(cudaMemGetInfo(&bytes.first, &bytes.second), "cudaMemGetInfo");
     return bytes;
   }
 

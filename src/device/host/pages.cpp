@@ -1,6 +1,7 @@
 #include "device/host/pages.hpp"
 
 #include <algorithm>
+#include <atomic>
 #include <cstdint>
 #include <cstdlib>
 #include <fstream>
@@ -13,12 +14,16 @@
 
 #include <repliq/options.hpp>
 
+#include "core/cgroups.hpp"
 #include "core/fail.hpp"
 
 namespace repliq::detail {
 namespace {
 
 constexpr int untouched = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+
+/// In all the process's ranges.
+std::atomic<std::size_t> reserved_address_bytes = 0;
 
 class HostPages final : public Upstream {
  public:
@@ -70,29 +75,34 @@ AddressRange::AddressRange(std::size_t bytes) {
   if (lead > 0) munmap(mapped, lead);
   munmap(start + bytes, huge_page_bytes - lead);
   start_ = {start, Unmap{bytes}};
+  reserved_address_bytes += bytes;
 }
 
-void AddressRange::Unmap::operator()(std::byte* start) const noexcept { munmap(start, bytes); }
+void AddressRange::Unmap::operator()(std::byte* start) const noexcept {
+  munmap(start, bytes);
+  reserved_address_bytes -= bytes;
+}
 
 std::size_t growable_range_bytes(std::size_t ranges) {
-  auto bytes = 2 * static_cast<std::size_t>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
+  const auto memory = static_cast<std::size_t>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
+  // A process has 128 TiB of addresses, of which the program, CUDA and mapped files need a part.
+  constexpr std::size_t budget = std::size_t{96} << 40;
+  std::size_t left = budget - std::min(budget, reserved_address_bytes.load());
   rlimit limit{};
-  if (getrlimit(RLIMIT_AS, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY) {
-    bytes = std::min(bytes, limit.rlim_cur / 3 / ranges);
-  }
-  return round_up(bytes, huge_page_bytes);
+  if (getrlimit(RLIMIT_AS, &limit) == 0) left = std::min(left, limit.rlim_cur);
+  return round_up(std::clamp<std::size_t>(left / 3 / ranges, 1, 2 * memory), huge_page_bytes);
 }
 
 std::size_t available_host_bytes() {
   std::ifstream meminfo("/proc/meminfo");
-  std::size_t bytes = 0;
-  for (std::string key; meminfo >> key; meminfo.ignore(80, '\n')) {
-    std::size_t kibibytes = 0;
-    if ((key == "MemAvailable:" || key == "SwapFree:") && meminfo >> kibibytes) {
-      bytes += kibibytes * kib;
-    }
+  std::size_t memory = std::numeric_limits<std::size_t>::max() / 2;
+  std::size_t swap = 0;
+  std::size_t kibibytes = 0;
+  for (std::string key; meminfo >> key >> kibibytes; meminfo.ignore(80, '\n')) {
+    if (key == "MemAvailable:") memory = kibibytes * kib;
+    if (key == "SwapFree:") swap = kibibytes * kib;
   }
-  return bytes > 0 ? bytes : std::numeric_limits<std::size_t>::max();
+  return std::min(memory + swap, Cgroups::own().available_bytes(swap));
 }
 
 std::unique_ptr<Upstream> make_host_pages() { return std::make_unique<HostPages>(); }

@@ -30,10 +30,10 @@ class AddressRange {
 };
 
 /// How large each of `ranges` growable ranges may be: twice the machine's memory, which leaves room
-/// for holes, or less under `ulimit -v`.
+/// for holes, or less if together they would take over a third of the addresses that are left.
 std::size_t growable_range_bytes(std::size_t ranges);
 
-/// The memory that the kernel could provide without killing a process.
+/// The memory that the kernel could provide without killing a process, within its cgroups.
 std::size_t available_host_bytes();
 
 /// This process's own pages, in one growable range.

@@ -45,8 +45,9 @@ BackingFile::BackingFile(const WorkspaceConfig& config) {
     refuse("`ulimit -f` is too low");
   range_ = AddressRange(round_up(bytes, huge_page_bytes));
   errno = posix_fallocate(file_.get(), 0, static_cast<off_t>(bytes));
-  if (errno != 0 || mmap(range_.data(), bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED,
-                         file_.get(), 0) == MAP_FAILED) {
+  if (errno == 0)
+    mapping_ = map_shared(range_.bytes().first(bytes), file_.get(), 0, PROT_READ | PROT_WRITE);
+  if (!mapping_) {
     const std::string reason = system_error_text();
     [[maybe_unused]] const int restored = ftruncate(file_.get(), status.st_size);
     refuse(reason);

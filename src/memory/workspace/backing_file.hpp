@@ -7,6 +7,7 @@
 
 #include "core/unique_handle.hpp"
 #include "device/host/pages.hpp"
+#include "device/host/shared_mapping.hpp"
 
 namespace repliq::detail {
 
@@ -24,6 +25,7 @@ class BackingFile {
   Descriptor file_;
   std::size_t capacity_;
   AddressRange range_;
+  std::unique_ptr<ForkHook> mapping_;
 };
 
 }  // namespace repliq::detail

@@ -47,7 +47,7 @@ void Courier::note_change(std::uint64_t store) {
 
 void Courier::submit(std::shared_ptr<FetchOrder> order) {
   runtime_.job.require_sound();
-  if (runtime_.job.is_forked()) runtime_.job.require_open("a fetch");
+  runtime_.job.refuse_if_forked("a fetch");
   const std::lock_guard lock(mutex_);
   if (refusal_) std::rethrow_exception(refusal_);
   if (mpi_is_finalized()) reject("cannot fetch an array after MPI_Finalize");
@@ -56,6 +56,7 @@ void Courier::submit(std::shared_ptr<FetchOrder> order) {
 }
 
 bool Courier::wait_for(const FetchOrder& order, std::chrono::milliseconds time) const {
+  runtime_.job.refuse_if_forked("a fetch");
   if (order.wait_for(time)) {
     order.throw_if_failed();
     return true;
@@ -74,6 +75,7 @@ bool Courier::wait_for(const FetchOrder& order, std::chrono::milliseconds time) 
 }
 
 bool Courier::step() noexcept {
+  vigil_.step();
   if (broken_) return false;
   try {
     last_step_ = Clock::now();
@@ -191,6 +193,7 @@ void Courier::drain(Call& call) {
 void Courier::stop() noexcept {
   if (!engine_) return;
   thread_->stop();
+  vigil_.report_failure();
   engine_->depot.abort_exchanges();
   refuse_orders(context_has_gone());
   for (const auto& [store, history] : engine_->histories) history->detach();

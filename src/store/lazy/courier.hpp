@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "comm/progress_thread.hpp"
+#include "comm/vigil.hpp"
 #include "store/lazy/order.hpp"
 #include "store/runtime.hpp"
 
@@ -30,6 +31,8 @@ class Courier {
   void submit(std::shared_ptr<FetchOrder> order);
   /// That store's history may have something to say.
   void note_change(std::uint64_t store);
+  /// This rank is waiting for that one, which must therefore show that it is alive.
+  void ask_after(int rank) noexcept { vigil_.ask_after(rank); }
   /// Throws if the order has failed, or the thread is stuck.
   bool wait_for(const FetchOrder& order, std::chrono::milliseconds time) const;
 
@@ -54,6 +57,7 @@ class Courier {
   Runtime& runtime_;
   /// The thread's own.
   std::shared_ptr<Engine> engine_;
+  Vigil vigil_{runtime_.job};
   bool broken_ = false;
   bool drained_ = false;
   std::atomic<Clock::time_point> last_step_ = Clock::now();

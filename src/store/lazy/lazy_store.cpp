@@ -28,7 +28,9 @@ class LazyStore final : public StoreState {
     history_ = std::make_shared<History>(*runtime, id(), options.writer, shared_head());
     history_->start();
   }
-  ~LazyStore() override { history_->leave(); }
+  ~LazyStore() override {
+    if (!runtime()->job.is_forked()) history_->leave();
+  }
 
   Synced sync(Call& call) override {
     const std::uint64_t newest = call.agree(head().number());
@@ -43,7 +45,7 @@ class LazyStore final : public StoreState {
     for (const auto& pack : packs) runtime()->directory.add(pack);
   }
 
-  void accept(Proposal proposal) override {
+  void accept(Proposal proposal, const Packs& /*packs*/) override {
     runtime()->job.require_sound();  // Or no other rank would hear of it.
     history_->check_pins(*proposal.version, options().pin_limit, name());
     history_->commit(std::move(proposal.version));

@@ -123,7 +123,7 @@ bool Link::add_part(Ask& ask, const std::shared_ptr<Fetch>& fetch) {
 
   if (path != Path::loan && fetch->data == nullptr) {
     fetch->arrival.block =
-        runtime.pools->replicas(pack.device_of(fetch->replica)).allocate(pack.footprint);
+        runtime.pools->replicas(pack.device_of(fetch->replica)).allocate_lasting(pack.footprint);
     fetch->data = fetch->arrival.block.data();
     fetch->start = Clock::now();
   }

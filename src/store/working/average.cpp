@@ -11,6 +11,8 @@ using detail::Operation;
 
 namespace {
 
+detail::Job& job_of(detail::Reductions& running) { return running.party().runtime().job; }
+
 Reduction start(Contributions contributions, Operation operation) {
   const std::shared_ptr<detail::Runtime>& runtime = detail::runtime_of(contributions);
   runtime->reductions->start(contributions, operation);
@@ -34,7 +36,7 @@ Reduction start_average(Contributions contributions) {
 Reduction start_sum(Contributions contributions) { return start(contributions, Operation::sum); }
 
 Reduction::~Reduction() {
-  if (running_) running_->finish();
+  if (running_ && !job_of(*running_).is_forked()) running_->finish();
 }
 
 void Reduction::ready(std::string_view name) { running().party().mark_ready(name, std::nullopt); }
@@ -51,6 +53,7 @@ void Reduction::wait() {
 
 detail::Reductions& Reduction::running() const {
   if (!running_) detail::reject("this reduction has been waited for");
+  job_of(*running_).refuse_if_forked("a reduction");
   return *running_;
 }
 

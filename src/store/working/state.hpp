@@ -18,10 +18,6 @@ namespace repliq::detail {
 class Buckets;
 class Draft;
 
-/// Names one value in a context's stores: its pack, and its place there.
-using ValueId = std::pair<std::uint64_t, std::size_t>;
-inline ValueId id_of(const Revision& revision) { return {revision.pack->id, revision.offset}; }
-
 /// What a WorkingCopy is made of.
 class WorkingState {
  public:
