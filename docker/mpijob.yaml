@@ -1,5 +1,6 @@
 # For Kubeflow's MPI Operator, which makes the job's key and hostfile. Push the CUDA image to your
-# registry, and name a claim that holds the checkpoint.
+# registry, and name a claim that holds the checkpoint. Without an RDMA device and the right to
+# lock memory, NCCL falls back to sockets; `repliq doctor` says whether a worker lacks either.
 apiVersion: kubeflow.org/v2beta1
 kind: MPIJob
 metadata:
@@ -40,6 +41,14 @@ spec:
               resources:
                 limits:
                   nvidia.com/gpu: 8
+                  # The name is the one that your RDMA device plugin offers, such as
+                  # vpc.amazonaws.com/efa. Leave it out on a cluster that has none.
+                  rdma/rdma_shared_device_a: 1
+              securityContext:
+                capabilities:
+                  # A user other than root gets no use of this, so the nodes' container runtime
+                  # needs LimitMEMLOCK=infinity too.
+                  add: [IPC_LOCK]
               volumeMounts:
                 - { name: shm, mountPath: /dev/shm }
                 - { name: checkpoint, mountPath: /checkpoint, readOnly: true }

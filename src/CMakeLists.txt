@@ -102,11 +102,13 @@ add_library(repliq_objects OBJECT
   store/working/exchange.cpp
   store/working/gpu_reducer.cpp
   store/working/host_reducer.cpp
+  store/working/overlaps.cpp
   store/working/party.cpp
   store/working/reductions.cpp
   store/working/staging.cpp
   store/working/state.cpp
   store/working/terms.cpp
+  store/working/weighted_sum.cpp
   store/working/working_copy.cpp
   io/checkpoint_reader.cpp
   io/checkpoint_writer.cpp

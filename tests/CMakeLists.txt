@@ -8,7 +8,7 @@ set(launch ${PROJECT_SOURCE_DIR}/launch)
 set(on_request ${CMAKE_CURRENT_SOURCE_DIR}/support/on-request.sh)
 
 add_executable(unit_tests unit/allocator_test.cpp unit/array_test.cpp unit/catalog_test.cpp
-  unit/combination_test.cpp unit/delta_test.cpp unit/elements_test.cpp unit/host_kernels_test.cpp
+  unit/host_limits_test.cpp  unit/combination_test.cpp unit/delta_test.cpp unit/elements_test.cpp unit/host_kernels_test.cpp
   unit/descriptor_socket_test.cpp unit/manifest_test.cpp unit/settings_test.cpp unit/topology_test.cpp)
 target_link_libraries(unit_tests PRIVATE repliq_objects hwy::hwy GTest::gmock GTest::gtest_main)
 add_test(NAME unit COMMAND unit_tests)
@@ -21,7 +21,7 @@ target_compile_options(job_support PUBLIC -fno-sanitize=undefined)
 
 add_executable(job_tests job/broadcast_test.cpp job/checkpoint_test.cpp job/context_test.cpp
   job/device_local_test.cpp job/errors_test.cpp job/huge_test.cpp job/store_test.cpp
-  job/observing_test.cpp job/saving_over_test.cpp job/warm_loop_test.cpp)
+  job/holdings_test.cpp job/observing_test.cpp job/saving_over_test.cpp job/warm_loop_test.cpp)
 target_link_libraries(job_tests PRIVATE job_support)
 
 # These count an allocator's bytes, so on GPUs they run without NCCL's trial at start-up.
@@ -34,7 +34,7 @@ add_executable(lazy_tests lazy/deltas_test.cpp lazy/faults_test.cpp lazy/reads_t
   lazy/repair_test.cpp lazy/snapshots_test.cpp)
 target_link_libraries(lazy_tests PRIVATE job_support)
 
-add_executable(training_tests training/average_test.cpp training/faults_test.cpp
+add_executable(training_tests training/arithmetic_test.cpp training/average_test.cpp training/faults_test.cpp
   training/working_copy_test.cpp support/heap.cpp)
 target_link_libraries(training_tests PRIVATE job_support)
 
@@ -169,6 +169,10 @@ if(REPLIQ_HAS_NCCL)
   add_job_test(sim.training.1gpu PROGRAM training_tests RANKS 1 DEVICES cuda:0,0)
   add_job_test(sim.training.2ranks PROGRAM training_tests RANKS 2 DEVICES cuda)
   add_job_test(sim.training.3ranks ON_REQUEST PROGRAM training_tests RANKS 3 DEVICES cuda ENVIRONMENT SIM_GPUS=3)
+  foreach(gpus 3 5)
+    add_job_test(sim.training.${gpus}gpus PROGRAM training_tests RANKS 1 DEVICES cuda FILTER Arithmetic.*
+                 ENVIRONMENT SIM_GPUS=${gpus})
+  endforeach()
   add_job_test(sim.training.2hosts ON_REQUEST PROGRAM training_tests HOSTS 2 RANKS 1 DEVICES cuda:2,2,0)
   add_job_test(sim.training.staged PROGRAM training_tests RANKS 2 DEVICES cuda:1,0)
   add_job_test(sim.faults PROGRAM sim_tests RANKS 2 DEVICES cuda FILTER SimulatedFaults.*)
@@ -270,6 +274,7 @@ if(REPLIQ_PYTHON)
   if(REPLIQ_HAS_NCCL)
     set(simulator LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/sim)
     add_pytest(sim.python.streams python/gpu RANKS 1 ENVIRONMENT ${simulator})
+    add_pytest(sim.python.streams.old_driver python/gpu RANKS 1 ENVIRONMENT ${simulator} SIM_CONTEXT_EVENTS=0)
     add_pytest(sim.python.2ranks python/ranks/test_store.py RANKS 2 ENVIRONMENT ${simulator} SIM_GPUS=2)
   endif()
 else()

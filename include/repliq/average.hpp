@@ -34,9 +34,10 @@ class Contributions : public std::span<const Contribution> {
   Contributions(std::initializer_list<Contribution> list) : span(list.begin(), list.size()) {}
 };
 
-/// Replaces each f64, f32, f16 and bf16 array by the weighted mean, or sum, over every device of
-/// the job, and leaves the other arrays alone. On return, all replicas have the same bits.
-/// An AgreedError has changed nothing. A FatalError may leave the working copies invalid.
+/// Replaces each array by the weighted mean, or sum, over every device of the job. Integers are
+/// added exactly, and rounded once, to nearest even. A dtype with no arithmetic, such as bool or
+/// fp8, and a sum of integers that overflows, are errors. On return, all replicas have the same
+/// bits. An AgreedError has changed nothing. A FatalError may leave the working copies invalid.
 REPLIQ_API void average(Contributions contributions);
 REPLIQ_API void sum(Contributions contributions);
 /// For a rank with one device.
@@ -52,7 +53,8 @@ inline void sum(const WorkingCopy& copy, double weight = 1, Stream stream = {}) 
 class REPLIQ_API Reduction {
  public:
   Reduction(Reduction&&) noexcept = default;
-  /// Without wait, every rank gets an AgreedError, and its working copies are left invalid.
+  /// Without wait, every rank gets an AgreedError, and its working copies are left invalid. So they
+  /// are after a sum of integers that overflows.
   ~Reduction();
 
   /// Says that the array is final, on `device` or else on all of the rank's, once the work now on

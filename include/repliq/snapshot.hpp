@@ -23,6 +23,11 @@ struct Access;
 /// Text that travels with a store's arrays, and is saved as a checkpoint's `__metadata__`.
 using Metadata = std::map<std::string, std::string>;
 
+/// An array whose name starts with this travels with its version, but is no part of a checkpoint:
+/// it is not listed, checked out or saved, and a pull does not need it. Caches are such arrays.
+inline constexpr std::string_view unsaved_prefix = "__unsaved__.";
+constexpr bool is_unsaved(std::string_view name) { return name.starts_with(unsaved_prefix); }
+
 /// Arrays on their way to a device. They keep coming if it is dropped.
 class REPLIQ_API Prefetch {
  public:
@@ -43,11 +48,12 @@ class REPLIQ_API Prefetch {
 class REPLIQ_API Snapshot {
  public:
   std::uint64_t version() const noexcept;
-  /// The number of arrays.
+  /// The number of arrays that list gives.
   std::size_t size() const noexcept;
   bool contains(std::string_view name) const;
-  /// Every array, sorted by name.
+  /// Every array but the unsaved ones, sorted by name.
   std::vector<ArrayInfo> list() const;
+  std::vector<ArrayInfo> list_unsaved() const;
   const Metadata& metadata() const noexcept;
 
   /// As Store::get.

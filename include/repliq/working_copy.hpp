@@ -20,8 +20,9 @@ class WorkingState;
 }  // namespace detail
 
 struct PullOptions {
-  /// Whether to rewrite the arrays that the store has not changed too, undoing local writes.
-  bool everything = false;
+  /// If false, only the arrays that the store has changed since they were last pulled or committed
+  /// are written. The others then keep whatever was written to them here.
+  bool everything = true;
   /// Whether what a GPU has to fetch waits in pinned host memory, instead of becoming resident.
   bool stage_on_host = false;
 };
@@ -52,7 +53,7 @@ class REPLIQ_API WorkingCopy {
   /// Allocates the arrays, packed and zeroed. Their `bytes` need not be given.
   WorkingCopy(const Context& context, Device device, const std::vector<ArrayInfo>& arrays);
   /// Uses the caller's arrays, which may be strided, and lie on one device. Names for the very same
-  /// array are tied, and count once. No other two may share an element.
+  /// array are tied, and count once. Other arrays may overlap, as views of one tensor do.
   WorkingCopy(const Context& context, const std::vector<NamedArray>& lent);
   /// A new one with the same names, ties, dtypes, shapes and device, as for gradients.
   WorkingCopy zeros_like() const;
@@ -68,10 +69,10 @@ class REPLIQ_API WorkingCopy {
   bool valid() const noexcept;
   void zero(Stream stream = {});
 
-  /// Brings in the arrays that the store has changed since they were last pulled or committed, and
-  /// returns the version. Everything is fetched and checked before anything is written. The version
-  /// must have every array, in its dtype and shape, and may have others. One tied name will do,
-  /// and several must have the same value.
+  /// Gives every array its bytes in the version, and returns that. Everything is fetched and
+  /// checked before anything is written. The version must have every array but unsaved ones, in its
+  /// dtype and shape, and may have others. One tied name will do. Names that are tied or overlap
+  /// must agree on what they share.
   std::uint64_t pull(const Store& store, Stream stream = {}, const PullOptions& options = {});
   std::uint64_t pull(const Snapshot& snapshot, Stream stream = {}, const PullOptions& options = {});
   /// Starts the same, and leaves the arrays free for use until apply.

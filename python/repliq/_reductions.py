@@ -42,14 +42,15 @@ def _gather(
 def average(copies: Copies, *, weight: float = 1, stream: StreamLike = None) -> None:
     """Replaces each array by the weighted mean over the job.
 
-    Only float64, float32, float16 and bfloat16 arrays take part. All others are left alone.
+    A mean of integers is rounded to nearest even. A dtype with no arithmetic, such as bool or
+    float8, is an error.
     """
     _, parts = _gather("average", copies, weight, stream)
     _core.average(parts)
 
 
 def sum(copies: Copies, *, weight: float = 1, stream: StreamLike = None) -> None:
-    """The same with the weighted sum."""
+    """The same with the weighted sum. One that overflows an integer dtype is an error."""
     _, parts = _gather("sum", copies, weight, stream)
     _core.sum(parts)
 

@@ -58,7 +58,7 @@ class Snapshot(Mapping[str, Array]):
 
     def prefetch(self, names: Iterable[str] | None = None, device: DeviceLike = None) -> Prefetch:
         """Starts fetching those arrays, or all."""
-        wanted = to_names(self if names is None else names)
+        wanted = to_names(self._every_name() if names is None else names)
         return self._core.prefetch(wanted, self._context.device(device))
 
     def save(self, path: PathLike, *, shard_bytes: Size = 0) -> None:
@@ -67,6 +67,9 @@ class Snapshot(Mapping[str, Array]):
 
     def release(self) -> None:
         self._pinned = None
+
+    def _every_name(self) -> list[str]:
+        return [info.name for info in self._core.arrays() + self._core.unsaved_arrays()]
 
     def __getitem__(self, name: str) -> Array:
         return self.read(name)

@@ -148,7 +148,7 @@ class Store(MutableMapping[str, Any]):
     def clear(self) -> None:
         """Erases them all in one version."""
         with self.begin() as change:
-            for name in self:
+            for name in self.snapshot()._every_name():
                 del change[name]
 
     def items(self) -> ItemsView[str, Array]:

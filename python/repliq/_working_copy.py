@@ -44,8 +44,8 @@ class WorkingCopy(Mapping[str, Array]):
     ) -> "WorkingCopy":
         """Uses the caller's arrays where they lie, and keeps them alive.
 
-        They may be strided. Names for the very same array are tied, and count once. `device` is
-        needed only to choose among logical devices that share their memory.
+        They may be strided, and may overlap. Names for the very same array are tied, and count once.
+        `device` is needed only to choose among logical devices that share their memory.
         """
         place = None if device is None else context.device(device)
         views = borrow_all(context._core, arrays, stream, place, to_write=True)
@@ -87,12 +87,13 @@ class WorkingCopy(Mapping[str, Array]):
         source: Store | Snapshot,
         *,
         stream: StreamLike = None,
-        everything: bool = False,
+        everything: bool = True,
         stage_on_host: bool = False,
     ) -> int:
-        """Brings in what the store has changed since the last pull or commit, and its version.
+        """Gives every array its bytes in the newest version, or a snapshot's, and returns that.
 
-        All is fetched and checked before anything is written. `everything` undoes local writes too.
+        All is fetched and checked before anything is written. With `everything=False` it writes only
+        the arrays that the store has changed since the last pull or commit, so local writes stay.
         """
         version = self._core.pull(
             pin(source)._core, stream_on(self.device, stream), everything, stage_on_host
@@ -101,7 +102,7 @@ class WorkingCopy(Mapping[str, Array]):
         return version
 
     def stage(
-        self, source: Store | Snapshot, *, everything: bool = False, stage_on_host: bool = False
+        self, source: Store | Snapshot, *, everything: bool = True, stage_on_host: bool = False
     ) -> "StagedPull":
         """Starts the slow half of a pull, and leaves the arrays free for use until its `apply`."""
         return StagedPull(self, self._core.stage(pin(source)._core, everything, stage_on_host))

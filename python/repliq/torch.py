@@ -7,11 +7,16 @@ weights.commit(store)         # On the writer.
 weights.pull(store)           # On a reader.
 """
 
+import dataclasses
+from collections.abc import Iterable
+
 import torch
 
 from ._arguments import StreamLike
 from ._context import Context, DeviceLike
+from ._core import UNSAVED
 from ._errors import ArgumentError
+from ._module_tensors import ModuleTensors
 from ._reductions import VERIFY, average, verify
 from ._reports import SyncReport, VerifyReport
 from ._snapshot import Snapshot
@@ -29,17 +34,15 @@ def device(context: Context, device: DeviceLike = None) -> torch.device:
     return torch.device("cpu") if chosen.kind == "host" else torch.device("cuda", chosen.ordinal)
 
 
-def lend(context: Context, module: torch.nn.Module) -> "LentModule":
-    """Lends the parameters and buffers of the module's state dict, tied ones included.
+def lend(context: Context, module: torch.nn.Module, *, ignore: Iterable[str] = ()) -> "LentModule":
+    """Lends all the module's parameters and buffers, under the names of its plain state dict.
+
+    Buffers outside the state dict travel too, but no checkpoint has them. A weight that cannot be
+    reached is an error, unless `ignore` has its name or that of a submodule above it.
 
     They lie on one device. Move or convert the module first, not afterwards. Not collective.
     """
-    return LentModule(context, module)
-
-
-def _plain_name(name: str) -> str:
-    """Without what torch.compile adds, so that a compiled trainer matches a plain reader."""
-    return name.replace("_orig_mod.", "")
+    return LentModule(context, module, ignore)
 
 
 def _layout(tensor: torch.Tensor) -> tuple[object, ...]:
@@ -49,13 +52,17 @@ def _layout(tensor: torch.Tensor) -> tuple[object, ...]:
 class LentModule:
     """What `lend` returns. On a GPU, its calls follow PyTorch's current stream."""
 
-    def __init__(self, context: Context, module: torch.nn.Module) -> None:
+    def __init__(self, context: Context, module: torch.nn.Module, ignore: Iterable[str]) -> None:
         wrapped = isinstance(module, torch.nn.parallel.DistributedDataParallel)
         self.module = module.get_submodule("module") if wrapped else module
         self._context = context
-        self._tensors = self._find_tensors()
-        self._layouts = {name: _layout(tensor) for name, tensor in self._tensors.items()}
-        self.working_copy = WorkingCopy.lend(context, self._tensors)
+        self._found = ModuleTensors(self.module, ignore)
+        self._lend(self._found.find())
+
+    def _lend(self, tensors: dict[str, torch.Tensor]) -> None:
+        self.working_copy = WorkingCopy.lend(self._context, tensors)
+        self._tensors = tensors
+        self._layouts = {name: _layout(tensor) for name, tensor in tensors.items()}
         # The store's version that the tensors last had, and how often they had been written then.
         self._version: tuple[object, int] | None = None
         self._writes = self._count_writes()
@@ -72,7 +79,7 @@ class LentModule:
                 self.working_copy._core.forget_origins()  # What it last pulled is not what it has.
                 self._note_version(store, report.version)
             else:
-                self.pull(pinned)
+                self._stage(pinned, True, False).write(stream=None)
         return report
 
     def commit(self, store: Store) -> int:
@@ -81,19 +88,26 @@ class LentModule:
         return self._note_version(store, self.working_copy.commit(store))
 
     def pull(
-        self, source: Store | Snapshot, *, everything: bool = False, stage_on_host: bool = False
+        self, source: Store | Snapshot, *, everything: bool = True, stage_on_host: bool = False
     ) -> int:
         """Makes the tensors those of the newest version, or of a snapshot's, and returns it.
 
-        It writes only what the store has changed, unless the module has been written to since.
-        PyTorch does not count writes through `.data`; `everything` undoes those too.
+        With `everything=False` it writes only what the store has changed, unless PyTorch has
+        counted a write to the module since. It misses those of fused optimizers and through `.data`.
         """
-        return self.stage(source, everything=everything, stage_on_host=stage_on_host).apply()
+        self._require_unmoved()
+        return self._stage(source, everything, stage_on_host).write(stream=None)
 
     def stage(
-        self, source: Store | Snapshot, *, everything: bool = False, stage_on_host: bool = False
+        self, source: Store | Snapshot, *, everything: bool = True, stage_on_host: bool = False
     ) -> StagedPull:
         """Starts the slow half of a pull. The module is free for use until its `apply`."""
+        self._require_unmoved()
+        return self._stage(source, everything, stage_on_host)
+
+    def _stage(
+        self, source: Store | Snapshot, everything: bool, stage_on_host: bool
+    ) -> "_StagedModulePull":
         pinned = pin(source)
         rewrites = everything or self._count_writes() != self._writes
         staged = self.working_copy.stage(pinned, everything=rewrites, stage_on_host=stage_on_host)
@@ -105,9 +119,7 @@ class LentModule:
         One that is None counts as zeros, and is None afterwards if no rank with weight had one.
         """
         with self._context._input_to("average"):
-            trained = {
-                _plain_name(n): p for n, p in self.module.named_parameters() if p.requires_grad
-            }
+            trained = self._found.trained()
             used = [parameter.grad is not None for parameter in trained.values()]
             gradients = {
                 name: torch.zeros_like(p) if p.grad is None else p.grad.resolve_conj().resolve_neg()
@@ -128,21 +140,26 @@ class LentModule:
         """Collective. Names each tensor and rank that differs from most."""
         with self._context._input_to(VERIFY):
             self._require_unmoved()
-        return verify(self.working_copy)
-
-    def _find_tensors(self) -> dict[str, torch.Tensor]:
-        own = {id(tensor) for tensor in (*self.module.parameters(), *self.module.buffers())}
-        state = self.module.state_dict(keep_vars=True)
-        return {_plain_name(name): value for name, value in state.items() if id(value) in own}
+        report = verify(self.working_copy)
+        named = (
+            dataclasses.replace(found, name=found.name.removeprefix(UNSAVED))
+            for found in report.mismatches
+        )
+        return dataclasses.replace(report, mismatches=tuple(named))
 
     def _require_unmoved(self) -> None:
-        layouts = {name: _layout(tensor) for name, tensor in self._find_tensors().items()}
+        """Buffers outside the state dict are often caches that grow, so those are lent anew."""
+        tensors = self._found.find()
+        layouts = {name: _layout(tensor) for name, tensor in tensors.items()}
+        if layouts == self._layouts:
+            return
         for name in self._layouts | layouts:
-            if layouts.get(name) != self._layouts.get(name):
+            if layouts.get(name) != self._layouts.get(name) and not name.startswith(UNSAVED):
                 raise ArgumentError(
                     f"tensor {name!r} has been added, replaced, moved or converted since its "
                     "module was lent; lend the module again"
                 )
+        self._lend(tensors)
 
     def _tracked_tensors(self) -> list[torch.Tensor]:
         return [tensor for tensor in self._tensors.values() if not tensor.is_inference()]
@@ -166,10 +183,15 @@ class _StagedModulePull(StagedPull):
         self._rewrites = rewrites
 
     def apply(self, *, stream: StreamLike = None) -> int:
-        lent, pinned = self._lent, self._pinned
+        lent = self._lent
         lent._require_unmoved()
-        if not self._rewrites and lent._count_writes() != lent._writes:
-            return lent.stage(pinned, everything=True).apply(stream=stream)
+        was_written = not self._rewrites and lent._count_writes() != lent._writes
+        if was_written or self._copy is not lent.working_copy:
+            return lent._stage(self._pinned, True, False).write(stream)
+        return self.write(stream)
+
+    def write(self, stream: StreamLike) -> int:
+        lent, pinned = self._lent, self._pinned
         is_current = lent._version == (pinned._identity, pinned.version) and lent.working_copy.valid
         if self._rewrites or not is_current:
             super().apply(stream=stream)

@@ -37,12 +37,14 @@ void bind_snapshot(nb::module_& module) {
   nb::class_<Prefetch>(module, "Prefetch", "Arrays on their way to a device.")
       .def("done", &Prefetch::done, Blocking())
       .def("wait", &Prefetch::wait, Blocking());
+  module.attr("UNSAVED") = unsaved_prefix;
   nb::class_<Snapshot>(module, "Snapshot")
       .def_prop_ro("version", &Snapshot::version)
       .def_prop_ro("size", &Snapshot::size)
       .def_prop_ro("metadata", &Snapshot::metadata)
       .def("contains", &Snapshot::contains)
       .def("arrays", &Snapshot::list)
+      .def("unsaved_arrays", &Snapshot::list_unsaved)
       .def("get", nb::overload_cast<std::string_view, Device>(&Snapshot::get, nb::const_),
            Blocking())
       .def("is_resident", &Snapshot::is_resident)

@@ -162,13 +162,16 @@ void Catalog::set(const Revision& revision, const Keeper& keeper) {
   editable_leaf(slot).fill(slot % fan_out, revision, version_, keeper);
   next_slot_ = slot + 1;
   if (is_new) ++size_;
+  if (is_new && is_unsaved(revision.name)) ++unsaved_;
 }
 
 bool Catalog::erase(std::string_view name) {
   Slot slot = 0;
   if (locate(name, slot) == nullptr) return false;
+  const bool unsaved = is_unsaved(name);
   editable_leaf(slot).vacate(slot % fan_out);
   --size_;
+  if (unsaved) --unsaved_;
   return true;
 }
 

@@ -6,6 +6,8 @@
 #include <string_view>
 #include <vector>
 
+#include <repliq/snapshot.hpp>
+
 #include "store/pack.hpp"
 #include "store/slot_index.hpp"
 
@@ -29,6 +31,8 @@ class Catalog {
 
   std::uint64_t version() const noexcept { return version_; }
   std::size_t size() const noexcept { return size_; }
+  /// How many of them have the unsaved prefix.
+  std::size_t unsaved() const noexcept { return unsaved_; }
   /// Null if there is no such name.
   const Revision* find(std::string_view name) const noexcept;
   /// The same, and where its keeper is.
@@ -67,6 +71,7 @@ class Catalog {
   /// The slot after the one that was set last.
   Slot next_slot_ = 0;
   std::size_t size_ = 0;
+  std::size_t unsaved_ = 0;
   std::uint64_t version_ = 0;
 };
 

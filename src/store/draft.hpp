@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -42,6 +43,12 @@ class Draft {
     edit(Edit::Kind::require_absent, name, message);
   }
 
+  /// `step` must not throw.
+  void when_committed(std::function<void()> step) { after_commit_.push_back(std::move(step)); }
+  void note_committed() const noexcept {
+    for (const auto& step : after_commit_) step();
+  }
+
   /// Throws if an erase or a rename does not fit.
   Proposal apply_to(const Version& base) const;
 
@@ -62,6 +69,7 @@ class Draft {
   Packer packer_;
   std::vector<const Revision*> sets_;
   std::vector<Edit> edits_;
+  std::vector<std::function<void()>> after_commit_;
 };
 
 }  // namespace repliq::detail

@@ -7,27 +7,39 @@
 #include "store/version.hpp"
 
 namespace repliq {
+namespace {
+
+std::vector<ArrayInfo> list_of(const detail::Catalog& catalog, bool unsaved) {
+  std::vector<ArrayInfo> arrays;
+  const std::size_t count = unsaved ? catalog.unsaved() : catalog.size() - catalog.unsaved();
+  if (count == 0) return arrays;
+  arrays.reserve(count);
+  for (const detail::Revision* revision : catalog.sorted()) {
+    if (is_unsaved(revision->name) != unsaved) continue;
+    arrays.push_back(
+        {std::string(revision->name), revision->dtype, revision->shape, revision->bytes});
+  }
+  return arrays;
+}
+
+}  // namespace
 
 Snapshot::Snapshot(std::shared_ptr<detail::Runtime> runtime, detail::VersionRef version)
     : runtime_(std::move(runtime)), version_(std::move(version)) {}
 
 std::uint64_t Snapshot::version() const noexcept { return version_->number(); }
 
-std::size_t Snapshot::size() const noexcept { return version_->arrays.size(); }
+std::size_t Snapshot::size() const noexcept {
+  return version_->arrays.size() - version_->arrays.unsaved();
+}
 
 bool Snapshot::contains(std::string_view name) const {
   return version_->arrays.find(name) != nullptr;
 }
 
-std::vector<ArrayInfo> Snapshot::list() const {
-  std::vector<ArrayInfo> arrays;
-  arrays.reserve(size());
-  for (const detail::Revision* revision : version_->arrays.sorted()) {
-    arrays.push_back(
-        {std::string(revision->name), revision->dtype, revision->shape, revision->bytes});
-  }
-  return arrays;
-}
+std::vector<ArrayInfo> Snapshot::list() const { return list_of(version_->arrays, false); }
+
+std::vector<ArrayInfo> Snapshot::list_unsaved() const { return list_of(version_->arrays, true); }
 
 const Metadata& Snapshot::metadata() const noexcept { return *version_->metadata; }
 

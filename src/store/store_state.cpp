@@ -72,6 +72,7 @@ std::uint64_t StoreState::commit(Draft& draft) {
   Proposal proposal = draft.apply_to(*head_->get());
   const std::uint64_t number = proposal.version->number();
   accept(std::move(proposal), packs);
+  draft.note_committed();
   return number;
 }
 

@@ -32,6 +32,8 @@ def test_the_mpijob_agrees_with_the_image():
     assert f"Port {worker['readinessProbe']['tcpSocket']['port']}\n" in sshd
     assert f"/usr/local/bin/{worker['command'][0]}\n" in (DOCKER / "Dockerfile").read_text()
     assert spec["slotsPerWorker"] == worker["resources"]["limits"]["nvidia.com/gpu"]
+    assert any(name.startswith("rdma/") for name in worker["resources"]["limits"])
+    assert "IPC_LOCK" in worker["securityContext"]["capabilities"]["add"]
     assert {mount["name"] for mount in worker["volumeMounts"]} == {
         v["name"] for v in pod["volumes"]
     }

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 
 import pytest
 from conftest import MPIRUN, REPLIQ, on_hosts, on_ranks, only_message, run, succeeded
@@ -105,13 +106,41 @@ def test_one_gpu_for_each_task_is_not_taken_for_one_shared_gpu(simulator):
 
 
 def test_problems_with_gpus(simulator):
-    env = {**simulator, "SIM_PEER_ACCESS": "0", "SIM_DRIVER": "11080"}
+    env = {**simulator, "SIM_PEER_ACCESS": "0"}
     report = json.loads(succeeded(on_ranks(2, *DOCTOR, "--devices", "cuda:0,1", env=env)))
     assert set(problems_in(report)) - {"oversubscribed"} == {
-        "old-driver",
         "shared-gpu",
         "no-peer-access",
     }
+
+
+def test_a_driver_that_is_too_old_is_an_error_unless_the_host_is_asked_for(simulator, small_model):
+    env = {**simulator, "SIM_DRIVER": "11080", "REPLIQ_DEVICES": "auto"}
+    message = only_message(run(REPLIQ, "replicate", small_model, env=env))
+    assert re.search(r"the driver supports CUDA 11\.8, and repliq was built for 1\d\.\d", message)
+    assert "old-driver" in problems_in(json.loads(run(*DOCTOR, env=env).stdout))
+    succeeded(run(REPLIQ, "replicate", small_model, "--devices", "host", env=env))
+    succeeded(run(REPLIQ, "replicate", small_model, env={**env, "SIM_DRIVER": "0"}))
+
+
+@pytest.mark.parametrize(
+    "files, expected",
+    [
+        ("", {"no-rdma"}),
+        ("/sys/class/infiniband/mlx5_0", {"no-rdma", "memlock"}),
+        ("/sys/class/infiniband/mlx5_0 /dev/infiniband/uverbs0", {"memlock"}),
+    ],
+    ids=["no adapter", "not passed in", "little locked memory"],
+)
+def test_what_keeps_nccl_from_rdma(simulator, tmp_path, files, expected):
+    # Each host gets a /dev and a /sys/class of its own, with made-up entries.
+    script = f"""spare={tmp_path}; mount --rbind /dev "$spare"; mount -t tmpfs tmpfs /dev
+        ln -s "$spare"/* /dev; rm -f /dev/infiniband; mount -t tmpfs tmpfs /sys/class
+        mkdir -p . {files}; exec prlimit --memlock=65536 "$@" """
+    variables = [f"{name}={value}" for name, value in simulator.items()]
+    command = ["unshare", "-m", "sh", "-ec", script, "sh", "env", *variables, *DOCTOR]
+    problems = problems_in(json.loads(succeeded(on_hosts(2, 1, *command))))
+    assert set(problems) & {"no-rdma", "memlock"} == expected
 
 
 def test_the_rank_without_a_gpu_is_the_one_that_is_named(simulator):

@@ -47,6 +47,16 @@ def test_one_rank_over_its_memory_limit_is_named_once(small_model):
     assert "out of memory" in message
 
 
+def test_a_containers_memory_limit_is_an_error_and_not_a_kill(small_model, in_namespace):
+    # The made-up files hide the machine's own, within the namespace alone.
+    script = """mount -t tmpfs tmpfs /sys/fs/cgroup; cd /sys/fs/cgroup
+        echo 100000000 >memory.max; echo 99000000 >memory.current
+        echo "inactive_file $1" >memory.stat; shift; "$@" """
+    command = [MPIRUN, "-np", 2, REPLIQ, "replicate", small_model]
+    assert "out of memory" in only_message(in_namespace(script, 0, *command))
+    succeeded(in_namespace(script, 50_000_000, *command))
+
+
 @pytest.mark.timeout(SOAK_SECONDS + 120)
 def test_a_soak_keeps_memory_and_descriptors_flat():
     command = [MPIRUN, "-np", 4, BUILD / "bin/soak", SOAK_SECONDS]

@@ -80,6 +80,36 @@ TEST(FrozenRanks, AWriterGivesItsReaderAnErrorAtTheDeadline) {
   EXPECT_THAT(message_of<FatalError>([&] { store.sync(); }), HasSubstr("no answer from rank 0"));
 }
 
+TEST(FrozenRanks, AWriterIsMissedByAReaderThatWaitsForAVersion) {
+  NEEDS_RANKS(2);
+  Context context({.timeout = 1500ms});
+  const Store store(context, "test", {.mode = Sync::lazy});
+  EXPECT_FALSE(store.wait_for(1, 1800ms));  // One that is only idle is not.
+  while_frozen(0, [&] {
+    const auto error =
+        thrown_by<FatalError>([&] { eventually([&] { return store.wait_for(1, 5ms); }); });
+    EXPECT_THAT(error.what(), HasSubstr("no answer from its writer, rank 0 (on "));
+  });
+}
+
+TEST(FailedWriters, AreHeardOfByReadersThatMakeNoCollectiveCall) {
+  NEEDS_RANKS(2);
+  std::atomic<bool> stop = false;
+  std::optional<Context> context(std::in_place, Options{.interrupt = [&] { return stop.load(); }});
+  Store store(*context, "test", {.mode = Sync::lazy});
+  barrier();
+  if (world_rank() == 0) {
+    stop = true;
+    EXPECT_THROW(store.sync(), FatalError);
+    context.reset();
+  } else {
+    EXPECT_TRUE(eventually([&] { return context->failed(); }));
+    EXPECT_THAT(message_of<FatalError>([&] { store.wait_for(1, 30s); }),
+                HasSubstr("was interrupted on rank 0"));
+  }
+  barrier();
+}
+
 TEST(FrozenRanks, AReaderDoesNotBlameItsWriterForAPauseOfBoth) {
   NEEDS_RANKS(2);
   Context context({.timeout = 1s});

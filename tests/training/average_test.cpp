@@ -52,7 +52,7 @@ class Averages : public TrainingTest, public ::testing::WithParamInterface<Memor
     for (const Contribution& part : parts) {
       for (const NamedArray& array : part.copy.arrays())
         write(array.value, values_of(replica_of(part.copy), array));
-      fill(part.copy["steps"], replica_of(part.copy));
+      fill(part.copy["steps"], 10 * replica_of(part.copy));
     }
   }
   void weigh(const std::function<double(int)>& weight_of) {
@@ -62,7 +62,11 @@ class Averages : public TrainingTest, public ::testing::WithParamInterface<Memor
   /// Against a reference in f64. NCCL rounds at every step, and the host once.
   void expect_sums(const std::function<double(int)>& factor_of) {
     double reach = 0;
-    for (int replica = 0; replica < replicas; ++replica) reach += 8 * factor_of(replica);
+    double steps = 0;
+    for (int replica = 0; replica < replicas; ++replica) {
+      reach += 8 * factor_of(replica);
+      steps += 10 * replica * factor_of(replica);
+    }
     for (const Contribution& part : parts) {
       for (const NamedArray& array : part.copy.arrays()) {
         if (array.name == "steps") continue;
@@ -76,18 +80,17 @@ class Averages : public TrainingTest, public ::testing::WithParamInterface<Memor
                            : dtype == DType::f32 ? 24
                            : dtype == DType::f16 ? 11
                                                  : 8;
-        const int roundings = digits < 24 && last_device().is_host() ? 1 : replicas + 1;
+        const int roundings = digits < 24 && last_device().is_host() ? 1 : replicas + 2;
         double worst = 0;
         for (std::size_t at = 0; const double value : read(array.value))
           worst = std::max(std::abs(value - expected[at++]), worst);
         EXPECT_LE(worst, 1.01 * roundings * std::ldexp(reach, -digits)) << array.name;
       }
-      EXPECT_THAT(read(part.copy["steps"]), Each(replica_of(part.copy)));
+      EXPECT_THAT(read(part.copy["steps"]), Each(::testing::DoubleNear(steps, 0.500001)));
     }
   }
   /// Also checks that all replicas have the same bits.
   std::uint64_t digest() {
-    for (const Contribution& part : parts) fill(part.copy["steps"], 0);
     const VerifyReport report = verify(parts);
     EXPECT_THAT(report.mismatches, IsEmpty());
     EXPECT_EQ(report.replicas, replicas);

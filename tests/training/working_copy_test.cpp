@@ -4,6 +4,8 @@
 namespace repliq::test {
 namespace {
 
+constexpr PullOptions changes_only{.everything = false};
+
 class WorkingCopies : public TrainingTest, public ::testing::WithParamInterface<Sync> {
  protected:
   WorkingCopies() : TrainingTest({.deltas = Deltas::off, .bucket_bytes = 2 * mebibyte}) {}
@@ -37,16 +39,88 @@ TEST_P(WorkingCopies, KeepTheirAddressesThroughAHundredUpdates) {
   EXPECT_EQ(params["w"].data(), kept.data());
 }
 
-TEST_P(WorkingCopies, AreWrittenOnlyWhereTheStoreChanged) {
+TEST_P(WorkingCopies, AreWrittenWholeUnlessAskedForChangesOnly) {
   publish({{"a", {1}}, {"b", {1}}});
   WorkingCopy params = store.checkout(last_device());
   fill(params["a"], 7);
   fill(params["b"], 7);
   publish({{"b", {2}}, {"unrelated", {3}}});
-  params.pull(store);
+  params.pull(store, {}, changes_only);
   EXPECT_EQ(std::pair(read(params["a"])[0], read(params["b"])[0]), std::pair(7.0, 2.0));
-  params.pull(store, {}, {.everything = true});
+  params.pull(store);
   EXPECT_THAT(read(params["a"]), ElementsAre(1));
+  StagedPull staged = params.stage(store.snapshot());
+  fill(params["b"], 7);
+  staged.apply();
+  EXPECT_THAT(read(params["b"]), ElementsAre(2));
+}
+
+TEST_P(WorkingCopies, NoteACommitOnlyOnceItHasHappened) {
+  publish({{"a", {1}}});
+  WorkingCopy params = store.checkout(last_device());
+  if (!is_writer()) return;
+  fill(params["a"], 5);
+  StagedPull staged = params.stage(store.snapshot(), changes_only);
+  {
+    Transaction refused = store.begin();
+    refused.set(params);
+    refused.erase("absent");
+    EXPECT_THROW(refused.commit(), Error);
+  }
+  staged.apply();
+  EXPECT_THAT(read(params["a"]), ElementsAre(5));
+
+  Transaction late = store.begin();
+  late.set(params);
+  params.pull(store);
+  late.commit();
+  params.pull(store, {}, changes_only);
+  EXPECT_THAT(read(params["a"]), ElementsAre(5));
+
+  params.commit(store);
+  fill(params["a"], 6);
+  params.pull(store, {}, changes_only);
+  EXPECT_THAT(read(params["a"]), ElementsAre(6));
+}
+
+TEST_P(WorkingCopies, TakeViewsThatOverlapUnlessTheVersionContradictsItself) {
+  const Array memory = zeros(DType::f32, {4}, last_device());
+  const NamedArray left{"left", memory.slice(0, 0, 3)};
+  const NamedArray right{"right", memory.slice(0, 2, 4)};
+  const NamedArray column{"column", memory.reshape({2, 2}).select(1, 0)};
+  for (const auto& lent : std::vector<std::vector<NamedArray>>{
+           {left, right}, {right, {"all", memory}}, {column, right}}) {
+    WorkingCopy views(context, lent);
+    views.zero();
+    publish({{"all", {1, 0, 3, 4}}, {"left", {1, 0, 3}}, {"right", {3, 4}}, {"column", {1, 3}}});
+    views.pull(store);
+    EXPECT_THAT(read(memory), ElementsAre(1, 0, 3, 4));
+    publish({{"right", {9, 9}}});
+    for (const PullOptions& options : {PullOptions{}, changes_only, {.stage_on_host = true}}) {
+      EXPECT_THAT(message_of([&] { views.pull(store, {}, options); }),
+                  HasSubstr("and \"right\": they overlap in the working copy, and differ there"));
+    }
+    EXPECT_THAT(read(memory), ElementsAre(1, 0, 3, 4));
+  }
+}
+
+TEST_P(WorkingCopies, CarryUnsavedArraysThatNoCheckpointHas) {
+  const std::string cache = std::string(unsaved_prefix) + "cache";
+  WorkingCopy params(context, last_device(), {{"w", DType::f32, {1}}, {cache, DType::f32, {1}}});
+  publish({{"w", {1}}, {cache, {2}}});
+  params.pull(store);
+  EXPECT_THAT(read(params[cache]), ElementsAre(2));
+  EXPECT_EQ(store.snapshot().size(), 1);
+  EXPECT_EQ(store.snapshot().list_unsaved().at(0).name, cache);
+
+  const SharedFolder folder;
+  save_all(store, folder / "");
+  EXPECT_EQ(inspect(folder / "").arrays.size(), 1);
+  load(store, folder / "", {.replace = true});
+  EXPECT_EQ(store.snapshot().size(), 1);
+  fill(params[cache], 3);
+  params.pull(store);
+  EXPECT_THAT(read(params[cache]), ElementsAre(3));
 }
 
 TEST_P(WorkingCopies, CarryTheLogicalValuesOfLentViews) {
@@ -185,8 +259,6 @@ TEST_F(Lending, RefusesWhatCannotBeWrittenSafely) {
     return message_of([&] { WorkingCopy(context, lent); });
   };
   EXPECT_THAT(refusal({{"a", square}, {"a", square}}), HasSubstr("two arrays named \"a\""));
-  EXPECT_THAT(refusal({{"a", square}, {"b", square.transpose()}}), HasSubstr("they overlap"));
-  EXPECT_THAT(refusal({{"a", square.select(0, 3)}, {"b", square}}), HasSubstr("they overlap"));
   EXPECT_THAT(refusal({{"a", {}}}), HasSubstr("no value was given for array \"a\""));
   EXPECT_THAT(refusal({{"a", Array::borrow(square.data(), DType::f32, {4}, device)}}),
               HasSubstr("read-only"));
@@ -195,8 +267,6 @@ TEST_F(Lending, RefusesWhatCannotBeWrittenSafely) {
   EXPECT_THAT(
       refusal({{"a", Array::borrow(square.mutable_data(), DType::f32, {4, 4}, device, {1, 1})}}),
       HasSubstr("its strides repeat"));
-  EXPECT_THAT(refusal({{"a", square.transpose()}, {"b", square.slice(0, 1, 3)}}),
-              HasSubstr("they overlap"));
   if (device != Device{})
     EXPECT_THAT(refusal({{"a", square}, {"b", zeros(DType::f32, {1}, {})}}),
                 HasSubstr("it is on device 0 (host)"));

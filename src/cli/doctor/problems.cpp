@@ -90,7 +90,8 @@ void check_limits(const Patient& rank, Problems& found) {
                      fmt::format("it may lock only {}, which is too little for RDMA",
                                  format_size(numbers.memlock_bytes)),
                      "Run `ulimit -l unlimited`, or start the container with --ulimit memlock=-1. "
-                     "In Kubernetes, add the capability IPC_LOCK."});
+                     "In Kubernetes, give the container runtime LimitMEMLOCK=infinity or, as root, "
+                     "add the capability IPC_LOCK."});
   }
   // MPI over TCP may open a socket to every rank.
   if (const std::size_t wanted = 128 + 2 * rank.job.size(); numbers.open_files < wanted) {

@@ -82,6 +82,7 @@ struct CombineArgs {
   static constexpr int most_sources = 64;
 
   DType dtype;
+  Bound bound;
   int source_count;
   std::int64_t count;
   std::byte* target;
@@ -91,11 +92,11 @@ struct CombineArgs {
 
 REPLIQ_HOST_DEVICE inline void combine_thread(const CombineArgs& args, std::int64_t thread,
                                               std::int64_t threads) {
-  const Combination job{args.dtype, args.dtype,   args.count,   args.source_count,
-                        1,          args.sources, args.weights, &args.target};
-  with_types(job, [&](auto source, auto target) {
+  const Combination job{args.dtype,   args.dtype,   args.count,   args.source_count, 1,
+                        args.sources, args.weights, &args.target, args.bound};
+  with_types(job, [&](auto source, auto target, auto bounded) {
     for (std::int64_t at = thread; at < job.count; at += threads)
-      combine_lanes<decltype(source), decltype(target), 1>(job, at);
+      combine_lanes<decltype(source), decltype(target), 1, decltype(bounded)::value>(job, at);
   });
 }
 

@@ -84,7 +84,8 @@ void convert_on_gpu(Conversion conversion, cudaStream_t stream) {
 }
 
 void combine_on_gpu(const Combination& job, cudaStream_t stream) {
-  CombineArgs args{job.source_dtype, job.source_count, job.count, job.targets[0], {}, {}};
+  CombineArgs args{
+      job.source_dtype, job.bound, job.source_count, job.count, job.targets[0], {}, {}};
   std::copy_n(job.sources, job.source_count, args.sources);
   std::copy_n(job.weights, job.source_count, args.weights);
   launch_kernel(combine_entry(), blocks_for(job.count), &args, stream);

@@ -89,7 +89,8 @@ std::size_t compare_words(const std::byte* a, const std::byte* b, std::size_t by
 /// The compiler vectorizes the GPU's code for each instruction set. Highway's own conversions to
 /// halves do not round to nearest on all of them.
 [[gnu::flatten]] void combine_elements(const Combination& job) {
-  with_types(job, [&]<class Source, class Target>(Source, Target) {
+  with_types(job, [&]<class Source, class Target, bool bounded>(Source, Target,
+                                                                std::bool_constant<bounded>) {
     constexpr int lanes = 256 / sizeof(Source);
     std::int64_t at = 0;
     for (; at + lanes <= job.count; at += lanes) {
@@ -99,9 +100,9 @@ std::size_t compare_words(const std::byte* a, const std::byte* b, std::size_t by
         for (std::size_t line = 0; line < 256; line += 64)
           __builtin_prefetch(source + at * sizeof(Source) + lead_bytes + line, 1);
       }
-      combine_lanes<Source, Target, lanes>(job, at);
+      combine_lanes<Source, Target, lanes, bounded>(job, at);
     }
-    for (; at < job.count; ++at) combine_lanes<Source, Target, 1>(job, at);
+    for (; at < job.count; ++at) combine_lanes<Source, Target, 1, bounded>(job, at);
   });
 }
 

@@ -2,9 +2,11 @@
 
 #include <cstddef>
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "memory/pools.hpp"
+#include "store/working/arithmetic.hpp"
 
 namespace repliq::detail {
 
@@ -20,23 +22,27 @@ struct Bucket {
     std::size_t bytes;
   };
 
+  /// That of its numbers, which for complex ones is that of their parts.
   DType dtype;
   std::size_t offset;
   std::size_t bytes;
-  /// Those that it has some of, in order.
+  /// Those that it has some of, in order, and then those that overlap them.
   std::vector<std::size_t> buffers{};
   std::vector<Piece> pieces{};
 };
 
-/// The floats of a working copy, cut up in the order in which a backward pass finishes them: from
-/// the last array to the first. Only the pieces differ between replicas.
+/// A working copy, cut up in the order in which a backward pass finishes it: the floats from the
+/// last array to the first, and then the integers. Only the pieces differ between replicas.
 class Buckets {
  public:
   Buckets(const WorkingState& copy, std::size_t bucket_bytes);
 
-  const std::vector<Bucket>& all() const noexcept { return all_; }
-  /// At least the size of each.
+  std::span<const Bucket> all() const noexcept { return all_; }
+  std::span<const Bucket> floats() const noexcept { return all().first(floats_); }
+  std::span<const Bucket> integers() const noexcept { return all().subspan(floats_); }
+  /// At least the size of each, and of each as partial sums.
   std::size_t room() const noexcept { return room_; }
+  std::size_t room_for_sums() const noexcept { return room_for_sums_; }
 
   /// Where the bucket lies on the device. For lent arrays that is a slot that all buckets share.
   std::byte* on_device(const Bucket& bucket) const noexcept {
@@ -50,7 +56,9 @@ class Buckets {
   std::shared_ptr<Backend> backend_;
   std::byte* flat_;
   std::vector<Bucket> all_;
+  std::size_t floats_ = 0;
   std::size_t room_ = 0;
+  std::size_t room_for_sums_ = 0;
   Block slot_;
 };
 

@@ -2,15 +2,10 @@
 
 #include <algorithm>
 
-#include "device/host/kernels.hpp"
-
 namespace repliq::detail {
 namespace {
 
 constexpr std::size_t shard_granule = 64;
-
-/// The most bytes that a bucket's sum takes: twice a bucket of halves.
-std::size_t room_for_sum(const Buckets& buckets) { return 2 * buckets.room(); }
 
 bool all_over(std::vector<Request>& requests) {
   while (!requests.empty() && requests.back().test()) requests.pop_back();
@@ -27,11 +22,12 @@ Shard::Shard(const Bucket& bucket, std::size_t part, std::size_t parts) {
 }
 
 std::size_t ExchangeSlot::bytes(const Buckets& buckets, std::size_t groups) {
-  return 2 * room_for_sum(buckets) + buckets.room() + groups * shard_granule * sizeof(double);
+  return 2 * buckets.room_for_sums() + buckets.room() +
+         groups * shard_granule * sizeof(WideInteger);
 }
 
 ExchangeSlot ExchangeSlot::at(std::byte* start, const Buckets& buckets) {
-  std::byte* result = start + room_for_sum(buckets);
+  std::byte* result = start + buckets.room_for_sums();
   return {start, result + buckets.room(), result};
 }
 
@@ -40,10 +36,11 @@ Exchange::Exchange(Runtime& runtime, const std::vector<int>& leaders)
       leaders_(leaders),
       own_(std::ranges::find(leaders, runtime.rank()) - leaders.begin()) {}
 
-void Exchange::send_partial(const Bucket& bucket, const ExchangeSlot& slot) {
+void Exchange::send_partial(const Bucket& bucket, const ExchangeSlot& slot,
+                            std::span<const Factor> factors_of_groups) {
   const std::size_t groups = leaders_.size();
   const std::size_t width = element_bytes(bucket.dtype);
-  const std::size_t sum_width = element_bytes(sum_dtype(bucket.dtype));
+  const std::size_t sum_width = partial_sum_bytes(bucket.dtype);
   const Shard own(bucket, own_, groups);
   const auto term_of = [&](std::size_t group) {
     return group == own_ ? slot.partial + own.first * sum_width
@@ -52,7 +49,8 @@ void Exchange::send_partial(const Bucket& bucket, const ExchangeSlot& slot) {
   bucket_ = &bucket;
   sum_.clear();
   sum_.add_target(result_ = slot.result + own.first * width);
-  for (std::size_t group = 0; group < groups; ++group) sum_.add_source(term_of(group), 1);
+  for (std::size_t group = 0; group < groups; ++group)
+    sum_.add_source(term_of(group), factors_of_groups[group]);
 
   // Each starts with its neighbour, so that not all send to one at once.
   for (std::size_t step = 1; step < groups; ++step) {
@@ -66,10 +64,14 @@ void Exchange::send_partial(const Bucket& bucket, const ExchangeSlot& slot) {
   }
 }
 
-bool Exchange::try_to_send_result() {
+bool Exchange::try_to_send_result(const WeightedSum::Rounding& rounding,
+                                  std::optional<Overflow>& overflow) {
+  using Form = WeightedSum::Form;
   if (!all_over(partials_)) return false;
-  const std::size_t count = Shard(*bucket_, own_, leaders_.size()).count;
-  combine_on_host(sum_.job(sum_dtype(bucket_->dtype), bucket_->dtype, count));
+  const auto [first, count] = Shard(*bucket_, own_, leaders_.size());
+  if (const auto element =
+          sum_.add_on_host(bucket_->dtype, Form::partial, Form::plain, count, rounding))
+    overflow = {bucket_, first + *element};
   for (std::size_t step = 1; step < leaders_.size(); ++step) {
     send({result_, count * element_bytes(bucket_->dtype)},
          leaders_[(own_ + step) % leaders_.size()], Tag::result);

@@ -17,9 +17,15 @@ struct Shard {
   std::size_t count;
 };
 
+/// An element of a bucket whose sum does not fit its dtype.
+struct Overflow {
+  const Bucket* bucket;
+  std::size_t element;
+};
+
 /// Where one bucket lies in the memory of a group's leader, as it crosses between groups.
 struct ExchangeSlot {
-  /// The group's sum, in the wider dtype that sums are kept in.
+  /// The group's partial sums. Those of floats in a mean are the group's own mean.
   std::byte* partial;
   /// Every group's sum of this group's shard.
   std::byte* incoming;
@@ -36,9 +42,10 @@ class Exchange {
   Exchange(Runtime& runtime, const std::vector<int>& leaders);
 
   /// Every leader calls each of these two for the buckets in one order.
-  void send_partial(const Bucket& bucket, const ExchangeSlot& slot);
-  /// Does nothing, and says so, while sums are still to come.
-  bool try_to_send_result();
+  void send_partial(const Bucket& bucket, const ExchangeSlot& slot,
+                    std::span<const Factor> factors_of_groups);
+  /// Does nothing, and says so, while sums are still to come. Sets `overflow` if it finds one.
+  bool try_to_send_result(const WeightedSum::Rounding& rounding, std::optional<Overflow>& overflow);
   bool finished();
 
  private:

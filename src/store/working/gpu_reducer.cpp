@@ -35,10 +35,9 @@ class GpuReducer final : public Reducer {
     const GpuLinks::Turn turn = sums_ != nullptr ? sums_->wait_for_turn(call) : nullptr;
     std::optional<Meter::Use> use;
     if (sums_ != nullptr) use.emplace(runtime_.traffic.nccl);
-    const std::size_t replicas = terms.replicas();
-    const bool nccl_may_divide = terms.even_mean() && sums_ != nullptr && replicas == sums_->gpus();
+    const Scaling scaling = scaling_for(terms);
     try {
-      for (std::size_t index = 0; index < buckets_.front()->all().size(); ++index) {
+      for (std::size_t index = 0; index < buckets_.front()->floats().size(); ++index) {
         const Bucket& bucket = buckets_.front()->all()[index];
         const Call::Subject subject(call, [&] { return party_.name_arrays_in(bucket); });
         wait(call, "an array to be marked ready", [&] { return party_.is_ready(bucket); });
@@ -48,16 +47,12 @@ class GpuReducer final : public Reducer {
         // A launch into a full stream blocks, where no deadline could be checked.
         constexpr std::size_t most_in_flight = 4;
         wait_for_buckets(call, most_in_flight - 1);
-        // NCCL rounds 1/n to the dtype, which would bias a mean of halves.
-        const bool divides =
-            nccl_may_divide && (bits(bucket.dtype) > 16 || std::has_single_bit(replicas));
-        for (const Gpu& gpu : gpus_)
-          gather(gpu, index, divides ? nullptr : terms.of(call.rank()).data());
+        for (const Gpu& gpu : gpus_) gather(gpu, index, terms.of(call.rank()), scaling);
         if (sums_ != nullptr) {
-          sums_->all_reduce(call, buffers_, bucket.bytes, bucket.dtype, divides);
+          sums_->all_reduce(call, buffers_, bucket.bytes, bucket.dtype, scaling.by_nccl);
           runtime_.traffic.nccl.count({1, bucket.bytes, bucket.bytes});
         }
-        for (const Gpu& gpu : gpus_) hand_out(gpu, index);
+        for (const Gpu& gpu : gpus_) hand_out(gpu, index, scaling);
       }
       wait_for_buckets(call, 0);
     } catch (...) {
@@ -72,30 +67,66 @@ class GpuReducer final : public Reducer {
     std::vector<std::size_t> devices{};
   };
 
+  struct Scaling {
+    /// Whether NCCL divides, so that no kernel of ours is needed.
+    bool by_nccl = false;
+    /// What the terms are multiplied by, beside their factors, and their sum divided by.
+    double fraction = 1;
+    /// For the sum within one GPU.
+    Bound bound = Bound::none;
+  };
+
   std::byte* place(std::size_t device, std::size_t index) const {
     return buckets_[device]->on_device(buckets_[device]->all()[index]);
   }
 
-  /// Leaves the GPU's share in its first device's place. Without `offers` it is not scaled.
-  void gather(const Gpu& gpu, std::size_t index, const Offer* offers) {
+  /// NCCL rounds at each step, so terms that add up to the largest finite value could overflow. A
+  /// mean is therefore added up at a fraction of its size, unless its factor is a power of two.
+  Scaling scaling_for(const Terms& terms) const {
+    if (!terms.is_mean() || sums_ == nullptr) return {.bound = terms.rounding().bound};
+    const std::size_t replicas = terms.replicas();
+    const bool exact = terms.even_mean() && std::has_single_bit(replicas);
+    if (exact) return {.by_nccl = replicas == sums_->gpus()};
+    // For a plain mean, the fraction is the one that makes each factor a power of two.
+    const double factor = 1 / static_cast<double>(terms.even_mean() ? std::bit_ceil(replicas) : 2);
+    return {.fraction = terms.even_mean() ? factor * static_cast<double>(replicas) : factor};
+  }
+
+  /// Leaves the GPU's share in its first device's place.
+  void gather(const Gpu& gpu, std::size_t index, std::span<const Offer> offers,
+              const Scaling& scaling) {
     const std::size_t first = gpu.devices.front();
+    const auto factor_of = [&](std::size_t device) {
+      return offers[device].factor.of_floats * scaling.fraction;
+    };
     sum_.clear();
     for (const std::size_t device : gpu.devices) {
       const Bucket& bucket = buckets_[device]->all()[index];
       party_.follow(device, bucket, gpu.queue);
       buckets_[device]->load(bucket, place(device, index), gpu.queue);
-      if (offers != nullptr) sum_.add_source(place(device, index), offers[device].factor);
+      sum_.add_source(place(device, index), {factor_of(device)});
     }
-    sum_.add_target(buffers_[first] = place(first, index));
-    if (offers == nullptr || (gpu.devices.size() == 1 && offers[first].factor == 1)) return;
-    const Bucket& bucket = buckets_[first]->all()[index];
+    buffers_[first] = place(first, index);
+    if (scaling.by_nccl || (gpu.devices.size() == 1 && factor_of(first) == 1)) return;
+    combine(gpu, index, scaling.bound);
+  }
+
+  /// Puts the sum of the sources in the place of the GPU's first device.
+  void combine(const Gpu& gpu, std::size_t index, Bound bound) {
+    const Bucket& bucket = buckets_.front()->all()[index];
+    sum_.add_target(place(gpu.devices.front(), index));
     backend_.combine(
-        sum_.job(bucket.dtype, bucket.dtype, bucket.bytes / element_bytes(bucket.dtype)),
+        sum_.job(bucket.dtype, bucket.dtype, bucket.bytes / element_bytes(bucket.dtype), bound),
         gpu.queue);
   }
 
-  void hand_out(const Gpu& gpu, std::size_t index) {
+  void hand_out(const Gpu& gpu, std::size_t index, const Scaling& scaling) {
     const std::byte* result = place(gpu.devices.front(), index);
+    if (scaling.fraction != 1) {
+      sum_.clear();
+      sum_.add_source(result, {1 / scaling.fraction});
+      combine(gpu, index, Bound::finite);
+    }
     for (const std::size_t device : gpu.devices) {
       const Bucket& bucket = buckets_[device]->all()[index];
       buckets_[device]->store(bucket, result, gpu.queue);

@@ -1,7 +1,6 @@
 #include <algorithm>
 #include <atomic>
 
-#include "device/host/kernels.hpp"
 #include "store/working/exchange.hpp"
 #include "store/working/reducer.hpp"
 
@@ -21,10 +20,11 @@ struct alignas(block_alignment) Stages {
 ///
 /// A slot is used again only when every rank has filled the next bucket for it, which each does
 /// only after it has drained the last.
-class HostReducer final : public Reducer {
+class ShardedReducer final : public HostReducer {
  public:
-  explicit HostReducer(const Party& party)
+  ShardedReducer(const Party& party, bool integers_only)
       : party_(party),
+        integers_only_(integers_only),
         runtime_(party.runtime()),
         backend_(runtime_.backend()),
         leaders_(runtime_.topology.leaders()),
@@ -34,6 +34,7 @@ class HostReducer final : public Reducer {
         window_(exchanges_sums_ ? 8 : 3) {
     for (std::size_t slot = 0; exchanges_sums_ && is_leader_ && slot < window_; ++slot)
       exchanges_.emplace_back(runtime_, leaders_);
+    for (const int leader : leaders_) groups_.push_back(runtime_.topology.group(leader));
   }
 
   void prepare(std::size_t /*gpu_bucket_bytes*/, std::span<Offer> offers) override {
@@ -51,7 +52,30 @@ class HostReducer final : public Reducer {
     }
   }
 
+  void rehearse(Call& call, const Terms& terms) override {
+    pass(call, terms, &Buckets::integers, false);
+    call.agree();
+    stages_ = new (stages_) Stages;
+    call.agree();
+  }
+
   void run(Call& call, const Terms& terms) override {
+    pass(call, terms, integers_only_ ? &Buckets::integers : &Buckets::all, true);
+  }
+
+ private:
+  using Selection = std::span<const Bucket> (Buckets::*)() const noexcept;
+
+  struct Replica {
+    std::byte* start;
+    bool in_place;
+    Factor factor{};
+  };
+
+  void pass(Call& call, const Terms& terms, Selection selection, bool writes) {
+    selection_ = selection;
+    writes_ = writes;
+    overflow_.reset();
     meet(terms);
     filling_ = partials_sent_ = results_sent_ = draining_ = drained_ = 0;
     std::optional<Meter::Use> shared_memory;
@@ -65,16 +89,23 @@ class HostReducer final : public Reducer {
         call.note_work();
       return drained_ == plan().size();
     });
+    if (overflow_) call.attempt([&] { report(*overflow_); });
   }
 
- private:
-  struct Replica {
-    std::byte* start;
-    bool in_place;
-    double factor = 0;
-  };
+  void report(const Overflow& overflow) const {
+    const Bucket& bucket = *overflow.bucket;
+    const std::size_t offset = bucket.offset + overflow.element * element_bytes(bucket.dtype);
+    for (const std::size_t index : bucket.buffers) {
+      const WorkingState::Buffer& buffer = party_.members().front().copy->buffers[index];
+      if (offset < buffer.offset || offset >= buffer.offset + buffer.bytes) continue;
+      reject("the sum of array {} does not fit its dtype, {}; give it a wider one",
+             quote(buffer.names.front()), to_string(buffer.dtype));
+    }
+  }
 
-  const std::vector<Bucket>& plan() const { return buckets_.front()->all(); }
+  std::span<const Bucket> plan(std::size_t device = 0) const {
+    return (buckets_[device]->*selection_)();
+  }
   std::size_t room() const { return buckets_.front()->room(); }
   std::size_t exchange_bytes() const {
     return ExchangeSlot::bytes(*buckets_.front(), leaders_.size());
@@ -110,6 +141,19 @@ class HostReducer final : public Reducer {
   }
 
   void meet(const Terms& terms) {
+    rounding_ = terms.rounding();
+    // In a mean, each group takes its own first, so that equal values stay equal at every step.
+    factors_of_groups_.assign(groups_.size(), {terms.is_mean() ? 0.0 : 1.0, 1});
+    double own_factor = 1;
+    for (std::size_t group = 0; terms.is_mean() && exchanges_sums_ && group < groups_.size();
+         ++group) {
+      double& factor = factors_of_groups_[group].of_floats;
+      for (const int rank : groups_[group]) {
+        for (const Offer& offer : terms.of(rank)) factor += offer.factor.of_floats;
+      }
+      if (groups_[group] == group_ && factor > 0) own_factor = factor;
+    }
+
     group_stages_.clear();
     replicas_.clear();
     for (const int rank : group_) {
@@ -121,8 +165,9 @@ class HostReducer final : public Reducer {
       group_stages_.push_back(self ? stages_ : reinterpret_cast<Stages*>(reach(offers[0].stages)));
       for (std::size_t device = 0; device < offers.size(); ++device) {
         const Offer& offer = offers[device];
-        replicas_.push_back(
-            {self ? own_[device].start : reach(offer.start), offer.in_place, offer.factor});
+        replicas_.push_back({self ? own_[device].start : reach(offer.start),
+                             offer.in_place,
+                             {offer.factor.of_floats / own_factor, offer.factor.of_integers}});
       }
       if (self) shard_ = group_stages_.size() - 1;
     }
@@ -165,7 +210,7 @@ class HostReducer final : public Reducer {
     }
     for (std::size_t device = 0; device < own_.size(); ++device) {
       const Buckets& buckets = *buckets_[device];
-      const Bucket& bucket = buckets.all()[filling_];
+      const Bucket& bucket = plan(device)[filling_];
       const Queue lane = queue(device, Lane::collective);
       std::byte* slot = place(own_[device], filling_);
       party_.follow(device, bucket, lane);
@@ -183,16 +228,19 @@ class HostReducer final : public Reducer {
     if (!group_has(&Stages::filled, index)) return false;
     const Bucket& bucket = plan()[index];
     const Shard shard(bucket, shard_, group_.size());
-    const DType target = exchanges_sums_ ? sum_dtype(bucket.dtype) : bucket.dtype;
     sum_.clear();
     for (const Replica& replica : replicas_) {
       std::byte* values = place(replica, index) + shard.first * element_bytes(bucket.dtype);
       sum_.add_source(values, replica.factor);
-      if (!exchanges_sums_) sum_.add_target(values);
+      if (!exchanges_sums_ && writes_) sum_.add_target(values);
     }
     if (exchanges_sums_)
-      sum_.add_target(exchange_slot(index).partial + shard.first * element_bytes(target));
-    combine_on_host(sum_.job(bucket.dtype, target, shard.count));
+      sum_.add_target(exchange_slot(index).partial + shard.first * partial_sum_bytes(bucket.dtype));
+    using Form = WeightedSum::Form;
+    if (const auto element =
+            sum_.add_on_host(bucket.dtype, Form::plain,
+                             exchanges_sums_ ? Form::partial : Form::plain, shard.count, rounding_))
+      overflow_ = {&bucket, shard.first + *element};
     const std::size_t others = replicas_.size() - own_.size();
     runtime_.traffic.shared_memory.count(
         {others, 0, others * shard.count * element_bytes(bucket.dtype)});
@@ -208,13 +256,13 @@ class HostReducer final : public Reducer {
       return true;
     }
     if (results_sent_ < partials_sent_ &&
-        exchanges_[results_sent_ % window_].try_to_send_result()) {
+        exchanges_[results_sent_ % window_].try_to_send_result(rounding_, overflow_)) {
       ++results_sent_;
       return true;
     }
     if (!group_has(&Stages::reduced, partials_sent_)) return false;
-    exchanges_[partials_sent_ % window_].send_partial(plan()[partials_sent_],
-                                                      exchange_slot(partials_sent_));
+    exchanges_[partials_sent_ % window_].send_partial(
+        plan()[partials_sent_], exchange_slot(partials_sent_), factors_of_groups_);
     ++partials_sent_;
     return true;
   }
@@ -229,9 +277,13 @@ class HostReducer final : public Reducer {
             ? group_stages_.front()->exchanged.load(std::memory_order_acquire) > draining_
             : group_has(&Stages::reduced, draining_);
     if (!arrived) return false;
+    if (!writes_) {
+      drained_ = ++draining_;
+      return true;
+    }
     for (std::size_t device = 0; device < own_.size(); ++device) {
       const Buckets& buckets = *buckets_[device];
-      const Bucket& bucket = buckets.all()[draining_];
+      const Bucket& bucket = plan(device)[draining_];
       const Queue lane = queue(device, Lane::collective);
       const std::byte* result =
           exchanges_sums_ ? exchange_slot(draining_).result : place(own_[device], draining_);
@@ -246,10 +298,12 @@ class HostReducer final : public Reducer {
   }
 
   const Party& party_;
+  const bool integers_only_;
   Runtime& runtime_;
   Backend& backend_;
   const std::vector<int> leaders_;
   const std::vector<int> group_;
+  std::vector<std::vector<int>> groups_;
   const bool exchanges_sums_;
   const bool is_leader_;
   /// How many buckets may be in slots at once.
@@ -264,6 +318,12 @@ class HostReducer final : public Reducer {
   std::vector<Replica> replicas_;
   std::size_t shard_ = 0;
 
+  // For the pass that is running.
+  Selection selection_ = &Buckets::all;
+  bool writes_ = true;
+  WeightedSum::Rounding rounding_;
+  std::vector<Factor> factors_of_groups_;
+  std::optional<Overflow> overflow_;
   Stages* stages_ = nullptr;
   std::size_t filling_ = 0;
   std::size_t partials_sent_ = 0;
@@ -278,8 +338,8 @@ class HostReducer final : public Reducer {
 
 }  // namespace
 
-std::unique_ptr<Reducer> make_host_reducer(const Party& party) {
-  return std::make_unique<HostReducer>(party);
+std::unique_ptr<HostReducer> make_host_reducer(const Party& party, bool integers_only) {
+  return std::make_unique<ShardedReducer>(party, integers_only);
 }
 
 }  // namespace repliq::detail

@@ -130,9 +130,8 @@ const std::string* Party::last_unready() const {
   const std::lock_guard lock(mutex_);
   for (const Member& member : members_) {
     for (std::size_t index = member.copy->buffers.size(); !member.all_ready && index-- > 0;) {
-      const WorkingState::Buffer& buffer = member.copy->buffers[index];
-      if (can_combine(buffer.dtype) && (member.after.empty() || !member.after[index]))
-        return &buffer.names.front();
+      if (member.after.empty() || !member.after[index])
+        return &member.copy->buffers[index].names.front();
     }
   }
   return nullptr;

@@ -19,9 +19,16 @@ class Reducer {
   virtual void run(Call& call, const Terms& terms) = 0;
 };
 
-/// With NCCL, or on the one GPU that a job has.
+/// The one that adds up on the host, in shared memory and through MPI. GPUs go through pinned
+/// memory.
+class HostReducer : public Reducer {
+ public:
+  /// Before run: adds up the integers, writes nothing, and throws an AgreedError if they overflow.
+  virtual void rehearse(Call& call, const Terms& terms) = 0;
+};
+
+/// For floats, with NCCL, or on the one GPU that a job has.
 std::unique_ptr<Reducer> make_gpu_reducer(const Party& party);
-/// In shared memory and through MPI. GPUs go through pinned memory.
-std::unique_ptr<Reducer> make_host_reducer(const Party& party);
+std::unique_ptr<HostReducer> make_host_reducer(const Party& party, bool integers_only);
 
 }  // namespace repliq::detail

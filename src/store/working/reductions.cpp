@@ -42,7 +42,8 @@ Reductions::Reductions(Runtime& runtime)
     : runtime_(runtime),
       party_(runtime),
       terms_(std::make_shared<Terms>(runtime.devices_of_ranks)),
-      reducer_(gpus_can_reduce(runtime) ? make_gpu_reducer(party_) : make_host_reducer(party_)) {}
+      on_gpus_(gpus_can_reduce(runtime) ? make_gpu_reducer(party_) : nullptr),
+      on_host_(make_host_reducer(party_, on_gpus_ != nullptr)) {}
 
 void Reductions::run(std::span<const Contribution> contributions, Operation operation) {
   runtime_.job.run(name_of(operation), [&](Call& call) {
@@ -104,27 +105,39 @@ void Reductions::reduce(Call& call, std::size_t gpu_bucket_bytes) {
     const std::vector<NamedArray>& arrays = party_.members().front().copy->arrays;
     return arrays.empty() ? "" : name_arrays(arrays.front().name, arrays.size());
   });
+  const bool has_integers = party_.members().front().copy->has_integers();
+  const bool needs_host = !on_gpus_ || has_integers;
   call.attempt([&] {
     for (const Party::Member& member : party_.members()) {
+      member.copy->require_arithmetic();
       if (std::isfinite(member.weight) && member.weight >= 0) continue;
       reject("the weight on device {} is {}, and must be finite and not negative",
              member.copy->device.index(), member.weight);
     }
-    reducer_->prepare(gpu_bucket_bytes, terms_->of(call.rank()));
+    if (on_gpus_) on_gpus_->prepare(gpu_bucket_bytes, terms_->of(call.rank()));
+    if (needs_host) on_host_->prepare(gpu_bucket_bytes, terms_->of(call.rank()));
   });
   call.agree();
   call.keep(terms_);
   terms_->agree(call, party_, operation_);
 
   for (const Party::Member& member : party_.members()) member.copy->lend_to(call);
+  bool has_written = false;
   try {
-    reducer_->run(call, *terms_);
+    // Arrays that are still being computed cannot be checked before others are written.
+    if (has_integers && operation_ == Operation::sum && !call.overlaps_caller())
+      on_host_->rehearse(call, *terms_);
+    has_written = true;
+    if (on_gpus_) on_gpus_->run(call, *terms_);
+    if (needs_host) on_host_->run(call, *terms_);
     call.attempt([&] {
       if (party_.abandoned()) reject("the {} was dropped before its wait", name_of(operation_));
     });
     call.agree();  // Until then others may be reading this rank's scratch memory.
   } catch (const AgreedError&) {
-    for (const Party::Member& member : party_.members()) member.copy->invalidate();
+    for (const Party::Member& member : party_.members()) {
+      if (has_written) member.copy->invalidate();
+    }
     throw;
   } catch (...) {
     let_gpus_settle(runtime_.backend());

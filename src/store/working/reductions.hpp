@@ -33,7 +33,9 @@ class Reductions final : private Job::Errand {
   Party party_;
   Operation operation_ = Operation::average;
   std::shared_ptr<Terms> terms_;
-  std::unique_ptr<Reducer> reducer_;
+  /// Null where the host adds up everything. Otherwise it takes the floats, and the host the rest.
+  std::unique_ptr<Reducer> on_gpus_;
+  std::unique_ptr<HostReducer> on_host_;
 };
 
 }  // namespace repliq::detail

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/abandon.hpp"
 #include "memory/array_copy.hpp"
 #include "memory/digests.hpp"
 #include "memory/new_array.hpp"
@@ -22,8 +23,9 @@ Staging::Staging(std::shared_ptr<WorkingState> copy, VersionRef version, const P
   const bool may_use_host = options.stage_on_host && !copy_->device.is_host();
   Revisions for_device;
   Revisions for_host;
+  const std::vector<bool> is_stale = find_stale();
   for (std::size_t buffer = 0; buffer < values_.size(); ++buffer) {
-    if (!is_stale(buffer)) continue;
+    if (!is_stale[buffer]) continue;
     for (const Revision* value : values_[buffer]) {
       const bool absent = value->pack->filled_replica(replica_) == nullptr;
       (may_use_host && absent ? for_host : for_device).push_back(value);
@@ -32,6 +34,13 @@ Staging::Staging(std::shared_ptr<WorkingState> copy, VersionRef version, const P
   order_ = order_replicas(runtime_, version_, for_device, {replica_}, false);
   if (for_host.empty()) return;
   background_ = std::async(std::launch::async, [this, for_host] { stage_on_host(for_host); });
+}
+
+Staging::~Staging() {
+  cancelled_ = true;
+  // A forked child does not have the thread to wait for.
+  if (runtime_.job.is_forked())
+    abandon(std::make_shared<std::shared_future<void>>(std::move(background_)));
 }
 
 Revisions Staging::values_for(const WorkingState::Buffer& buffer) const {
@@ -47,14 +56,25 @@ Revisions Staging::values_for(const WorkingState::Buffer& buffer) const {
     const auto same = [&](const Revision* other) { return id_of(*other) == id_of(*value); };
     if (std::ranges::none_of(values, same)) values.push_back(value);
   }
-  if (values.empty()) version_->fail_to_find(buffer.names.front());
+  const auto required = std::ranges::find_if_not(buffer.names, is_unsaved);
+  if (values.empty() && required != buffer.names.end()) version_->fail_to_find(*required);
   return values;
 }
 
-bool Staging::is_stale(std::size_t buffer) const {
-  const Revisions& values = values_[buffer];
-  return options_.everything || values.size() > 1 ||
-         copy_->buffers[buffer].holds != id_of(*values[0]);
+std::vector<bool> Staging::find_stale() const {
+  std::vector<bool> stale(values_.size());
+  for (std::size_t buffer = 0; buffer < values_.size(); ++buffer) {
+    const Revisions& values = values_[buffer];
+    stale[buffer] = !values.empty() && (options_.everything || values.size() > 1 ||
+                                        copy_->buffers[buffer].holds != id_of(*values[0]));
+  }
+  for (const Overlap& overlap : copy_->overlaps) {
+    if (std::ranges::none_of(overlap.members,
+                             [&](std::size_t buffer) -> bool { return stale[buffer]; }))
+      continue;
+    for (const std::size_t buffer : overlap.members) stale[buffer] = !values_[buffer].empty();
+  }
+  return stale;
 }
 
 void Staging::stage_on_host(const Revisions& absent) {
@@ -88,6 +108,7 @@ void Staging::stage_on_host(const Revisions& absent) {
 
 bool Staging::done() const {
   if (background_.valid()) {
+    runtime_.job.refuse_if_forked("a fetch");
     if (background_.wait_for(std::chrono::seconds(0)) != std::future_status::ready) return false;
     background_.get();
   }
@@ -116,6 +137,49 @@ void Staging::require_equal(const Revisions& tied) const {
   }
 }
 
+/// Lays the values over each other as their arrays lie, and checks that each can still be read.
+void Staging::require_consistent(const Overlap& overlap) const {
+  Pools& pools = *runtime_.pools;
+  const Queue queue = runtime_.backend().queue(copy_->device, Lane::download);
+  std::vector<std::size_t> members = overlap.members;
+  std::erase_if(members, [&](std::size_t buffer) { return values_[buffer].empty(); });
+  if (members.size() < 2) return;
+  const auto value_of = [&](std::size_t buffer) {
+    return staged(*values_[buffer][0], queue.stream);
+  };
+
+  const Array& first = copy_->buffers[members[0]].array;
+  const bool first_covers_all = first.contiguous() && first.bytes() == overlap.extent.size();
+  const Array image =
+      first_covers_all ? value_of(members[0])
+                       : allocate_array(pools, DType::u8, {std::ssize(overlap.extent)}, queue, {});
+  const auto view_of = [&](std::size_t buffer) {
+    const Array& array = copy_->buffers[buffer].array;
+    auto* start =
+        const_cast<std::byte*>(bytes_of(image)) + (bytes_of(array) - overlap.extent.data());
+    Array view =
+        Array::borrow(start, array.dtype(), array.shape(), image.device(), array.strides());
+    ArrayAccess::set_storage(view, ArrayAccess::storage(image));
+    return view;
+  };
+  // The first is written last, and so is the one that is sure to be right.
+  for (auto buffer = members.rbegin(); !first_covers_all && buffer != members.rend(); ++buffer)
+    copy_array(pools, view_of(*buffer), value_of(*buffer), queue.stream);
+  for (const std::size_t buffer : std::span(members).subspan(1)) {
+    if (digest_values(pools, view_of(buffer), queue.stream) ==
+        digest_values(pools, value_of(buffer), queue.stream))
+      continue;
+    const Array& array = copy_->buffers[buffer].array;
+    const auto other = std::ranges::find_if(
+        members, [&](std::size_t each) { return may_overlap(copy_->buffers[each].array, array); });
+    reject(
+        "cannot pull arrays {} and {}: they overlap in the working copy, and differ there in "
+        "version {} of store {}",
+        quote(values_[*other][0]->name), quote(values_[buffer][0]->name), version_->number(),
+        quote(*version_->store_name));
+  }
+}
+
 std::uint64_t Staging::apply(Stream stream) {
   copy_->require_idle();
   if (copy_->exchanges != exchanges_)
@@ -123,6 +187,7 @@ std::uint64_t Staging::apply(Stream stream) {
   runtime_.backend().refuse_capture({copy_->device, stream});
   while (background_.valid() &&
          background_.wait_for(std::chrono::milliseconds(20)) != std::future_status::ready) {
+    runtime_.job.refuse_if_forked("a fetch");
     runtime_.job.stop_if_interrupted("a pull");
   }
   if (background_.valid()) background_.get();
@@ -131,8 +196,9 @@ std::uint64_t Staging::apply(Stream stream) {
   // The working copy may have been zeroed or invalidated since this began.
   std::vector<std::size_t> stale;
   Revisions on_device;
+  const std::vector<bool> is_stale = find_stale();
   for (std::size_t buffer = 0; buffer < values_.size(); ++buffer) {
-    if (!is_stale(buffer)) continue;
+    if (!is_stale[buffer]) continue;
     copy_->buffers[buffer].array.require_valid();
     stale.push_back(buffer);
     std::ranges::copy_if(values_[buffer], std::back_inserter(on_device),
@@ -142,13 +208,18 @@ std::uint64_t Staging::apply(Stream stream) {
   for (const std::size_t buffer : stale) {
     if (values_[buffer].size() > 1) require_equal(values_[buffer]);
   }
+  for (const Overlap& overlap : copy_->overlaps) {
+    if (std::ranges::any_of(overlap.members,
+                            [&](std::size_t buffer) -> bool { return is_stale[buffer]; }))
+      require_consistent(overlap);
+  }
 
   try {
     ParallelCopy on_host;
     for (const std::size_t index : stale) {
       WorkingState::Buffer& buffer = copy_->buffers[index];
       const Array value = staged(*values_[index][0], stream);
-      if (copy_->device.is_host() && buffer.array.contiguous()) {
+      if (copy_->device.is_host() && buffer.array.contiguous() && !buffer.overlap) {
         on_host.add(static_cast<std::byte*>(buffer.array.mutable_data()),
                     {bytes_of(value), value.bytes()});
       } else {

@@ -17,19 +17,22 @@ class Staging {
  public:
   /// Throws if the version does not fit the working copy.
   Staging(std::shared_ptr<WorkingState> copy, VersionRef version, const PullOptions& options);
-  ~Staging() { cancelled_ = true; }
+  ~Staging();
 
   bool done() const;
   std::uint64_t apply(Stream stream);
 
  private:
-  /// A buffer's distinct values in the version. There are several only under tied names.
+  /// A buffer's distinct values in the version. There are several only under tied names, and none
+  /// only under unsaved ones.
   Revisions values_for(const WorkingState::Buffer& buffer) const;
-  bool is_stale(std::size_t buffer) const;
+  /// For each buffer, whether it is to be written.
+  std::vector<bool> find_stale() const;
   /// Fetches a few at a time into stand-ins on the GPU, and moves them on from there.
   void stage_on_host(const Revisions& absent);
   Array staged(const Revision& revision, Stream stream) const;
   void require_equal(const Revisions& tied) const;
+  void require_consistent(const Overlap& overlap) const;
 
   std::shared_ptr<WorkingState> copy_;
   Runtime& runtime_;

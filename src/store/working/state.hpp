@@ -12,6 +12,7 @@
 #include <repliq/store.hpp>
 
 #include "store/runtime.hpp"
+#include "store/working/overlaps.hpp"
 
 namespace repliq::detail {
 
@@ -19,7 +20,7 @@ class Buckets;
 class Draft;
 
 /// What a WorkingCopy is made of.
-class WorkingState {
+class WorkingState : public std::enable_shared_from_this<WorkingState> {
  public:
   /// An array under all its names.
   struct Buffer {
@@ -33,6 +34,10 @@ class WorkingState {
     Array array{};
     /// What it was last pulled or committed as.
     std::optional<ValueId> holds{};
+    /// Its position in `overlaps`, if it shares elements with other buffers.
+    std::optional<std::size_t> overlap{};
+    /// In that case, the part that a reduction takes from this one, so that it takes each once.
+    Bytes share{};
   };
 
   /// `arrays` gives the order of the names. Without lent values, it allocates the flat layout.
@@ -44,6 +49,7 @@ class WorkingState {
   const Device device;
   std::vector<Buffer> buffers;
   std::vector<NamedArray> arrays;
+  std::vector<Overlap> overlaps;
   std::atomic<bool> valid = true;
   /// Whether another thread is reducing it.
   bool busy = false;
@@ -61,6 +67,9 @@ class WorkingState {
   void require_valid() const;
   void require_context(const Runtime& other) const;
   void require_idle() const;
+  /// Throws, naming an array, unless a reduction can take them all.
+  void require_arithmetic() const;
+  bool has_integers() const noexcept { return has_integers_; }
   /// After a call has failed halfway.
   void invalidate() noexcept;
   /// Makes the next pull write every array.
@@ -82,9 +91,16 @@ class WorkingState {
   /// Returns the size of the flat layout.
   std::size_t lay_out();
   void allocate(std::size_t bytes);
+  void share_out(const Overlap& overlap);
+  std::string describe_overlap(const Buffer& buffer) const;
 
   std::map<std::string, std::size_t, std::less<>> index_;
   std::uint64_t description_hash_ = 0;
+  bool has_integers_ = false;
+  /// Why no reduction can take it, or empty.
+  std::string obstacle_;
+  /// Counts the calls of forget_origins.
+  std::uint64_t times_forgotten_ = 0;
   Bytes flat_;
   /// The values of the buffers, for as long as a failed transfer may need them.
   std::shared_ptr<std::vector<Array>> memory_ = std::make_shared<std::vector<Array>>();

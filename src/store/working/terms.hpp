@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "store/working/party.hpp"
+#include "store/working/weighted_sum.hpp"
 
 namespace repliq::detail {
 
@@ -14,7 +15,7 @@ enum class Operation { average, sum };
 struct Offer {
   std::uint64_t description_hash;
   /// Its weight until the terms are agreed, and then what its values are multiplied by.
-  double factor;
+  Factor factor;
   // On the host, and as offsets in its rank's arena:
   std::uint64_t stages;
   std::uint64_t start;
@@ -37,8 +38,12 @@ class Terms {
   std::size_t replicas() const noexcept { return offers_.size(); }
   /// Whether the factors make a plain mean.
   bool even_mean() const noexcept { return even_mean_; }
+  bool is_mean() const noexcept { return rounding_.bound != Bound::none; }
+  const WeightedSum::Rounding& rounding() const noexcept { return rounding_; }
 
  private:
+  /// `unit` is the largest weight, and `total` their sum in that unit.
+  void weigh_integers(Call& call, double unit, double total);
   std::size_t first(int rank) const { return starts_[rank] / sizeof(Offer); }
   std::size_t count(int rank) const { return sizes_[rank] / sizeof(Offer); }
 
@@ -47,6 +52,7 @@ class Terms {
   std::vector<int> starts_;
   std::vector<int> sizes_;
   bool even_mean_ = false;
+  WeightedSum::Rounding rounding_;
 };
 
 }  // namespace repliq::detail

@@ -44,41 +44,22 @@ void require_lendable(const NamedArray& lent, Device device) {
     reject("cannot lend array {}: its strides repeat elements", quote(name));
 }
 
-/// Strided arrays may interleave, as the columns of one matrix do, so only what is sure is refused.
 Buffers tie_together(const std::vector<NamedArray>& lent) {
   Buffers buffers;
-  std::map<const void*, std::size_t> by_address;
-  const auto refuse = [](const std::string& a, const std::string& b) {
-    reject("cannot lend arrays {} and {}: they overlap, and are not the same array", quote(a),
-           quote(b));
-  };
+  std::multimap<const void*, std::size_t> by_address;
   for (const auto& [name, array] : lent) {
-    if (array.bytes() == 0 || by_address.emplace(array.data(), buffers.size()).second) {
-      buffers.push_back({{name}, array.dtype(), array.shape(), 0, 0, array});
+    const auto [first, last] = by_address.equal_range(array.data());
+    const auto twin = std::find_if(first, last, [&, &array = array](const auto& entry) {
+      const Array& other = buffers[entry.second].array;
+      return other.dtype() == array.dtype() && other.shape() == array.shape() &&
+             other.strides() == array.strides();
+    });
+    if (twin != last) {
+      buffers[twin->second].names.push_back(name);
       continue;
     }
-    WorkingState::Buffer& twin = buffers[by_address.at(array.data())];
-    if (twin.dtype != array.dtype() || twin.shape != array.shape() ||
-        twin.array.strides() != array.strides()) {
-      refuse(twin.names.front(), name);
-    }
-    twin.names.push_back(name);
-  }
-  // An array with no gaps, in whatever order, has every byte between its bounds.
-  std::map<const std::byte*, std::pair<const std::byte*, std::size_t>> dense;
-  for (const auto& [address, index] : by_address) {
-    const auto [begin, end] = detail::bounds_of(buffers[index].array);
-    if (static_cast<std::size_t>(end - begin) == buffers[index].array.bytes())
-      dense[begin] = {end, index};
-  }
-  for (const auto& [address, index] : by_address) {
-    const auto [begin, end] = detail::bounds_of(buffers[index].array);
-    for (const std::byte* edge : {begin, end - 1}) {
-      auto around = dense.upper_bound(edge);
-      if (around != dense.begin() && std::prev(around)->second.second == index) --around;
-      if (around == dense.begin() || edge >= std::prev(around)->second.first) continue;
-      refuse(buffers[std::prev(around)->second.second].names.front(), buffers[index].names.front());
-    }
+    if (array.bytes() > 0) by_address.emplace(array.data(), buffers.size());
+    buffers.push_back({{name}, array.dtype(), array.shape(), 0, 0, array});
   }
   return buffers;
 }

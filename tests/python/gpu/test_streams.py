@@ -3,9 +3,13 @@
 PyTorch cannot run on it, so repliq is both the producer and the consumer.
 """
 
+import contextlib
 import ctypes
+import functools
 import gc
+import os
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -26,21 +30,54 @@ class Foreign:
         return self.array.__dlpack__(stream=stream, max_version=max_version)
 
 
-def header_of(capsule):
-    """The flags and the address."""
+def address_in(capsule):
     get = ctypes.pythonapi.PyCapsule_GetPointer
     get.restype, get.argtypes = ctypes.c_void_p, [ctypes.py_object, ctypes.c_char_p]
-    return tuple((ctypes.c_uint64 * 5).from_address(get(capsule, b"dltensor_versioned"))[3:])
+    return get(capsule, b"dltensor_versioned")
+
+
+def header_of(capsule):
+    """The flags and the address."""
+    return tuple((ctypes.c_uint64 * 5).from_address(address_in(capsule))[3:])
+
+
+@functools.cache
+def cuda():
+    with open("/proc/self/maps") as maps:
+        return ctypes.CDLL(next(line.split()[-1] for line in maps if "libcudart" in line))
+
+
+def new_stream():
+    handle = ctypes.c_void_p()
+    assert cuda().cudaStreamCreateWithFlags(ctypes.byref(handle), 1) == 0  # Non-blocking.
+    return handle.value
+
+
+def call(function, stream):
+    assert getattr(cuda(), function)(ctypes.c_void_p(stream)) == 0
+
+
+def overwrite(capsule, size, stream):
+    """As a consumer's kernel would."""
+    address = ctypes.c_void_p(header_of(capsule)[1])
+    assert cuda().cudaMemsetAsync(address, 1, ctypes.c_size_t(size), ctypes.c_void_p(stream)) == 0
+
+
+@contextlib.contextmanager
+def stalled(stream):
+    gate = threading.Event()
+    wait = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: gate.wait())
+    assert cuda().cudaLaunchHostFunc(ctypes.c_void_p(stream), wait, None) == 0
+    try:
+        yield
+    finally:
+        gate.set()
+        call("cudaStreamSynchronize", stream)
 
 
 @pytest.fixture(scope="module")
 def streams():
-    with open("/proc/self/maps") as maps:
-        runtime = ctypes.CDLL(next(line.split()[-1] for line in maps if "libcudart" in line))
-    handles = [ctypes.c_void_p(), ctypes.c_void_p()]
-    for handle in handles:
-        assert runtime.cudaStreamCreateWithFlags(ctypes.byref(handle), 1) == 0  # Non-blocking.
-    return [handle.value for handle in handles]
+    return [new_stream(), new_stream()]
 
 
 @pytest.fixture
@@ -104,6 +141,69 @@ def test_a_replica_is_exported_as_a_copy_unless_an_alias_is_asked_for(store, str
     for options in [{"stream": 0}, {"dl_device": (2, 0)}, {"dl_device": (1, 0), "copy": False}]:
         with pytest.raises(BufferError):
             export(replica, **options)
+
+
+@pytest.mark.parametrize("kind", ["copy", "alias", "working copy"])
+def test_a_consumer_may_destroy_its_stream_before_it_lets_go(store, kind):
+    stream = new_stream()
+    array = store.checkout()["w"] if kind == "working copy" else store["w"]
+    capsule = array.__dlpack__(stream=stream, max_version=(1, 0), copy=kind == "copy")
+    overwrite(capsule, VALUES.nbytes, stream)
+    call("cudaStreamDestroy", stream)
+    del store["w"], array, capsule
+    for name in "abc":  # These take its memory, and must come after the consumer's work.
+        store[name] = VALUES
+    assert np.array_equal(store["a"], VALUES)
+
+
+@pytest.mark.skipif("SIM_CONTEXT_EVENTS" in os.environ, reason="an old driver makes it wait")
+def test_a_workspace_keeps_its_buffer_while_the_gpu_lags(store, streams):
+    workspace = repliq.Workspace(store.context, "step")
+    size = 16 << 20
+
+    def cycle():
+        with workspace.open(stream=streams[0]) as scope:
+            capsule = scope.allocate("uint8", size).__dlpack__(
+                stream=streams[1], max_version=(1, 0)
+            )
+            overwrite(capsule, 4096, streams[1])
+            del capsule
+
+    cycle()
+    cycle()
+    before = store.context.memory_stats().reserved_bytes
+    with stalled(streams[1]):
+        for _ in range(10):
+            cycle()
+        assert store.context.memory_stats().reserved_bytes == before
+
+
+@pytest.mark.parametrize("next_call", [len, lambda store: store.version, repliq.Store.sync])
+def test_a_source_is_let_go_in_the_first_call_after_its_copy(store, streams, next_call):
+    source = repliq.WorkingCopy.allocate(store.context, {"w": ("uint8", 1 << 22)})
+
+    class Owned:
+        """A tensor whose deleter shows when it is called."""
+
+        __dlpack_device__ = source["w"].__dlpack_device__
+        freed = []
+
+        def __dlpack__(self, **options):
+            capsule = source["w"].__dlpack__(stream=options["stream"], max_version=(1, 0))
+            slot = ctypes.c_void_p.from_address(address_in(capsule) + 16)
+            kind = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+            original = kind(slot.value)
+            Owned.deleter = kind(lambda tensor: (Owned.freed.append(1), original(tensor))[1])
+            slot.value = ctypes.cast(Owned.deleter, ctypes.c_void_p).value
+            return capsule
+
+    with stalled(streams[0]):
+        with store.begin(stream=streams[0]) as change:
+            change["cast"] = Owned()
+        next_call(store)
+        assert not Owned.freed
+    next_call(store)
+    assert Owned.freed
 
 
 def test_host_memory_cannot_be_lent_to_gpus(store):

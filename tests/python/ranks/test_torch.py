@@ -130,33 +130,47 @@ def test_a_backward_pass_through_weights_that_a_pull_replaced_is_an_error(contex
     weights = repliq.torch.lend(context, model)
     weights.broadcast(store)
     output = model(torch.ones(2, device=device))
-    weights.pull(store)
+    weights.pull(store, everything=False)
     output.backward(retain_graph=True)  # That one had nothing to write.
-    weights.pull(store, everything=True)
+    weights.pull(store)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         output.backward()
 
 
-def test_a_pull_undoes_local_writes_on_every_rank(context, store, device):
+@pytest.mark.parametrize("everything", [True, False])
+def test_a_pull_undoes_local_writes_on_every_rank(context, store, device, everything):
     model = nn.Linear(2, 2, device=device)
     weights = repliq.torch.lend(context, model)
     weights.broadcast(store)
     sent = model.bias.tolist()
     for write_comes_first in [True, False]:
-        staged = None if write_comes_first else weights.stage(store)
+        staged = None if write_comes_first else weights.stage(store, everything=everything)
         nn.init.constant_(model.bias, 9)
-        assert (staged or weights.stage(store)).apply() == 1 and model.bias.tolist() == sent
+        staged = staged or weights.stage(store, everything=everything)
+        assert staged.apply() == 1 and model.bias.tolist() == sent
+
+
+def test_a_pull_undoes_writes_that_pytorch_does_not_count(context, store, device):
+    model = nn.Linear(4, 4, device=device)
+    weights = repliq.torch.lend(context, model)
+    weights.broadcast(store)
+    sent = copy.deepcopy(model.state_dict())
+    model.weight.grad = torch.ones_like(model.weight)
+    torch.optim.AdamW([model.weight], lr=0.1, fused=True).step()
+    model.bias.data += 1
+    weights.pull(store)
+    torch.testing.assert_close(model.state_dict(), sent, rtol=0, atol=0)
 
 
 def test_a_pull_of_an_older_version_undoes_a_broadcast_on_its_root_too(context, store, device):
     model = nn.Linear(2, 2, device=device)
     weights = repliq.torch.lend(context, model)
     weights.broadcast(store)
-    weights.pull(store, everything=True)
+    weights.pull(store)
     older, bias = store.snapshot(), model.bias.tolist()
     nn.init.constant_(model.bias, 9)
     weights.broadcast(store)
-    assert weights.pull(older) == 1 and model.bias.tolist() == bias
+    assert weights.pull(older, everything=False) == 1 and model.bias.tolist() == bias
 
 
 def test_a_gradient_that_only_a_rank_without_weight_has_is_none_everywhere(context, device):

@@ -1,0 +1,145 @@
+"""Finds a PyTorch module's tensors, and names them as its plain state dict does."""
+
+import functools
+from collections.abc import Iterable, Mapping
+
+import torch
+from torch import nn
+
+from ._core import UNSAVED
+from ._errors import ArgumentError
+
+# The attributes under which torch.compile, activation checkpointing and FSDP keep what they wrap.
+_WRAPPER_FIELDS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+_DATA_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+
+
+class ModuleTensors:
+    """A module's parameters and buffers, less those that `ignore` names or lies above."""
+
+    def __init__(self, module: nn.Module, ignore: Iterable[str]) -> None:
+        self._module = module
+        self._ignored = {ignore} if isinstance(ignore, str) else set(ignore)
+        self._matched: set[str] = set()
+        self._names: dict[str, str | None] = {}
+        self._paths_in_data_parallel = {
+            ".".join([*_parts_of(path), "module"])
+            for path, child in module.named_modules(remove_duplicate=False)
+            if isinstance(child, _DATA_PARALLEL)
+        }
+        self.find()
+        for name in sorted(self._ignored - self._matched):
+            raise ArgumentError(f"cannot ignore {name!r}: the module has no such tensor or part")
+
+    def find(self) -> dict[str, torch.Tensor]:
+        """As they are now. Those outside the state dict have names that no checkpoint takes."""
+        own = {}
+        for path, child in self._module.named_modules():
+            prefix = path + "." if path else ""
+            for field, tensor in (*child._parameters.items(), *child._buffers.items()):
+                if tensor is not None:
+                    own[prefix + field] = tensor
+            # A scripted module leaves these out of its state dict.
+            if isinstance(child, torch.jit.ScriptModule) and hasattr(child, "_packed_params"):
+                self._refuse(prefix + "_packed_params", "it is packed for quantized kernels")
+
+        found = {}
+        identities = {id(tensor) for tensor in own.values()}
+        own_memory = _Memory(own.values())
+        for key, value in self._module.state_dict(keep_vars=True).items():
+            if (name := self._name_of(key)) is None or key.endswith("_extra_state"):
+                continue
+            if id(value) in identities or own_memory.has(value):  # A hook may give out a view.
+                found[name] = value
+            elif _has_tensors(value):
+                self._refuse(key, "the state dict has it, but not as a parameter or a buffer")
+
+        saved = {id(tensor) for tensor in found.values()}
+        saved_memory = _Memory(list(found.values()))
+        for key, tensor in own.items():
+            if id(tensor) in saved or (name := self._name_of(key)) is None:
+                continue
+            if not saved_memory.has(tensor):
+                found[UNSAVED + name] = tensor
+        for name, tensor in found.items():
+            if not _has_plain_memory(tensor):
+                self._refuse(name.removeprefix(UNSAVED), "it has no plain memory of its own")
+        return found
+
+    def trained(self) -> dict[str, nn.Parameter]:
+        named = ((self._name_of(key), p) for key, p in self._module.named_parameters())
+        return {name: p for name, p in named if name is not None and p.requires_grad}
+
+    def _name_of(self, key: str) -> str | None:
+        """Without what wrappers add to it. None if it is to be ignored."""
+        if key not in self._names:
+            parts = _parts_of(key)
+            kept = [
+                part
+                for count, part in enumerate(parts, 1)
+                if ".".join(parts[:count]) not in self._paths_in_data_parallel
+            ]
+            matches = self._ignored & {".".join(kept[: count + 1]) for count in range(len(kept))}
+            self._matched |= matches
+            self._names[key] = None if matches else ".".join(kept)
+        return self._names[key]
+
+    def _refuse(self, key: str, reason: str) -> None:
+        if (name := self._name_of(key)) is not None:
+            raise ArgumentError(
+                f"cannot lend {name!r}: {reason}. To replicate the module without it, name it or "
+                "a part above it in `ignore`"
+            )
+
+
+def _parts_of(path: str) -> list[str]:
+    return [part for part in path.split(".") if part and part not in _WRAPPER_FIELDS]
+
+
+def _has_plain_memory(tensor: torch.Tensor) -> bool:
+    """False for sparse, quantized, meta and lazy tensors, and for wrappers such as DTensor."""
+    if tensor.layout != torch.strided or tensor.is_quantized or nn.parameter.is_lazy(tensor):
+        return False
+    return not tensor.is_nested and (tensor.data_ptr() != 0 or tensor.numel() == 0)
+
+
+class _Memory:
+    """The bytes of some tensors. They are looked at only if a question comes."""
+
+    def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
+        self._tensors = tensors
+
+    @functools.cached_property
+    def _by_storage(self) -> dict[int, list[torch.Tensor]]:
+        found: dict[int, list[torch.Tensor]] = {}
+        for tensor in filter(_has_plain_memory, self._tensors):
+            found.setdefault(tensor.untyped_storage().data_ptr(), []).append(tensor)
+        return found
+
+    def has(self, value: object) -> bool:
+        """Whether it is a tensor that lies within one of them."""
+        if not isinstance(value, torch.Tensor) or not _has_plain_memory(value):
+            return False
+        return any(
+            whole.is_set_to(value)
+            or (
+                whole.is_contiguous()
+                and whole.data_ptr() <= value.data_ptr()
+                and _end_of(value) <= _end_of(whole)
+            )
+            for whole in self._by_storage.get(value.untyped_storage().data_ptr(), [])
+        )
+
+
+def _end_of(tensor: torch.Tensor) -> int:
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    last = sum((count - 1) * stride for count, stride in steps)
+    return tensor.data_ptr() + (last + 1) * tensor.element_size()
+
+
+def _has_tensors(value: object) -> bool:
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return any(map(_has_tensors, value))
+    return isinstance(value, torch.Tensor | torch.ScriptObject)
