@@ -3,8 +3,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARI
                 OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 find_package(nanobind CONFIG REQUIRED)
 
-# The library's objects are linked in, so that the package is one file and can reach their insides.
-nanobind_add_module(_core NB_SUPPRESS_WARNINGS
+set(sources
   src/arrays.cpp
   src/context.cpp
   src/dlpack_export.cpp
@@ -15,9 +14,26 @@ nanobind_add_module(_core NB_SUPPRESS_WARNINGS
   src/working_copy.cpp
   src/workspaces.cpp
 )
-target_link_libraries(_core PRIVATE repliq_objects)
-target_compile_definitions(_core PRIVATE REPLIQ_VERSION="${PROJECT_VERSION}")
-target_link_options(_core PRIVATE LINKER:-Bsymbolic-functions)
+
+# The library's objects are linked in, so that the package is one file and can reach their insides.
+function(add_extension name folder)
+  nanobind_add_module(${name} NB_SUPPRESS_WARNINGS ${ARGN} ${sources})
+  target_link_libraries(${name} PRIVATE repliq_objects)
+  target_compile_definitions(${name} PRIVATE REPLIQ_VERSION="${PROJECT_VERSION}")
+  target_link_options(${name} PRIVATE LINKER:-Bsymbolic-functions)
+  set_target_properties(${name} PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${folder}
+    UNITY_BUILD_BATCH_SIZE 0 LINKER_LANGUAGE CXX)
+endfunction()
+
+# The build tree has the whole package too, for PYTHONPATH.
+set(package ${CMAKE_CURRENT_BINARY_DIR}/repliq)
+add_extension(_core ${package})
+
+if(REPLIQ_TESTS)
+  # For launch/gpu-pack.sh: it loads in any version of Python that has the package nanobind-backend.
+  add_extension(portable_core ${CMAKE_CURRENT_BINARY_DIR}/portable BACKEND_MODULE nanobind_backend)
+  set_target_properties(portable_core PROPERTIES EXCLUDE_FROM_ALL ON EXPORT_COMPILE_COMMANDS OFF)
+endif()
 
 # A process can have one NCCL and one CUDA runtime. Where PyTorch has brought its own, it needs
 # those, whichever of the two packages is imported first.
@@ -25,11 +41,9 @@ set(pip_libraries nvidia/nccl/lib nvidia/cu${CUDAToolkit_VERSION_MAJOR}/lib nvid
 list(TRANSFORM pip_libraries PREPEND "$ORIGIN/../" OUTPUT_VARIABLE installed_path)
 list(TRANSFORM pip_libraries PREPEND "${Python_SITELIB}/" OUTPUT_VARIABLE build_path)
 
-# The build tree has the whole package too, for PYTHONPATH.
-set(package ${CMAKE_CURRENT_BINARY_DIR}/repliq)
-set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package} UNITY_BUILD_BATCH_SIZE 0
-  LINKER_LANGUAGE CXX BUILD_RPATH "${build_path}" INSTALL_RPATH "${installed_path}"
+set_target_properties(_core PROPERTIES BUILD_RPATH "${build_path}" INSTALL_RPATH "${installed_path}"
   INSTALL_RPATH_USE_LINK_PATH ON)
+
 file(GLOB modules CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/repliq repliq/*.py repliq/py.typed)
 file(MAKE_DIRECTORY ${package})
 foreach(file IN LISTS modules)

@@ -135,7 +135,8 @@ endif()
 
 if(REPLIQ_HAS_NCCL)
   add_subdirectory(sim)
-  add_executable(sim_tests gpu/faults_test.cpp gpu/simulator_test.cpp)
+  add_executable(sim_tests gpu/faults_test.cpp gpu/simulator_test.cpp gpu/strict_memory_test.cpp
+    gpu/strict_peers_test.cpp gpu/strict_store_test.cpp)
   target_include_directories(sim_tests SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
   target_link_libraries(sim_tests PRIVATE job_support sim_cudart sim_nccl)
 
@@ -177,6 +178,11 @@ if(REPLIQ_HAS_NCCL)
   add_job_test(sim.training.staged PROGRAM training_tests RANKS 2 DEVICES cuda:1,0)
   add_job_test(sim.faults PROGRAM sim_tests RANKS 2 DEVICES cuda FILTER SimulatedFaults.*)
   add_job_test(sim.faults.2hosts PROGRAM sim_tests HOSTS 2 RANKS 1 DEVICES cuda:0 FILTER *.AReceive*)
+  add_job_test(sim.order.memory PROGRAM sim_tests RANKS 1 DEVICES cuda:0,1 FILTER StrictMemory.*)
+  add_job_test(sim.order.stores PROGRAM sim_tests RANKS 1 DEVICES cuda:0,1
+               FILTER *StrictStores.*:StrictAverages.*:StrictLaunches.*)
+  add_job_test(sim.order.2ranks PROGRAM sim_tests RANKS 2 DEVICES cuda FILTER StrictPeers.*:StrictStaging.*)
+  add_job_test(sim.order.2hosts PROGRAM sim_tests HOSTS 2 RANKS 1 DEVICES cuda:0,1 FILTER StrictPeers.*Fetch*)
   add_job_test(sim.itself PROGRAM sim_tests RANKS 1 DEVICES cuda FILTER Simulator.*)
 else()
   add_skipped_test(sim "the simulator needs the headers of the CUDA Toolkit and NCCL")

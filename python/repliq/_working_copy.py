@@ -44,7 +44,7 @@ class WorkingCopy(Mapping[str, Array]):
     ) -> "WorkingCopy":
         """Uses the caller's arrays where they lie, and keeps them alive.
 
-        They may be strided, and may overlap. Names for the very same array are tied, and count once.
+        They may be strided, or overlap. Names for the very same array are tied, and count once.
         `device` is needed only to choose among logical devices that share their memory.
         """
         place = None if device is None else context.device(device)
@@ -92,8 +92,8 @@ class WorkingCopy(Mapping[str, Array]):
     ) -> int:
         """Gives every array its bytes in the newest version, or a snapshot's, and returns that.
 
-        All is fetched and checked before anything is written. With `everything=False` it writes only
-        the arrays that the store has changed since the last pull or commit, so local writes stay.
+        All is fetched and checked before anything is written. With `everything=False` it writes
+        only the arrays that the store has changed since the last pull or commit.
         """
         version = self._core.pull(
             pin(source)._core, stream_on(self.device, stream), everything, stage_on_host

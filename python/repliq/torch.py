@@ -93,7 +93,7 @@ class LentModule:
         """Makes the tensors those of the newest version, or of a snapshot's, and returns it.
 
         With `everything=False` it writes only what the store has changed, unless PyTorch has
-        counted a write to the module since. It misses those of fused optimizers and through `.data`.
+        counted a write to the module since. It misses fused optimizers and `.data`.
         """
         self._require_unmoved()
         return self._stage(source, everything, stage_on_host).write(stream=None)

@@ -11,7 +11,7 @@
 namespace repliq::detail {
 namespace {
 
-constexpr std::size_t small_page_bytes = 2 * mib;
+constexpr std::size_t small_page_bytes = 2 * small_block_bytes;
 
 }  // namespace
 
@@ -45,7 +45,7 @@ Block CachingAllocator::allocate(std::size_t bytes) {
 }
 
 Block CachingAllocator::allocate_lasting(std::size_t bytes) {
-  if (bytes > 0 && bytes <= small_page_bytes / 2 && !direct_) {
+  if (bytes > 0 && bytes <= small_block_bytes && !direct_) {
     refuse_if_forked();
     const Lock lock(mutex_);
     if (Span* span =

@@ -11,6 +11,7 @@
 
 #include "core/forks.hpp"
 #include "core/spin_lock.hpp"
+#include "core/units.hpp"
 #include "memory/address_table.hpp"
 #include "memory/block.hpp"
 #include "memory/heap.hpp"
@@ -18,6 +19,9 @@
 #include "memory/stream_order.hpp"
 
 namespace repliq::detail {
+
+/// Lasting blocks of up to this size share pages that no larger block uses.
+inline constexpr std::size_t small_block_bytes = mib;
 
 struct AllocatorSetup {
   /// What memory this is, for errors.

@@ -33,7 +33,7 @@ bool can_join(const Pack& pack, const Pack& next) {
   const auto filled_alike = [](const auto& a, const auto& b) {
     return a.filled.load() == b.filled.load();
   };
-  return pack.home == next.home &&
+  return pack.home == next.home && pack.is_small() == next.is_small() &&
          pack.replicas[pack.home].block.adjoins(next.replicas[next.home].block) &&
          std::equal(pack.replicas.begin(), pack.replicas.end(), next.replicas.begin(),
                     filled_alike);
@@ -183,8 +183,7 @@ std::pair<Shipment, Message> write_manifest(const Changes& changes, std::size_t 
       shipment.packs.push_back(std::move(pack));
     }
   }
-  std::sort(shipment.packs.begin(), shipment.packs.end(),
-            [](const auto& a, const auto& b) { return a->id < b->id; });
+  sort_as_allocated(shipment.packs);
   shipment.extent_sizes = group_into_extents(shipment.packs, longest_extent);
 
   MessageWriter writer;

@@ -149,6 +149,11 @@ void Pack::copy_between(const Replica& source, Replica& target, std::size_t repl
   target.finish_writing(backend.record(queue));
 }
 
+void sort_as_allocated(Packs& packs) {
+  std::ranges::sort(packs, {},
+                    [](const auto& pack) { return std::pair(pack->is_small(), pack->id); });
+}
+
 void allocate_together(Pools& pools, std::span<const std::shared_ptr<Pack>> packs,
                        std::size_t replica) {
   std::size_t total = 0;

@@ -115,6 +115,8 @@ class Pack final : public Storage, public std::enable_shared_from_this<Pack> {
   static constexpr int owner_shift = 44;
   /// The rank that wrote it.
   int owner() const noexcept { return static_cast<int>(id >> owner_shift); }
+  /// Small and large packs are never neighbours, or a small one would keep a large hole from reuse.
+  bool is_small() const noexcept { return footprint <= small_block_bytes; }
   Device device_of(std::size_t replica) const { return pools_->backend().devices()[replica]; }
 
   /// Describes some of this pack's bytes. The record lives, and dies, with the pack.
@@ -160,6 +162,9 @@ inline ValueId id_of(const Revision& revision) {
 }
 
 using Packs = std::vector<std::shared_ptr<Pack>>;
+
+/// The order in which packs lie in memory, if they were made together.
+void sort_as_allocated(Packs& packs);
 
 /// Gives `packs` their blocks for one replica, one after another in memory.
 void allocate_together(Pools& pools, std::span<const std::shared_ptr<Pack>> packs,

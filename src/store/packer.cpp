@@ -135,17 +135,19 @@ std::shared_ptr<Pack> Packer::new_pack(Line& line, std::size_t bytes) {
 /// holes. Slabs double, so a small transaction takes no more than it needs.
 Block Packer::carve(Line& line, std::size_t bytes) {
   constexpr std::size_t largest_slab = 32 * mib;
-  if (line.slab.size() < bytes) {
+  auto& [free, carved_bytes] = bytes <= small_block_bytes ? line.for_small : line.for_large;
+  if (free.size() < bytes) {
     CachingAllocator& allocator = runtime_.pools->replicas(line.queue.device);
-    const std::size_t slab = std::min({line.carved_bytes, runtime_.longest_extent(), largest_slab});
-    line.slab = {};
-    if (slab >= 2 * bytes && !allocator.is_fragmented_for(slab - slab % bytes))
-      line.slab = allocator.try_allocate(slab - slab % bytes);
-    if (!line.slab) line.slab = allocator.allocate_lasting(bytes);
+    std::size_t slab = std::min({carved_bytes, runtime_.longest_extent(), largest_slab});
+    slab -= slab % bytes;
+    free = {};
+    if (slab >= 2 * bytes && !allocator.is_fragmented_for(slab))
+      free = allocator.try_allocate(slab);
+    if (!free) free = allocator.allocate_lasting(bytes);
   }
-  line.carved_bytes += bytes;
-  Block rest = line.slab.split(bytes);
-  return std::exchange(line.slab, std::move(rest));
+  carved_bytes += bytes;
+  Block rest = free.split(bytes);
+  return std::exchange(free, std::move(rest));
 }
 
 void Packer::close(Line& line, std::shared_ptr<Pack> pack) {
@@ -163,7 +165,7 @@ void Packer::mark_written(Line& line) {
 
 void Packer::allocate_deferred(Line& line) {
   Packs& packs = line.closed;
-  std::sort(packs.begin(), packs.end(), [](const auto& a, const auto& b) { return a->id < b->id; });
+  sort_as_allocated(packs);
   // With no holes to fill, one request lets several threads make the arena's pages.
   const bool is_cold = runtime_.pools->arena() != nullptr &&
                        runtime_.pools->host_replicas().stats().cached_bytes < 2 * huge_page_bytes;
@@ -171,7 +173,8 @@ void Packer::allocate_deferred(Line& line) {
   for (auto first = packs.begin(); first != packs.end();) {
     auto last = first + 1;
     std::size_t bytes = (*first)->footprint;
-    while (last != packs.end() && bytes + (*last)->footprint <= longest)
+    while (last != packs.end() && (*last)->is_small() == (*first)->is_small() &&
+           bytes + (*last)->footprint <= longest)
       bytes += (*last++)->footprint;
     // Packs that outlive the rest of their run leave holes, which only single packs can fill.
     const std::span run(first, last);

@@ -45,6 +45,12 @@ class Packer {
   const Packs& seal();
 
  private:
+  /// Memory for the next packs, and how much those before them took.
+  struct Slab {
+    Block free{};
+    std::size_t carved_bytes = 0;
+  };
+
   /// The packs that one queue writes, so that one event can say when they are ready.
   struct Line {
     Queue queue;
@@ -52,9 +58,8 @@ class Packer {
     std::shared_ptr<Pack> open{};
     Packs closed{};
     std::size_t closed_bytes = 0;
-    /// Memory for the next packs, and how much those before them took.
-    Block slab{};
-    std::size_t carved_bytes = 0;
+    Slab for_small{};
+    Slab for_large{};
   };
 
   Line& line_for(const Queue& queue);

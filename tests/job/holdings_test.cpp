@@ -51,7 +51,7 @@ TEST_F(Holdings, DoNotKeepAWholePackForEachSmallArrayThatSurvives) {
   if (is_writer()) {
     Transaction change = store.begin();
     change.set(twins);
-    change.set(arrays[0].name, arrays[0].value);
+    change.set(arrays[0].name, context.memory().clone(arrays[0].value, last_device()));
     change.commit();
   }
   store.sync();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <string>
@@ -19,7 +20,15 @@ namespace sim {
 void fail(const std::string& function, int code, int skip = 0);
 /// Makes every call of `function` succeed and do nothing, as if the caller had left it out.
 void ignore(const std::string& function);
-/// Undoes fail and ignore, and revives a faulted GPU.
+/// Makes every call of `function` take that long before it does anything.
+void linger(const std::string& function, std::chrono::milliseconds time);
+/// Holds every operation back for that long after it was queued.
+void slow_down(std::chrono::milliseconds time);
+/// Waits for all work on every GPU, but orders nothing, as the host is not told.
+void let_work_finish();
+/// Whether a failure that was asked for is still to come.
+bool has_fault_pending();
+/// Undoes fail, ignore, linger and slow_down, and revives a faulted GPU.
 void heal();
 
 void start_collecting_violations();

@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <numeric>
 #include <sstream>
+#include <thread>
 #include <utility>
 
 #include <cuda_runtime_api.h>
@@ -68,6 +69,12 @@ void Machine::refuse(int code, const std::string& message) {
 
 std::optional<int> Machine::intercept(const std::string& function) {
   ++calls[function];
+  if (const auto slow = lingering.find(function); slow != lingering.end()) {
+    const std::chrono::milliseconds time = slow->second;
+    mutex.unlock();
+    std::this_thread::sleep_for(time);
+    mutex.lock();
+  }
   if (exiting) violation(function + " was called after the runtime was unloaded");
   if (ignored.contains(function)) return 0;
   const auto fault = faults.find(function);
@@ -117,10 +124,31 @@ void ignore(const std::string& function) {
   locked([&](Machine& machine) { machine.ignored.insert(function); });
 }
 
+void linger(const std::string& function, std::chrono::milliseconds time) {
+  locked([&](Machine& machine) { machine.lingering[function] = time; });
+}
+
+void slow_down(std::chrono::milliseconds time) {
+  locked([&](Machine& machine) { machine.scheduler.least_delay = time; });
+}
+
+void let_work_finish() {
+  locked([](Machine& machine) {
+    for (int gpu = 0; gpu < machine.gpus; ++gpu)
+      machine.scheduler.wait(machine.scheduler.everything_on(gpu));
+  });
+}
+
+bool has_fault_pending() {
+  return locked([](Machine& machine) { return !machine.faults.empty(); });
+}
+
 void heal() {
   locked([](Machine& machine) {
     machine.faults.clear();
     machine.ignored.clear();
+    machine.lingering.clear();
+    machine.scheduler.least_delay = {};
     machine.sticky_error = 0;
   });
 }

@@ -29,7 +29,8 @@ struct Machine {
   void violation(const std::string& message);
   /// The same, and makes the call fail.
   [[noreturn]] void refuse(int code, const std::string& message);
-  /// Counts a call. Returns the status that a test wants from it instead of its work.
+  /// Counts a call, with the mutex released if it lingers. Returns the status that a test wants
+  /// from it instead of its work.
   std::optional<int> intercept(const std::string& function);
   /// The calling thread's GPU, on which this makes a context if there is none.
   int bind_current_gpu();
@@ -61,6 +62,7 @@ struct Machine {
   };
   std::map<std::string, Fault> faults;
   std::set<std::string> ignored;
+  std::map<std::string, std::chrono::milliseconds> lingering;
   std::map<std::string, std::uint64_t> calls;
   std::optional<std::vector<std::string>> collected_violations;
 

@@ -85,7 +85,7 @@ const Point& Scheduler::tail(Stream& stream) {
 void Scheduler::enqueue(Stream& stream, std::function<bool()> step) {
   const auto delay = std::chrono::microseconds(random_() % (stream.sloth.count() + 1));
   if (stream.queue.empty()) busy_.push_back(&stream);
-  stream.queue.push_back({tail(stream), Clock::now() + delay, std::move(step)});
+  stream.queue.push_back({tail(stream), Clock::now() + least_delay + delay, std::move(step)});
   stream.tail[&stream] = stream.completed + stream.queue.size();
   if (!std::exchange(started_, true)) std::thread([this] { run(); }).detach();
   work_added_.notify_one();

@@ -82,6 +82,8 @@ class Scheduler {
   /// The host has learned that the point was reached.
   static void observe(const Point& point);
 
+  std::chrono::milliseconds least_delay{};
+
  private:
   Stream& add_stream(int gpu, bool blocking);
   Stream& default_stream(int gpu);

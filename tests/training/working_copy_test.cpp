@@ -246,7 +246,7 @@ TEST_P(WorkingCopies, AreClosedToOtherCallsDuringAReduction) {
     EXPECT_THAT(message_of([&] { params.commit(store); }), HasSubstr("before the wait"));
   EXPECT_TRUE(params.valid());
   pending.wait();
-  params.pull(store);
+  params.pull(store, {}, changes_only);
   EXPECT_THAT(read(params["a"]), ElementsAre(replicas));
 }
 

@@ -11,6 +11,7 @@ struct Words {
   std::uint64_t version = 2, metadata_version = 0, bytes_written = 0, erased = 0;
   std::uint64_t extents = 1, packs_in_extent = 1;
   std::uint64_t packs = 1, pack = 2, home = 0, pack_bytes = 16, footprint = 256;
+  std::uint64_t moves = 1, moved_into = 0, moved_to = 8, first_pack = 1, first_offset = 0;
   std::uint64_t patches = 1, patch = 3, patch_home = 0, patch_bytes = 8, patch_footprint = 256;
   std::uint64_t patch_base = 1, patch_width = 4;
   std::uint64_t array_pack = 2, offset = 8, array_bytes = 8, name_bytes = 8;
@@ -43,6 +44,7 @@ TEST(Manifest, IsRefusedWhenDamaged) {
       {{.packs_in_extent = 0}, "extents"},
       {{.packs_in_extent = 2}, "extents"},
       {{.pack_bytes = 257}, "larger than its block"},
+      {{.moved_into = 1}, "moved to no pack"},
       {{.patch_bytes = 12}, "does not fit its base"},
       {{.patch_width = 0}, "does not fit its base"},
       {{.patch_width = 3}, "does not fit its base"},

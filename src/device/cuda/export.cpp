@@ -8,9 +8,10 @@
 namespace repliq::detail {
 namespace {
 
-/// Null if `acquire` fails, as it does between GPUs that cannot reach each other.
+/// Null if `acquire` fails, as it does between GPUs that cannot reach each other. It is released
+/// only as the context closes, when no collective is being launched.
 template <class Acquire>
-std::shared_ptr<std::byte> own(int ordinal, SharedGate gate, Acquire acquire,
+std::shared_ptr<std::byte> own(int ordinal, const SharedGate& gate, Acquire acquire,
                                cudaError_t (*release)(void*)) {
   void* memory = nullptr;
   {
@@ -18,10 +19,9 @@ std::shared_ptr<std::byte> own(int ordinal, SharedGate gate, Acquire acquire,
     const CurrentGpu gpu(ordinal);
     if (!succeeded(acquire(&memory))) return nullptr;
   }
-  return {static_cast<std::byte*>(memory), [=, gate = std::move(gate)](std::byte* start) {
+  return {static_cast<std::byte*>(memory), [=](std::byte* start) {
             if (cuda_is_unloading()) return;
             try {
-              const DriverGate::Pass outside_launches(*gate);
               const CurrentGpu gpu(ordinal);
               succeeded(release(start));
             } catch (const std::exception&) {
@@ -33,9 +33,9 @@ std::shared_ptr<std::byte> own(int ordinal, SharedGate gate, Acquire acquire,
 }  // namespace
 
 // An IPC handle can name only a whole allocation from cudaMalloc, so this bypasses the allocator.
-ExportedMemory export_gpu_memory(int ordinal, std::size_t bytes, SharedGate gate) {
+ExportedMemory export_gpu_memory(int ordinal, std::size_t bytes, const SharedGate& gate) {
   auto memory = own(
-      ordinal, std::move(gate), [&](void** start) { return cudaMalloc(start, bytes); }, cudaFree);
+      ordinal, gate, [&](void** start) { return cudaMalloc(start, bytes); }, cudaFree);
   const CurrentGpu gpu(ordinal);
   cudaIpcMemHandle_t handle{};
   if (!memory || !succeeded(cudaIpcGetMemHandle(&handle, memory.get()))) return {};
@@ -43,13 +43,13 @@ ExportedMemory export_gpu_memory(int ordinal, std::size_t bytes, SharedGate gate
 }
 
 std::shared_ptr<std::byte> import_gpu_memory(int ordinal, std::string_view handle,
-                                             SharedGate gate) {
+                                             const SharedGate& gate) {
   cudaIpcMemHandle_t known{};
   handle.copy(known.reserved, sizeof known.reserved);
   const auto open = [&](void** start) {
     return cudaIpcOpenMemHandle(start, known, cudaIpcMemLazyEnablePeerAccess);
   };
-  return own(ordinal, std::move(gate), open, cudaIpcCloseMemHandle);
+  return own(ordinal, gate, open, cudaIpcCloseMemHandle);
 }
 
 }  // namespace repliq::detail

@@ -37,7 +37,6 @@ void Region::turn_to(std::uint64_t number, Stream stream) noexcept {
 
 void Region::join(bool use_buffer) {
   // A captured graph, work that could not be recorded, or another library may keep the buffer.
-  std::erase_if(slot_->busy, [](const Event& hold) { return is_open_ended(hold) && done(hold); });
   if (std::ranges::any_of(slot_->busy, is_open_ended)) drop_buffer(*slot_);
   try {
     if (use_buffer) provide(*slot_, stream_);

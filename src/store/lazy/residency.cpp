@@ -18,7 +18,7 @@ bool is_everywhere_here(const Pack& pack) {
          });
 }
 
-/// Collective. Those that some device of the job lacks, in the order of their ids.
+/// Collective. Those that some device of the job lacks, in one order on every rank.
 Packs stale_anywhere(Call& call, const Revisions& revisions) {
   std::map<std::uint64_t, Pack*> packs;
   for (const Revision* revision : revisions) packs[revision->pack->id] = revision->pack;
@@ -37,6 +37,7 @@ Packs stale_anywhere(Call& call, const Revisions& revisions) {
     if ((bits[at / 8] >> at % 8 & 1) != 0) stale.push_back(pack->shared_from_this());
     ++at;
   }
+  sort_as_allocated(stale);
   return stale;
 }
 

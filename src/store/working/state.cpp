@@ -21,17 +21,14 @@ class ArenaStorage final : public Storage {
       : pools_(std::move(pools)),
         forks_before_(pools_->children()->forks()),
         block_(std::move(block)) {}
-  ~ArenaStorage() override {
-    holds_.apply_to(block_);
-    pools_->children()->keep(forks_before_, std::move(block_));
-  }
-  void hold_until(Event event) noexcept override { holds_.add(std::move(event)); }
+  ~ArenaStorage() override { pools_->children()->keep(forks_before_, std::move(block_)); }
+  /// Only hosts have an arena, and their work is done when its call returns.
+  void hold_until(Event /*event*/) noexcept override {}
 
  private:
   std::shared_ptr<Pools> pools_;
   std::uint64_t forks_before_;
   Block block_;
-  Holds holds_;
 };
 
 }  // namespace

@@ -16,6 +16,9 @@ import pytest
 import repliq
 
 VALUES = np.arange(100_000, dtype=np.float32)
+needs_new_driver = pytest.mark.skipif(
+    "SIM_CONTEXT_EVENTS" in os.environ, reason="with an old driver, letting go waits for the GPU"
+)
 
 
 class Foreign:
@@ -57,10 +60,17 @@ def call(function, stream):
     assert getattr(cuda(), function)(ctypes.c_void_p(stream)) == 0
 
 
-def overwrite(capsule, size, stream):
-    """As a consumer's kernel would."""
-    address = ctypes.c_void_p(header_of(capsule)[1])
-    assert cuda().cudaMemsetAsync(address, 1, ctypes.c_size_t(size), ctypes.c_void_p(stream)) == 0
+@functools.cache
+def scratch(stream):
+    address = ctypes.c_void_p()
+    assert cuda().cudaMalloc(ctypes.byref(address), ctypes.c_size_t(4096)) == 0
+    return address
+
+
+def consume(capsule, stream):
+    """Queues a read of it, as a consumer's kernel would."""
+    source, size = ctypes.c_void_p(header_of(capsule)[1]), ctypes.c_size_t(4096)
+    assert cuda().cudaMemcpyAsync(scratch(stream), source, size, 3, ctypes.c_void_p(stream)) == 0
 
 
 @contextlib.contextmanager
@@ -69,7 +79,7 @@ def stalled(stream):
     wait = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: gate.wait())
     assert cuda().cudaLaunchHostFunc(ctypes.c_void_p(stream), wait, None) == 0
     try:
-        yield
+        yield gate
     finally:
         gate.set()
         call("cudaStreamSynchronize", stream)
@@ -148,15 +158,18 @@ def test_a_consumer_may_destroy_its_stream_before_it_lets_go(store, kind):
     stream = new_stream()
     array = store.checkout()["w"] if kind == "working copy" else store["w"]
     capsule = array.__dlpack__(stream=stream, max_version=(1, 0), copy=kind == "copy")
-    overwrite(capsule, VALUES.nbytes, stream)
+    consume(capsule, stream)
     call("cudaStreamDestroy", stream)
     del store["w"], array, capsule
     for name in "abc":  # These take its memory, and must come after the consumer's work.
         store[name] = VALUES
     assert np.array_equal(store["a"], VALUES)
+    store.clear()
+    store.context.reclaim()
+    assert cuda().cudaDeviceSynchronize() == 0
 
 
-@pytest.mark.skipif("SIM_CONTEXT_EVENTS" in os.environ, reason="an old driver makes it wait")
+@needs_new_driver
 def test_a_workspace_keeps_its_buffer_while_the_gpu_lags(store, streams):
     workspace = repliq.Workspace(store.context, "step")
     size = 16 << 20
@@ -166,7 +179,7 @@ def test_a_workspace_keeps_its_buffer_while_the_gpu_lags(store, streams):
             capsule = scope.allocate("uint8", size).__dlpack__(
                 stream=streams[1], max_version=(1, 0)
             )
-            overwrite(capsule, 4096, streams[1])
+            consume(capsule, streams[1])
             del capsule
 
     cycle()
@@ -204,6 +217,33 @@ def test_a_source_is_let_go_in_the_first_call_after_its_copy(store, streams, nex
         assert not Owned.freed
     next_call(store)
     assert Owned.freed
+
+
+def test_an_export_follows_the_stream_that_a_workspace_wrote_on(store, streams):
+    with repliq.Workspace(store.context, "step").open(stream=streams[0]) as scope:
+        with store.begin(stream=streams[1]) as change:
+            change["zeros"] = scope.allocate("float32", 2000, zeroed=True)
+        array = scope.allocate("float32", 2000, zeroed=True)
+        consume(array.__dlpack__(stream=streams[1], max_version=(1, 0)), streams[1])
+    assert not np.asarray(store["zeros"]).any()
+
+
+def test_a_copy_for_a_consumer_that_names_no_stream_is_complete(store, streams):
+    consume(store["w"].__dlpack__(stream=-1, max_version=(1, 0)), streams[0])
+    call("cudaStreamSynchronize", streams[0])
+
+
+@needs_new_driver
+def test_a_request_at_the_limit_waits_for_a_consumer_that_has_let_go(streams):
+    layout = {"w": ("uint8", 8 << 20)}
+    with repliq.Context(devices="cuda:0", memory_limit="12MiB") as context:
+        array = repliq.WorkingCopy.allocate(context, layout)["w"]
+        capsule = array.__dlpack__(stream=streams[0], max_version=(1, 0))
+        with stalled(streams[0]) as gate:
+            threading.Timer(0.2, gate.set).start()
+            consume(capsule, streams[0])
+            del array, capsule
+            assert repliq.WorkingCopy.allocate(context, layout).valid and gate.is_set()
 
 
 def test_host_memory_cannot_be_lent_to_gpus(store):

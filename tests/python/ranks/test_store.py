@@ -172,7 +172,8 @@ def test_working_copies_average_and_pull(context, store):
     repliq.sum(copy, weight=context.rank + 1)
     with repliq.start_average([repliq.Contribution(copy, weight=3)]) as pending:
         pending.ready("w")
-    assert np.allclose(copy["w"], sum(range(context.ranks + 1))) and np.asarray(copy["n"]) == 5
+    total = sum(range(context.ranks + 1))
+    assert np.allclose(copy["w"], total) and np.asarray(copy["n"]) == 5 * total
     assert repliq.verify(copy).mismatches == ()
     assert values(store.checkout()) == values(store)
 

@@ -1,0 +1,130 @@
+// Each wait and each hold on the way between two ranks, which have two GPUs each.
+
+#include "gpu/strict.hpp"
+
+namespace repliq::test {
+namespace {
+
+class StrictPeers : public Strict {
+ protected:
+  explicit StrictPeers(bool nccl = true)
+      : Strict({.nccl = nccl, .nccl_fetch = true, .deltas = Deltas::always}) {}
+
+  /// The values, one byte changed, with their last write still queued on that device's stream.
+  Array next_value(Device where) {
+    ++values[5];
+    Array array = memory.allocate(DType::u8, {std::ssize(values)}, where, stream_of(where));
+    memory.copy(array, memory.clone(Array::borrow(values), where, stream_of(where)),
+                stream_of(where));
+    return array;
+  }
+  Stream stream_of(Device where) const {
+    return where == device ? home.get() : on_other_device.get();
+  }
+  void commit(Store& store, Device where) {
+    const Array value = next_value(where);
+    if (world_rank() == 0) store.set("w", value, stream_of(where));
+    store.sync();
+  }
+  void expect_sound_deltas() {
+    EXPECT_GT(sum_over_ranks(context.counters().bytes_saved_by_deltas), 0);
+    EXPECT_EQ(context.counters().deltas_rejected, 0);
+  }
+
+  Bytes values = pattern(size, 1);
+};
+
+TEST_F(StrictPeers, DeltasFollowTheirValuesAndTheirBases) {
+  Store store(context, "test");
+  for (int round = 0; round < 5; ++round) {
+    store.broadcast({{"w", next_value(other_device)}}, round % 2, on_other_device.get());
+  }
+  EXPECT_TRUE(holds(context, store, "w", values));
+  expect_sound_deltas();
+}
+
+TEST_F(StrictPeers, ADenseChunkOfADeltaArrivesWhole) {
+  Store store(context, "test");
+  values = pattern(4 * mebibyte + size, 1);
+  commit(store, device);
+  std::ranges::copy(pattern(size, 2), values.end() - size);
+  commit(store, device);
+  EXPECT_TRUE(holds(context, store, "w", values));
+  expect_sound_deltas();
+}
+
+TEST_F(StrictPeers, ADeltaThatFailsHalfwayFreesNoScratchInUse) {
+  Store store(context, "test");
+  commit(store, device);
+  const Array value = next_value(device);
+  if (world_rank() == 0) sim::fail("cudaEventSynchronize", cudaErrorUnknown);
+  EXPECT_THROW(store.broadcast({{"w", value}}, 0, home.get()), AgreedError);
+  free_what_can_be();
+}
+
+TEST_F(StrictPeers, AFetchFollowsItsSourceAndBothBases) {
+  Store store(context, "test", {.mode = Sync::lazy});
+  for (const Device where : {device, other_device, device, other_device}) {
+    commit(store, where);
+    if (world_rank() == 1) {
+      EXPECT_TRUE(read_back(context, store.get("w", where)) == values);
+      // The next fetch finds its base still on its way from this GPU to the other.
+      const Device next = where == device ? other_device : device;
+      store.get("w", next, stream_of(next));
+    }
+    barrier();
+  }
+  expect_sound_deltas();
+}
+
+TEST_F(StrictPeers, AWholeFetchIsOverBeforeItsBytesAreRead) {
+  for (const bool by_nccl : {true, false}) {
+    Context own(direct({.nccl_fetch = by_nccl, .deltas = Deltas::off}));
+    Store store(own, "test", {.mode = Sync::lazy});
+    store.broadcast({{"w", Array::borrow(values)}}, 0);
+    EXPECT_TRUE(holds(own, store, "w", values));
+  }
+}
+
+TEST_F(StrictPeers, FetchesKeepTheirDriverCallsAndLaunchesApartFromOthers) {
+  Context own(direct({.nccl_fetch = true, .deltas = Deltas::off}));
+  Store lazy(own, "lazy", {.mode = Sync::lazy});
+  Store immediate(own, "immediate");
+  lazy.broadcast({{"w", Array::borrow(values)}}, 0);
+  sim::heal();
+  sim::linger("ncclCommGetAsyncError", 10ms);
+  if (own.nodes() == 1) {
+    // The first fetch exports memory, at about the time that a broadcast is being launched.
+    const std::uint64_t before = sim::calls("ncclBroadcast");
+    const std::jthread reader([&] {
+      while (sim::calls("ncclBroadcast") == before) std::this_thread::yield();
+      lazy.get("w");
+    });
+    immediate.broadcast({{"w", Array::borrow(values)}}, 0);
+    return;
+  }
+  sim::linger("cudaHostAlloc", 3ms);
+  const std::jthread churn([&](const std::stop_token& stop) {
+    for (; !stop.stop_requested(); std::this_thread::sleep_for(100us))
+      own.memory().allocate(DType::u8, {1}, {}, {}, {.kind = MemoryKind::pinned});
+  });
+  for (int round = 0; round < 3; ++round) {
+    lazy.broadcast({{"w", Array::borrow(values)}}, 0);
+    lazy.get("w");
+  }
+}
+
+class StrictStaging : public StrictPeers {
+ protected:
+  StrictStaging() : StrictPeers(false) {}
+};
+
+TEST_F(StrictStaging, PinnedSlotsAreSentOnlyOnceTheyAreFull) {
+  Store store(context, "test");
+  values = pattern(3 * mebibyte, 1);
+  commit(store, device);
+  EXPECT_TRUE(holds(context, store, "w", values));
+}
+
+}  // namespace
+}  // namespace repliq::test
