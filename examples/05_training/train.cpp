@@ -61,7 +61,8 @@ void train(const Flags& flags) {
   const FashionMnist test(flags.data, "t10k", test_images);
   Network network(context);
 
-  // Parameters and optimizer state are one model. An average leaves the integer alone.
+  // Parameters and optimizer state are one model. The step is equal everywhere, so an average keeps
+  // it.
   std::vector<repliq::ArrayInfo> layout = Network::layout();
   std::ranges::copy(Network::layout("velocity."), std::back_inserter(layout));
   layout.push_back({"step", DType::i64, {}});

@@ -11,7 +11,6 @@ import yaml
 from conftest import ROOT, on_hosts, run, succeeded
 
 DOCKER = ROOT / "docker"
-IMAGE = "localhost/repliq:cpu"
 
 
 def test_compose_accepts_its_file():
@@ -39,17 +38,27 @@ def test_the_mpijob_agrees_with_the_image():
     }
 
 
-@pytest.fixture(scope="module")
-def containers():
-    base = os.environ.get("BASE_IMAGE")
-    if not base:
+def containers_from(image, count, **arguments):
+    if not os.environ.get("BASE_IMAGE"):
         pytest.skip("launch/image-check.sh builds the image and runs it")
-    build = ["buildah", "bud", "--isolation", "chroot", "--layers", "--tag", IMAGE]
-    build += ["--build-arg", f"BASE_IMAGE={base}", "--file", DOCKER / "Dockerfile", ROOT]
-    succeeded(run(*build, timeout=1500))
-    names = [succeeded(run("buildah", "from", "--pull-never", IMAGE)).strip() for _ in range(2)]
+    arguments |= {name: os.environ.get(name) for name in ["BASE_IMAGE", "BUILD_IMAGE"]}
+    build = ["buildah", "bud", "--isolation", "chroot", "--layers", "--tag", image]
+    build += [f"--build-arg={name}={value}" for name, value in arguments.items() if value]
+    succeeded(run(*build, "--file", DOCKER / "Dockerfile", ROOT, timeout=1500))
+    start = ["buildah", "from", "--pull-never", image]
+    names = [succeeded(run(*start)).strip() for _ in range(count)]
     yield names
     run("buildah", "rm", *names)
+
+
+@pytest.fixture(scope="module")
+def containers():
+    yield from containers_from("localhost/repliq:cpu", 2)
+
+
+@pytest.fixture
+def with_toolkit():
+    yield from containers_from("localhost/repliq:cuda", 1, CUDA="ON")
 
 
 def inside(container, *command, volumes=()):
@@ -87,3 +96,24 @@ def test_the_commands_of_the_compose_file_replicate_across_two_containers(
     report = json.loads(succeeded(result))
     assert (report["nodes"], report["ranks"]) == (2, 4)
     assert report["transports"] == ["MPI", "shared memory"]
+
+
+@pytest.mark.timeout(1800)
+def test_the_doctor_runs_in_the_cuda_image(with_toolkit, simulator):
+    doctor = [
+        "repliq-run",
+        "--ranks-per-node",
+        "2",
+        "--interface",
+        "lo",
+        "repliq",
+        "doctor",
+        "--json",
+    ]
+    report = json.loads(succeeded(run(*inside(with_toolkit[0], *doctor))))
+    assert report["fit"] and report["ranks"][0]["cuda_runtime"] and report["ranks"][0]["nccl"]
+
+    mount = [simulator["LD_LIBRARY_PATH"] + ":/simulator:ro"]
+    simulated = ["env", "LD_LIBRARY_PATH=/simulator", "REPLIQ_DEVICES=cuda", *doctor]
+    report = json.loads(succeeded(run(*inside(with_toolkit[0], *simulated, volumes=mount))))
+    assert {each["name"]: each["transports"] for each in report["transfers"]}["GPU"] == ["NCCL"]

@@ -34,6 +34,8 @@ class Strict : public ::testing::Test {
   /// enough.
   void free_what_can_be() {
     sim::let_work_finish();
+    // One at a time, since what one allocator learns of a stream would cover for the next.
+    for (const Device each : context.devices()) memory.allocator(each).trim();
     memory.purge();
   }
   /// Ready for any stream.

@@ -90,6 +90,8 @@ TEST_F(StrictMemory, PinnedMemoryIsHeldForItsStream) {
   upload(context.workspaces()
              .open("spills", {}, side.get())
              .allocate(DType::u8, {size}, {.kind = MemoryKind::pinned}));
+  free_what_can_be();
+  side.finish();
 }
 
 TEST_F(StrictMemory, ATableOfOffsetsIsReadyAndHeldForItsStream) {

@@ -22,8 +22,11 @@ class StrictPeers : public Strict {
     return where == device ? home.get() : on_other_device.get();
   }
   void commit(Store& store, Device where) {
-    const Array value = next_value(where);
-    if (world_rank() == 0) store.set("w", value, stream_of(where));
+    if (world_rank() == 0) {
+      store.set("w", next_value(where), stream_of(where));
+    } else {
+      ++values[5];
+    }
     store.sync();
   }
   void expect_sound_deltas() {
@@ -103,12 +106,12 @@ TEST_F(StrictPeers, FetchesKeepTheirDriverCallsAndLaunchesApartFromOthers) {
     immediate.broadcast({{"w", Array::borrow(values)}}, 0);
     return;
   }
-  sim::linger("cudaHostAlloc", 3ms);
+  sim::linger("cudaHostAlloc", 25ms);
   const std::jthread churn([&](const std::stop_token& stop) {
     for (; !stop.stop_requested(); std::this_thread::sleep_for(100us))
       own.memory().allocate(DType::u8, {1}, {}, {}, {.kind = MemoryKind::pinned});
   });
-  for (int round = 0; round < 3; ++round) {
+  for (int round = 0; round < 5; ++round) {
     lazy.broadcast({{"w", Array::borrow(values)}}, 0);
     lazy.get("w");
   }

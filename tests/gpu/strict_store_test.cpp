@@ -1,6 +1,7 @@
 // Each wait and each hold in a store's and a working copy's calls, on one rank with two GPUs.
 
 #include "gpu/strict.hpp"
+#include "lazy/fixture.hpp"
 
 namespace repliq::test {
 namespace {
@@ -71,6 +72,24 @@ TEST_P(StrictStores, ACallThatFailsHalfwayFreesNothingInUse) {
     store.get("w", other_device, on_other_device.get());
   };
   fail_each_call({"cudaMemcpyAsync", "cudaEventRecord"}, commit_and_read, [&] { erase_all(); });
+}
+
+TEST_P(StrictStores, AnArrayIsHeldForItsDigestEvenIfThatFails) {
+  if (GetParam() != Sync::lazy) GTEST_SKIP() << "only a lazy commit takes a digest";
+  const Array source = ready();
+  for (const bool fails : {false, true}) {
+    // The digest then ends well after the copy, and the allocator is asked in between.
+    sim::slow_down(40ms);
+    const std::size_t before = memory.stats(device).reserved_bytes;
+    if (fails) {
+      sim::fail("cudaMemcpyAsync", cudaErrorUnknown, 2);
+      EXPECT_THROW(store.set("w", source, side.get()), Error);
+    } else {
+      store.set("w", source, side.get());
+      store.erase("w");
+    }
+    EXPECT_TRUE(eventually([&] { return memory.stats(device).reserved_bytes <= before; }));
+  }
 }
 
 TEST_P(StrictStores, AWorkingCopyIsReadyOnEveryStreamAndHeldForTheDefaultOne) {

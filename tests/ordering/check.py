@@ -96,7 +96,9 @@ def run(command, seconds, **variables):
             os.killpg(job.pid, signal.SIGTERM)
             job.wait()
         output.seek(0)
-        return (["a Python test"] + re.findall(r"\[ RUN +\] (\S+)", output.read()))[-1]
+        text = output.read()
+        started = ["a Python test", *re.findall(r"\[ RUN +\] (\S+)", text)]
+        return [*re.findall(r"\[ +FAILED +\] ([^\s,]+)", text), started[-1]][0]
 
 
 def hunt(name, command, alive, pool):

@@ -103,6 +103,7 @@ int& current_gpu() {
 int run_cuda_call(const std::string& function, const std::function<void(Machine&)>& body) {
   return locked([&](Machine& machine) {
     if (machine.sticky_error != 0) return machine.sticky_error;
+    machine.memory.check_watches();
     if (const std::optional<int> code = machine.intercept(function)) {
       if (*code == cudaErrorIllegalAddress) machine.sticky_error = *code;
       return *code;

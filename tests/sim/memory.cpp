@@ -103,6 +103,7 @@ void Memory::unmap(const void* start, std::size_t bytes) {
   if (access != nullptr) {
     Machine::get().violation(std::string("memory was freed while ") + access->what + " may use it");
   }
+  forget_watches(as_address(start), bytes);
   madvise(shadow_of(region, start), bytes, MADV_DONTNEED);
   if (region.kind != Region::Kind::pinned) bytes_in_use_[mapping.gpu] -= bytes;
 }
@@ -131,8 +132,30 @@ std::byte* Memory::claim(Stream& stream, const void* start, std::size_t bytes, U
   if (const auto* other = find_conflict(region, after, begin, begin + bytes, use)) {
     machine.violation(std::string("race: ") + what + " is not ordered after " + other->what);
   }
+  if (use == Use::write) forget_watches(begin, bytes);
+  // Only a few small reads are watched, as each call compares them all.
+  if (region.kind == Region::Kind::pinned && bytes <= 4096 && use == Use::read &&
+      find_conflict(region, {}, begin, begin + bytes, use) == nullptr) {
+    if (watches_.size() == 8) watches_.pop_front();
+    watches_.push_back({&stream, operation, begin, {begin, begin + bytes}});
+  }
   region.accesses[&stream].push_back({operation, begin, begin + bytes, use, what});
   return shadow_of(region, start);
+}
+
+void Memory::check_watches() {
+  std::erase_if(watches_, [](const Watch& watch) {
+    if (watch.operation <= watch.stream->observed) return true;
+    if (std::memcmp(watch.start, watch.bytes.data(), watch.bytes.size()) == 0) return false;
+    Machine::get().violation("the host wrote pinned memory that queued work may still read");
+    return true;
+  });
+}
+
+void Memory::forget_watches(const std::byte* start, std::size_t bytes) {
+  std::erase_if(watches_, [&](const Watch& watch) {
+    return watch.start < start + bytes && start < watch.start + watch.bytes.size();
+  });
 }
 
 void Memory::require_reachable(int gpu, const void* start, std::size_t bytes, const char* what) {

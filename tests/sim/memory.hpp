@@ -67,7 +67,20 @@ class Memory {
   /// Refuses unless `gpu` can address all of the range.
   void require_reachable(int gpu, const void* start, std::size_t bytes, const char* what);
 
+  /// Objects if the host has changed pinned bytes without having seen the end of a read of them.
+  void check_watches();
+
  private:
+  struct Watch {
+    const Stream* stream;
+    std::uint64_t operation;
+    const std::byte* start;
+    std::vector<std::byte> bytes;
+  };
+
+  void forget_watches(const std::byte* start, std::size_t bytes);
+
+  std::deque<Watch> watches_;
   std::map<const std::byte*, Region> regions_;
   std::map<int, std::size_t> bytes_in_use_;
 };
