@@ -21,6 +21,7 @@ void scatter_bytes(std::byte* target, const ByteLayout& layout, const std::byte*
 /// Repeats the bytes of `pattern` over each run of a strided array.
 void fill_bytes(std::byte* target, const ByteLayout& layout, std::uint64_t pattern);
 
+/// Its bound must not be Bound::finite.
 void combine_on_host(const Combination& job);
 
 std::uint64_t digest_bytes(std::span<const std::byte> bytes);

@@ -1,6 +1,8 @@
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <numeric>
+#include <utility>
 
 #include "core/digest.hpp"
 #include "core/units.hpp"
@@ -86,6 +88,48 @@ std::size_t compare_words(const std::byte* a, const std::byte* b, std::size_t by
   return whole;
 }
 
+/// combine_lanes with Bound::sources, for 256 bytes of floats or doubles. Left to itself, the
+/// compiler keeps the sums and their bounds in memory, and takes half as long again. These are the
+/// compiler's own vectors, since Highway's cannot form arrays on every instruction set.
+template <class T>
+void combine_within_sources(const Combination job, std::size_t offset) {
+  constexpr std::size_t width = std::clamp<std::size_t>(HWY_MAX_BYTES, 16, 64);
+  using Vector [[gnu::vector_size(width)]] = T;
+  struct Column {
+    Vector sum;
+    Vector least;
+    Vector most;
+  };
+  for (std::size_t at = offset; at < offset + 256; at += 4 * width) {
+    std::array<Column, 4> columns;  // NOLINT(*-member-init)
+    for (std::size_t index = 0; index < columns.size(); ++index) {
+      Vector value;
+      std::memcpy(&value, job.sources[0] + at + index * width, width);
+      columns[index] = {static_cast<T>(job.weights[0]) * value, value, value};
+    }
+    for (int source = 1; source < job.source_count; ++source) {
+      const std::byte* values = job.sources[source] + at;
+      for (auto& [sum, least, most] : columns) {
+        Vector value;
+        std::memcpy(&value, std::exchange(values, values + width), width);
+        sum += static_cast<T>(job.weights[source]) * value;
+        least = least < value ? least : value;
+        most = most > value ? most : value;
+      }
+    }
+    for (auto& [sum, least, most] : columns) {
+      sum = least > sum ? least : sum;
+      sum = most < sum ? most : sum;
+    }
+    for (std::byte* target : std::span(job.targets, job.target_count)) {
+      for (std::size_t index = 0; index < columns.size(); ++index) {
+        const Vector sum = columns[index].sum;
+        std::memcpy(target + at + index * width, &sum, width);
+      }
+    }
+  }
+}
+
 /// The compiler vectorizes the GPU's code for each instruction set. Highway's own conversions to
 /// halves do not round to nearest on all of them.
 [[gnu::flatten]] void combine_elements(const Combination& job) {
@@ -100,7 +144,11 @@ std::size_t compare_words(const std::byte* a, const std::byte* b, std::size_t by
         for (std::size_t line = 0; line < 256; line += 64)
           __builtin_prefetch(source + at * sizeof(Source) + lead_bytes + line, 1);
       }
-      combine_lanes<Source, Target, lanes, bounded>(job, at);
+      if constexpr (bounded && std::is_same_v<Source, Target> && std::is_floating_point_v<Source>) {
+        combine_within_sources<Source>(job, at * sizeof(Source));
+      } else {
+        combine_lanes<Source, Target, lanes, bounded>(job, at);
+      }
     }
     for (; at < job.count; ++at) combine_lanes<Source, Target, 1, bounded>(job, at);
   });

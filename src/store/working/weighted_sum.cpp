@@ -84,7 +84,9 @@ std::optional<std::size_t> WeightedSum::add_on_host(DType dtype, Form from, Form
   std::optional<std::size_t> overflow;
   if (arithmetic_of(dtype) == Arithmetic::floating) {
     const auto dtype_in = [&](Form form) { return form == Form::plain ? dtype : sum_dtype(dtype); };
-    combine_on_host(job(dtype_in(from), dtype_in(to), elements, rounding.bound));
+    // Halves are added up with so many digits to spare that rounding brings them back in bounds.
+    const Bound bound = sum_dtype(dtype) == dtype ? rounding.bound : Bound::none;
+    combine_on_host(job(dtype_in(from), dtype_in(to), elements, bound));
     return overflow;
   }
   with_type(dtype, [&]<class T>(T /*value*/) {
