@@ -1,12 +1,13 @@
 """The scripts that check and present the project."""
 
 import json
+import os
 import re
 import shutil
 import sys
 
 import pytest
-from conftest import BUILD, ROOT, run, succeeded
+from conftest import BUILD, REPLIQ, ROOT, run, succeeded
 
 
 @pytest.mark.parametrize(
@@ -60,3 +61,45 @@ def test_the_manuals_links_lead_somewhere():
             assert target.exists(), (page.name, path)
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else []
             assert not anchor or anchor in [h.lower().replace(" ", "-") for h in headings], anchor
+
+
+def test_the_demos_comparison_finds_one_changed_bit(small_model):
+    copy = small_model.with_name("copy")
+    data = small_model.read_bytes()
+    compare = [sys.executable, ROOT / "launch/same_arrays.py", REPLIQ, small_model, copy]
+    copy.write_bytes(data)
+    assert "all 2 arrays" in succeeded(run(*compare))
+    copy.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
+    assert "in array 'bias'" in run(*compare).stderr
+
+
+@pytest.mark.parametrize(
+    "arguments, variables, status, line",
+    [
+        (["replicate"], {}, 0, "replicate +passed"),
+        (["replicate", "two_gpus"], {}, 3, "two_gpus +skipped: there is one GPU"),
+        (["streams"], {"GTEST_TOTAL_SHARDS": "999", "GTEST_SHARD_INDEX": "998"}, 3, "ran no test"),
+        (["--seconds", 1, "stores", "memory"], {}, 3, "memory +skipped: no time was left"),
+        (["replicate", "two_gpus"], {"REPLIQ_NCCL": "off"}, 1, "replicate +failed"),
+    ],
+    ids="passed skipped empty late failed".split(),
+)
+def test_the_gpu_check_passes_only_what_ran(
+    tmp_path, simulator, arguments, variables, status, line
+):
+    tool = tmp_path / "nvidia-smi"
+    tool.write_text("#!/bin/sh\necho GPU 0: simulated GPU\n")
+    tool.chmod(0o755)
+    env = {**simulator, **variables, "PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    result = run(ROOT / "launch/gpu-check.sh", "--logs", tmp_path, *arguments, env=env)
+    assert result.returncode == status and re.search(line, result.stdout), result.stdout
+
+
+def test_a_default_build_has_machine_code_for_every_gpu_that_its_toolkit_knows(tmp_path, simulator):
+    configure = ["env", "-u", "CUDAARCHS", "cmake", "-S", ROOT, "-B", tmp_path, "-G", "Ninja"]
+    succeeded(run(*configure, "-DREPLIQ_TESTS=OFF"))
+    commands = json.loads((tmp_path / "compile_commands.json").read_text())
+    (command,) = [each["command"] for each in commands if each["file"].endswith("kernels.cu")]
+    known = succeeded(run(command.split()[0], "--list-gpu-code")).split()
+    wanted = {"sm_75", "sm_80", "sm_90", "sm_100", "sm_120"} & set(known)
+    assert set(re.findall(r"sm_\d+", command)) == wanted
