@@ -72,7 +72,8 @@ class REPLIQ_API WorkingCopy {
   /// Gives every array its bytes in the version, and returns that. Everything is fetched and
   /// checked before anything is written. The version must have every array but unsaved ones, in its
   /// dtype and shape, and may have others. One tied name will do. Names that are tied or overlap
-  /// must agree on what they share.
+  /// must agree on what they share. A lazy store's reader gets a FatalError once the job has
+  /// failed, as no newer version can come; it can still pull a snapshot that is resident.
   std::uint64_t pull(const Store& store, Stream stream = {}, const PullOptions& options = {});
   std::uint64_t pull(const Snapshot& snapshot, Stream stream = {}, const PullOptions& options = {});
   /// Starts the same, and leaves the arrays free for use until apply.

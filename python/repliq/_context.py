@@ -100,12 +100,25 @@ class Context:
 
         self._core = _core.Context(options, None if comm is None else comm.py2f())
         _exit.watch(self)
+        if comm is None and self._core.ranks == 1 and not options.wants_to_be_alone():
+            self._refuse_to_be_alone_among_pytorchs()
         self.rank = self._core.rank
         self.ranks = self._core.ranks
         self.node = self._core.node
         self.nodes = self._core.nodes
         self.local_rank = self._core.local_rank
         self.devices = tuple(self._core.devices)
+
+    def _refuse_to_be_alone_among_pytorchs(self) -> None:
+        """torch.multiprocessing sets no variable, so only its process group shows the others."""
+        group = sys.modules.get("torch.distributed")
+        if group and group.is_available() and group.is_initialized() and group.get_world_size() > 1:
+            self.close()
+            raise ArgumentError(
+                f"this process is one of {group.get_world_size()} in PyTorch's process group, but "
+                "MPI makes it a job of one rank. Start the job with mpirun or repliq-run; or ask "
+                "for one rank on purpose, with alone=True"
+            )
 
     @property
     def failed(self) -> bool:

@@ -20,6 +20,8 @@ class ModuleTensors:
     def __init__(self, module: nn.Module, ignore: Iterable[str]) -> None:
         self._module = module
         self._ignored = {ignore} if isinstance(ignore, str) else set(ignore)
+        asked = set(self._ignored)
+        self._ignored.update(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
         self._matched: set[str] = set()
         self._names: dict[str, str | None] = {}
         self._paths_in_data_parallel = {
@@ -28,13 +30,13 @@ class ModuleTensors:
             if isinstance(child, _DATA_PARALLEL)
         }
         self.find()
-        for name in sorted(self._ignored - self._matched):
+        for name in sorted(asked - self._matched):
             raise ArgumentError(f"cannot ignore {name!r}: the module has no such tensor or part")
 
     def find(self) -> dict[str, torch.Tensor]:
         """As they are now. Those outside the state dict have names that no checkpoint takes."""
         own = {}
-        for path, child in self._module.named_modules():
+        for path, child in self._module.named_modules(remove_duplicate=False):
             prefix = path + "." if path else ""
             for field, tensor in (*child._parameters.items(), *child._buffers.items()):
                 if tensor is not None:
@@ -44,10 +46,13 @@ class ModuleTensors:
                 self._refuse(prefix + "_packed_params", "it is packed for quantized kernels")
 
         found = {}
+        left_out = self._left_out(own.items())
         identities = {id(tensor) for tensor in own.values()}
         own_memory = _Memory(own.values())
         for key, value in self._module.state_dict(keep_vars=True).items():
             if (name := self._name_of(key)) is None or key.endswith("_extra_state"):
+                continue
+            if id(value) in left_out:
                 continue
             if id(value) in identities or own_memory.has(value):  # A hook may give out a view.
                 found[name] = value
@@ -57,18 +62,33 @@ class ModuleTensors:
         saved = {id(tensor) for tensor in found.values()}
         saved_memory = _Memory(list(found.values()))
         for key, tensor in own.items():
-            if id(tensor) in saved or (name := self._name_of(key)) is None:
+            if (
+                id(tensor) in saved
+                or id(tensor) in left_out
+                or (name := self._name_of(key)) is None
+            ):
                 continue
             if not saved_memory.has(tensor):
-                found[UNSAVED + name] = tensor
+                found[UNSAVED + name] = _without_repeats(tensor)
         for name, tensor in found.items():
             if not _has_plain_memory(tensor):
                 self._refuse(name.removeprefix(UNSAVED), "it has no plain memory of its own")
         return found
 
     def trained(self) -> dict[str, nn.Parameter]:
-        named = ((self._name_of(key), p) for key, p in self._module.named_parameters())
-        return {name: p for name, p in named if name is not None and p.requires_grad}
+        left_out = self._left_out(self._module.named_parameters(remove_duplicate=False))
+        return {
+            name: parameter
+            for key, parameter in self._module.named_parameters()
+            if parameter.requires_grad and id(parameter) not in left_out
+            if (name := self._name_of(key)) is not None
+        }
+
+    def _left_out(self, named: Iterable[tuple[str, torch.Tensor]]) -> set[int]:
+        """A tied tensor that is ignored under one name is so under all."""
+        if not self._ignored:
+            return set()
+        return {id(tensor) for key, tensor in named if self._name_of(key) is None}
 
     def _name_of(self, key: str) -> str | None:
         """Without what wrappers add to it. None if it is to be ignored."""
@@ -101,6 +121,13 @@ def _has_plain_memory(tensor: torch.Tensor) -> bool:
     if tensor.layout != torch.strided or tensor.is_quantized or nn.parameter.is_lazy(tensor):
         return False
     return not tensor.is_nested and (tensor.data_ptr() != 0 or tensor.numel() == 0)
+
+
+def _without_repeats(tensor: torch.Tensor) -> torch.Tensor:
+    """An expanded tensor's own elements, each once."""
+    if not _has_plain_memory(tensor) or 0 not in tensor.stride():
+        return tensor
+    return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
 
 
 class _Memory:

@@ -158,4 +158,7 @@ def pin(source: Store | Snapshot) -> Snapshot:
     """One of its own, which the caller cannot release."""
     if not isinstance(source, Store | Snapshot):
         raise ArgumentError(f"expected a Store or a Snapshot, not {type(source).__name__}")
-    return source.snapshot() if isinstance(source, Store) else shallow_copy(source)
+    if isinstance(source, Snapshot):
+        return shallow_copy(source)
+    source._core.require_live_writer()
+    return source.snapshot()

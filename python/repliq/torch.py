@@ -70,8 +70,8 @@ class LentModule:
     def broadcast(self, store: Store, *, root: int = 0) -> SyncReport:
         """Collective. Commits `root`'s tensors as one version, and pulls it on every other rank."""
         with store._input_to(f"broadcast from rank {root}"):
-            self._require_unmoved()
-        report = store.broadcast(self.working_copy, root=root)
+            whole = self._with_caches()
+        report = store.broadcast(whole, root=root)
         with store.snapshot() as pinned:
             if store.lazy:
                 store.sync()  # Until every rank has pinned this version, the root makes no other.
@@ -79,6 +79,8 @@ class LentModule:
                 self.working_copy._core.forget_origins()  # What it last pulled is not what it has.
                 self._note_version(store, report.version)
             else:
+                if whole is not self.working_copy:
+                    whole.pull(pinned)
                 self._stage(pinned, True, False).write(stream=None)
         return report
 
@@ -139,27 +141,41 @@ class LentModule:
     def verify(self) -> VerifyReport:
         """Collective. Names each tensor and rank that differs from most."""
         with self._context._input_to(VERIFY):
-            self._require_unmoved()
-        report = verify(self.working_copy)
+            whole = self._with_caches()
+        report = verify(whole)
         named = (
             dataclasses.replace(found, name=found.name.removeprefix(UNSAVED))
             for found in report.mismatches
         )
         return dataclasses.replace(report, mismatches=tuple(named))
 
-    def _require_unmoved(self) -> None:
-        """Buffers outside the state dict are often caches that grow, so those are lent anew."""
+    def _with_caches(self) -> WorkingCopy:
+        """The working copy, or a passing one that has the buffers which the module manages too."""
+        tensors = self._require_unmoved()
+        if len(tensors) == len(self._tensors):
+            return self.working_copy
+        return WorkingCopy.lend(self._context, tensors)
+
+    def _require_unmoved(self) -> dict[str, torch.Tensor]:
+        """Returns the module's tensors as they are now.
+
+        An unsaved buffer that the module has replaced is a cache that it manages, often together
+        with plain attributes. A pull would put the two out of step, so it is no longer lent.
+        """
         tensors = self._found.find()
         layouts = {name: _layout(tensor) for name, tensor in tensors.items()}
         if layouts == self._layouts:
-            return
-        for name in self._layouts | layouts:
-            if layouts.get(name) != self._layouts.get(name) and not name.startswith(UNSAVED):
+            return tensors
+        moved = [n for n in self._layouts | layouts if layouts.get(n) != self._layouts.get(n)]
+        for name in moved:
+            if not name.startswith(UNSAVED):
                 raise ArgumentError(
                     f"tensor {name!r} has been added, replaced, moved or converted since its "
                     "module was lent; lend the module again"
                 )
-        self._lend(tensors)
+        if not self._tensors.keys().isdisjoint(moved):
+            self._lend({name: t for name, t in self._tensors.items() if name not in moved})
+        return tensors
 
     def _tracked_tensors(self) -> list[torch.Tensor]:
         return [tensor for tensor in self._tensors.values() if not tensor.is_inference()]

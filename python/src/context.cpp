@@ -42,6 +42,7 @@ void bind_options(nb::module_& module) {
       .def_rw("alone", &Options::alone)
       .def_rw("one_gpu", &Options::one_gpu)
       .def_rw("preferred_gpu", &Options::preferred_gpu)
+      .def("wants_to_be_alone", detail::wants_to_be_alone)
       .def("set_logger", [](Options& options, PythonLogger logger) {
         options.logger = [logger = std::move(logger)](const LogLine& line) {
           if (nb::is_alive()) logger(line.level, line.rank, line.device, line.message);

@@ -89,6 +89,8 @@ void bind_store(nb::module_& module) {
       .def_prop_ro("writer", &Store::writer)
       .def_prop_ro("version", &Store::version, Brief())
       .def("snapshot", &Store::snapshot, Brief())
+      .def("require_live_writer",
+           [](const Store& self) { detail::Access::state(self).require_live_writer(); })
       .def("wait_for", &Store::wait_for, Blocking())
       .def("get", nb::overload_cast<std::string_view, Device>(&Store::get, nb::const_), Blocking())
       .def("begin", &Store::begin, Brief())

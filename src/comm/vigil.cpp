@@ -46,8 +46,13 @@ void Vigil::count_silence(Clock::duration elapsed) {
                     "rank {}: no answer from its writer, rank {} (on {})",
                     in_seconds(job_.timeout()), channel.rank(), rank, channel.host_name(rank)));
   }
+  // Seldom, as every reader of a job may be asking one writer.
+  if (std::chrono::duration_cast<std::chrono::milliseconds>(last_step_ - last_question_) <
+      job_.timeout() / 8)
+    return;
   const int rank = wanted_.exchange(nobody);
   if (rank != nobody && silence_.emplace(rank, 0).second) {
+    last_question_ = last_step_;
     notices_.send({.kind = Notice::Kind::roll_call}, rank);
   }
 }

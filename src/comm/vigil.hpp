@@ -15,7 +15,9 @@ class Vigil {
   explicit Vigil(Job& job) : job_(job), notices_(job.channel(), Tag::vigil) {}
 
   /// Makes the job fail if `rank` then stays silent for the timeout. Any thread may call it.
-  void ask_after(int rank) noexcept { wanted_ = rank; }
+  void ask_after(int rank) noexcept {
+    if (wanted_.load(std::memory_order_relaxed) != rank) wanted_ = rank;
+  }
   /// Cheap enough for any loop.
   void step() noexcept;
   /// Tells the other ranks if the job has failed here, unless it has.
@@ -29,6 +31,7 @@ class Vigil {
   Notices notices_;
   bool reported_ = false;
   Clock::time_point last_step_ = Clock::now();
+  Clock::time_point last_question_ = last_step_;
   static constexpr int nobody = -1;
   std::atomic<int> wanted_ = nobody;
   /// For each rank that owes an answer.

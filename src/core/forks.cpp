@@ -1,5 +1,6 @@
 #include "core/forks.hpp"
 
+#include <algorithm>
 #include <mutex>
 #include <utility>
 #include <vector>
@@ -22,7 +23,7 @@ ForkHooks& fork_hooks() {
 void before_fork() {
   ForkHooks& hooks = fork_hooks();
   hooks.mutex.lock();
-  for (auto steps = hooks.steps.rbegin(); steps != hooks.steps.rend(); ++steps) (*steps)->before();
+  std::for_each(hooks.steps.rbegin(), hooks.steps.rend(), [](auto* steps) { steps->before(); });
 }
 
 void after_fork_in_parent() {

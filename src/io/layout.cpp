@@ -53,13 +53,22 @@ std::optional<IndexName> parse_index_name(const std::string& name) {
 }
 
 Path whole_or_index(const Path& checkpoint) {
-  if (is_listed(checkpoint)) return checkpoint;
   Path index = index_of(checkpoint);
-  return is_listed(index) ? index : checkpoint;
+  if (!is_listed(index)) return checkpoint;
+  // What looks like the whole file may be only one of the index's shards.
+  const bool is_whole =
+      is_listed(checkpoint) && !files_named_by(index).contains(checkpoint.filename());
+  return is_whole ? checkpoint : index;
 }
 
 bool is_pickle(std::string_view name) {
   return name.ends_with(".bin") || name.ends_with(".pt") || name.ends_with(".pth");
+}
+
+bool starts_as_safetensors(const Path& path) try {
+  return InputFile(path).read_text(4, 5) == std::string_view("\0\0\0\0{", 5);
+} catch (const Error&) {
+  return false;
 }
 
 /// For each checkpoint in `folder`, the name of its whole file or else of its index.
@@ -74,9 +83,13 @@ std::map<std::string, std::string> checkpoints_in(const Path& folder) {
     found.emplace(parse_index_name(index).value_or(IndexName{}).checkpoint, index);
     indexed.insert(files.begin(), files.end());
   }
+  // Where one checkpoint goes without the extension, as ckpt.1000 does, others may too.
+  const bool any_name =
+      std::ranges::any_of(found, [](const auto& one) { return !one.first.ends_with(extension); });
   std::vector<std::string> stray_shards;
   for (const std::string& name : names_in(folder)) {
-    if (name.starts_with('.') || !name.ends_with(extension) || indexed.contains(name)) continue;
+    if (name.starts_with('.') || indexed.contains(name)) continue;
+    if (!name.ends_with(extension) && !(any_name && starts_as_safetensors(folder / name))) continue;
     if (stem_of_shard(name)) {
       stray_shards.push_back(name);
     } else {

@@ -26,7 +26,8 @@ bool leads_into_closed_folder(const Path& link) {
   auto home_part = home.begin();
   for (const Path& part : target) {
     folder /= part;
-    shared = shared && home_part != home.end() && *home_part++ == part;
+    shared = shared && home_part != home.end() && *home_part == part;
+    if (shared) ++home_part;
     const fs::perms mode = fs::status(folder, error).permissions();
     if (!shared && (mode & fs::perms::others_exec) == fs::perms::none) return true;
   }

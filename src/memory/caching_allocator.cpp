@@ -45,16 +45,33 @@ Block CachingAllocator::allocate(std::size_t bytes) {
 }
 
 Block CachingAllocator::allocate_lasting(std::size_t bytes) {
+  refuse_if_forked();
+  Lock lock(mutex_);
+  trim_if_shrunk();
   if (bytes > 0 && bytes <= small_block_bytes && !direct_) {
-    refuse_if_forked();
-    const Lock lock(mutex_);
     if (Span* span =
             limits_cache() ? nullptr : take_among_small(round_up(bytes, block_alignment))) {
       hand_out(span, nullptr)->among_small = true;
       return to_block(span);
     }
   }
+  lock.unlock();
   return allocate(bytes);
+}
+
+/// A cache that is many times what has been in use for a while is from a time that has passed. On a
+/// GPU it is the application's cache too, whose rhythm a store's commits say nothing of.
+void CachingAllocator::trim_if_shrunk() {
+  constexpr int stretch = 32;
+  lately_.least = std::min(lately_.least, in_use_bytes());
+  lately_.most = std::max(lately_.most, in_use_bytes());
+  if (on_gpu() || ++lately_.requests < stretch) return;
+  const bool is_steady = lately_.most - lately_.least < heap_.mapped_bytes() / 64;
+  if (is_steady && heap_.mapped_bytes() > 4 * lately_.most + 32 * mib) {
+    peak_demand_ = lately_.most;
+    heap_.trim({.at_most = 2 * lately_.most + 8 * mib, .at_least = preallocated_bytes_});
+  }
+  lately_ = {0, in_use_bytes(), in_use_bytes()};
 }
 
 Span* CachingAllocator::take_among_small(std::size_t bytes) {

@@ -95,6 +95,7 @@ class CachingAllocator final : public Reclaimable,
   Span* take_among_small(std::size_t bytes);
   void free_small_pages() noexcept;
   void trim_before_growth(std::size_t bytes);
+  void trim_if_shrunk();
   void trim_to(std::size_t cached);
 
   bool limits_cache() const noexcept {
@@ -118,6 +119,12 @@ class CachingAllocator final : public Reclaimable,
   std::size_t preallocated_bytes_ = 0;
   /// The most that was in use after the heap had grown.
   std::size_t peak_demand_ = 0;
+  /// A stretch of requests for lasting blocks, and the least and the most in use during it.
+  struct {
+    int requests = 0;
+    std::size_t least = 0;
+    std::size_t most = 0;
+  } lately_;
   std::size_t requests_since_collection_ = 0;
   AddressTable raw_blocks_;
   /// The free parts of the pages that small lasting blocks share.

@@ -61,13 +61,13 @@ void Compactor::tidy(Runtime& runtime, Version& next, const Packs& new_packs) tr
   }
   // A search visits every array, so it waits until enough may have died to pay for that.
   constexpr std::size_t negligible_bytes = 4 * mib;
-  const bool has_churned = packed_bytes_ > 2 * kept_bytes_ + 16 * next.arrays.size();
-  const bool has_shrunk = next.arrays.size() < most_arrays_ / 2;
+  const bool may_have_halved =
+      packed_bytes_ > 8 * next.arrays.size() || next.arrays.size() < most_arrays_ / 2;
+  const bool has_piled_up = packed_bytes_ > std::max(2 * kept_bytes_, negligible_bytes);
+  const bool is_due = ++versions_ >= 16 && packed_bytes_ + kept_bytes_ > negligible_bytes;
   most_arrays_ = std::max(most_arrays_, next.arrays.size());
-  if (!(has_churned && packed_bytes_ > negligible_bytes) &&
-      !(has_shrunk && packed_bytes_ + kept_bytes_ > negligible_bytes)) {
-    return;
-  }
+  if (!may_have_halved || !(has_piled_up || is_due)) return;
+  versions_ = 0;
   packed_bytes_ = 0;
   most_arrays_ = next.arrays.size();
   move_to_new_packs(runtime, next, find_stragglers(next, new_packs, kept_bytes_));

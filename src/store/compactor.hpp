@@ -20,6 +20,7 @@ class Compactor {
   /// Since the last search.
   std::size_t packed_bytes_ = 0;
   std::size_t most_arrays_ = 0;
+  std::size_t versions_ = 0;
   /// In the small arrays that it found.
   std::size_t kept_bytes_ = 0;
 };

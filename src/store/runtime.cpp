@@ -144,7 +144,7 @@ void Runtime::choose_transport(Call& call, const std::vector<std::string>& own_g
 
 void Runtime::close() noexcept {
   // A forked child has none of the threads, and shares the connections with its parent.
-  if (job.is_forked()) return abandon(shared_from_this());
+  if (job.is_forked()) return abandon(weak_from_this().lock());
   // An exception on its way out should be seen soon, even if the other ranks are busy elsewhere.
   const bool unwinding = std::uncaught_exceptions() > exceptions_at_start_;
   job.close(unwinding ? std::chrono::seconds(5) : job.timeout(), [&](Call& call) {

@@ -46,7 +46,10 @@ Sync Store::mode() const noexcept { return state_->options().mode; }
 
 Snapshot Store::snapshot() const { return {state_->runtime(), state_->head().get()}; }
 
-std::uint64_t Store::version() const { return state_->head().number(); }
+std::uint64_t Store::version() const {
+  state_->ask_after_writer();
+  return state_->head().number();
+}
 
 bool Store::wait_for(std::uint64_t version, std::chrono::milliseconds timeout) const {
   using namespace std::chrono_literals;
@@ -55,7 +58,7 @@ bool Store::wait_for(std::uint64_t version, std::chrono::milliseconds timeout) c
   runtime.job.refuse_if_forked("the wait for a version");
   // In slices, since no version will come once the context has failed.
   for (auto left = timeout; !state_->head().wait_for(version, std::clamp(left, 0ms, 100ms));) {
-    if (mode() == Sync::lazy && writer() != runtime.rank()) runtime.courier->ask_after(writer());
+    state_->ask_after_writer();
     runtime.job.require_sound();
     runtime.job.stop_if_interrupted("the wait for a version");
     if (left <= 100ms) return false;

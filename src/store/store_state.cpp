@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "store/immediate_store.hpp"
+#include "store/lazy/courier.hpp"
 #include "store/lazy/lazy_store.hpp"
 
 namespace repliq::detail {
@@ -46,6 +47,17 @@ void StoreState::require_writer() const {
     fail(ErrorCode::not_writer, "rank {} cannot change store {}: its writer is rank {}",
          runtime_->rank(), quote(name_), writer());
   }
+}
+
+bool StoreState::ask_after_writer() const noexcept {
+  const int rank = writer();
+  if (options_.mode != Sync::lazy || rank == runtime_->rank()) return false;
+  runtime_->courier->ask_after(rank);
+  return true;
+}
+
+void StoreState::require_live_writer() const {
+  if (ask_after_writer()) runtime_->job.require_sound();
 }
 
 void StoreState::require_rank(int rank, std::string_view role) const {

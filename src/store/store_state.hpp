@@ -41,6 +41,11 @@ class StoreState {
   const Head& head() const noexcept { return *head_; }
   int writer() const noexcept { return writer_; }
   void require_writer() const;
+  /// For a lazy store's reader that looks for new versions: makes the job fail if the writer has
+  /// stopped answering. Says whether this rank is such a reader.
+  bool ask_after_writer() const noexcept;
+  /// The same, and throws if the job has failed, as no newer version can come then.
+  void require_live_writer() const;
 
   std::unique_ptr<Draft> new_draft() const;
   std::uint64_t commit(Draft& draft);

@@ -61,6 +61,16 @@ def test_an_index_of_any_name_counts_unless_it_is_of_pickles(tmp_path):
     write_set(tmp_path, "ckpt.1000.index.json", "ckpt-%s.safetensors", "a", "b")
     write_set(tmp_path, "pytorch_model.bin.index.json", "pytorch_model-%s.bin", "c", "d")
     assert names_at(tmp_path) == "ab"
+    write(tmp_path, "ckpt.2000", "e")
+    assert '"ckpt.1000.index.json", "ckpt.2000"' in only_message(run(REPLIQ, "inspect", tmp_path))
+
+
+def test_the_usual_file_may_be_only_one_of_its_indexs_shards(tmp_path):
+    files = {"a": "model.safetensors", "b": "extra.safetensors"}
+    for array, file in files.items():
+        write(tmp_path, file, array)
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    assert names_at(tmp_path) == "ab"
 
 
 def test_an_ambiguous_folder_lists_every_choice(tmp_path):

@@ -38,6 +38,24 @@ TEST_F(Holdings, StayNearAnArrayThatGrowsWhileSmallOnesPileUp) {
   }
 }
 
+TEST_F(Holdings, ShrinkWithTheirArrays) {
+  const Bytes values(50 * mebibyte);
+  const Array all = Array::borrow(values);
+  std::vector<NamedArray> arrays{{"table", all}};
+  for (int i = 0; i < 400; ++i) arrays.push_back({std::to_string(i), all.slice(0, 0, 30'000)});
+  store.broadcast(arrays, 0);
+  // One small array in each pack stays as it is.
+  std::vector<NamedArray> tiny;
+  for (std::size_t i = 0; i < arrays.size(); ++i) {
+    if (i % 17 != 1) tiny.push_back({arrays[i].name, all.slice(0, 0, 4)});
+  }
+  store.broadcast(tiny, 0);
+  const bool on_host = last_device().is_host();
+  for (int step = 0; step < (on_host ? 100 : 20); ++step) store.broadcast({tiny[0]}, 0);
+  EXPECT_LT(replica_stats(context).live_bytes, 2 * mebibyte);
+  if (on_host) EXPECT_LT(replica_stats(context).reserved_bytes, 20 * mebibyte);
+}
+
 TEST_F(Holdings, DoNotKeepAWholePackForEachSmallArrayThatSurvives) {
   const Bytes values = pattern(600 * kibibyte, 1);
   const Array all = Array::borrow(values);

@@ -106,6 +106,9 @@ TEST(FailedWriters, AreHeardOfByReadersThatMakeNoCollectiveCall) {
     EXPECT_TRUE(eventually([&] { return context->failed(); }));
     EXPECT_THAT(message_of<FatalError>([&] { store.wait_for(1, 30s); }),
                 HasSubstr("was interrupted on rank 0"));
+    WorkingCopy copy = store.checkout(context->device(0));
+    EXPECT_THROW(copy.pull(store), FatalError);
+    EXPECT_EQ(copy.pull(store.snapshot()), 0);
   }
   barrier();
 }

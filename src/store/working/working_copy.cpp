@@ -108,6 +108,7 @@ bool WorkingCopy::valid() const noexcept { return state_->valid; }
 void WorkingCopy::zero(Stream stream) { state_->zero(stream); }
 
 std::uint64_t WorkingCopy::pull(const Store& store, Stream stream, const PullOptions& options) {
+  detail::Access::state(store).require_live_writer();
   return pull(store.snapshot(), stream, options);
 }
 

@@ -29,20 +29,48 @@ def test_buffers_outside_the_state_dict_travel_but_are_not_saved(context, folder
     assert model[0].rotary.tolist() == [1] * 4
     assert list(store) == sorted(model.state_dict()) and len(store) == 2
 
-    model[0].rotary = torch.full((6,), 5.0 + context.rank, device=device)  # As a cache grows.
+    model[0].rotary.fill_(5 + context.rank)
     if context.ranks > 2:
         assert {found.name for found in weights.verify().mismatches} == {"0.rotary"}
     if context.rank == 0:
         weights.commit(store)
     store.save_all(folder)
     weights.pull(store)
-    assert model[0].rotary.tolist() == [5] * 6
+    assert model[0].rotary.tolist() == [5] * 4
 
     fresh = with_cache(9, device)
     fresh.load_state_dict(safetensors.torch.load_file(folder / "model.safetensors"))
     store.load(folder, replace=True)
     repliq.torch.lend(context, fresh).pull(store)
     assert fresh[0].rotary.tolist() == [9] * 4
+
+
+def test_a_buffer_that_the_module_replaces_is_broadcast_but_not_pulled(context, store, device):
+    model = with_cache(1, device)
+    weights = repliq.torch.lend(context, model)
+    weights.broadcast(store)
+    model[0].rotary = torch.full((6,), 5.0 + context.rank, device=device)  # As a cache grows.
+    weights.pull(store)
+    assert model[0].rotary.tolist() == [5 + context.rank] * 6
+    weights.broadcast(store)
+    assert model[0].rotary.tolist() == [5] * 6 and weights.verify().mismatches == ()
+
+
+def test_an_expanded_buffer_travels(context, store, device):
+    model = nn.Module()
+    row = torch.full((3,), context.rank, device=device)
+    model.register_buffer("positions", row.expand(4, 3), persistent=False)
+    repliq.torch.lend(context, model).broadcast(store)
+    assert not model.positions.any()
+
+
+def test_what_is_ignored_is_so_under_every_name_and_for_ddp_too(context, device):
+    model = nn.Sequential(*(nn.Linear(2, 2, device=device) for _ in range(2)))
+    model[1].weight = model[0].weight
+    nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(
+        model, ["0.bias"]
+    )
+    assert list(repliq.torch.lend(context, model, ignore=["1.weight"]).working_copy) == ["1.bias"]
 
 
 def test_clearing_a_store_erases_its_unsaved_arrays_too(context, store, device):
