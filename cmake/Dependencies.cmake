@@ -9,6 +9,10 @@ find_path(RAPIDJSON_INCLUDE_DIR rapidjson/document.h REQUIRED)
 
 set(REPLIQ_HAS_CUDA OFF)
 if(REPLIQ_CUDA)
+  # Debian 12's CMake sets a property on this library, which toolkits no longer have, and then fails.
+  if(CMAKE_VERSION VERSION_LESS 3.25.2 AND NOT TARGET CUDA::nvToolsExt)
+    add_library(CUDA::nvToolsExt INTERFACE IMPORTED)
+  endif()
   find_package(CUDAToolkit 12.5 QUIET)
   if(CUDAToolkit_FOUND AND CUDAToolkit_NVCC_EXECUTABLE)
     set(REPLIQ_HAS_CUDA ON)
