@@ -2,8 +2,8 @@
 
 #include <repliq/repliq.hpp>
 
-#include "comm/trace.hpp"
 #include "harness.hpp"
+#include "telemetry/trace.hpp"
 
 namespace bench {
 namespace {

@@ -14,4 +14,4 @@ find build-coverage -name '*.gcda' -delete
 ctest --test-dir build-coverage --tests-regex '^sim' --exclude-regex bench --no-tests=error \
   --output-on-failure --parallel 2 >&2
 gcovr --object-directory build-coverage build-coverage/src --filter src/device/cuda \
-  --filter src/comm/nccl --gcov-ignore-parse-errors
+  --filter src/group/nccl --gcov-ignore-parse-errors

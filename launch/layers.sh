@@ -13,20 +13,21 @@ forbid() {
   [[ $found -eq 1 ]] || { echo "layers.sh: $1" >&2 && status=1; }
 }
 
-later='core|device|memory|comm|store|io|cli'
+layers=(core device memory telemetry net group model codec replication working reduce api io cli)
+later=$(IFS='|' && echo "${layers[*]}")
 forbid "public headers include only each other" '#include ("|<(cuda|nccl|fmt|spdlog))' include
-for layer in core device memory comm store io; do
+for layer in "${layers[@]::${#layers[@]}-1}"; do
   later=${later#*|}
   forbid "src/$layer includes only the layers before it" "#include \"($later)/" "src/$layer"
 done
-forbid "MPI is called only in comm/ and by the command" '\bMPI_[A-Z][a-z_0-9]+\(' \
-  src/{core,device,memory,store,io} python/src
-forbid "only src/store and later layers include a store's headers" \
+forbid "MPI is called only in net/mpi/ and by the command" '\bMPI_[A-Z][a-z_0-9]+\(' \
+  --exclude-dir=mpi --exclude-dir=cli src python/src
+forbid "only src/model and later layers include a store's headers" \
   '#include <repliq/(repliq|context|store|snapshot|transaction|working_copy|average)\.hpp>' \
-  src/{core,device,memory,comm}
+  src/{core,device,memory,telemetry,net,group}
 forbid "CUDA is called only in device/cuda/" '\b(cuda[A-Z]|cu[A-Z][a-z]|nvtx[A-Z])\w+\(' \
   --exclude-dir=cuda src python/src
-forbid "NCCL is called only in comm/nccl/" '\bnccl[A-Z]\w+\(' --exclude-dir=nccl src python/src
+forbid "NCCL is called only in group/nccl/" '\bnccl[A-Z]\w+\(' --exclude-dir=nccl src python/src
 forbid "backends are chosen at link time" '^#\s*if.*(CUDA|NCCL)' --exclude=host_device.hpp \
   --exclude-dir=cuda src
 exit $status

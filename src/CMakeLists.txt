@@ -13,6 +13,7 @@ add_library(repliq_objects OBJECT
   core/settings.cpp
   core/shape.cpp
   core/sub_tensor.cpp
+  core/thread_pool.cpp
   core/units.cpp
   device/backend.cpp
   device/event.cpp
@@ -49,67 +50,72 @@ add_library(repliq_objects OBJECT
   memory/workspace/workspace.cpp
   memory/workspace/workspace_state.cpp
   memory/workspace/workspaces.cpp
-  comm/arena_exchange.cpp
-  comm/call.cpp
-  comm/channel.cpp
-  comm/deadline.cpp
-  comm/descriptor_socket.cpp
-  comm/job.cpp
-  comm/mailbox.cpp
-  comm/mpi_library.cpp
-  comm/mpi_transport.cpp
-  comm/notices.cpp
-  comm/progress_thread.cpp
-  comm/timeline.cpp
-  comm/topology.cpp
-  comm/trace.cpp
-  comm/vigil.cpp
-  store/broadcast.cpp
-  store/catalog.cpp
-  store/compactor.cpp
-  store/context.cpp
-  store/delivery.cpp
-  store/delta/coder.cpp
-  store/delta/patches.cpp
-  store/device_choice.cpp
-  store/device_local_array.cpp
-  store/draft.cpp
-  store/feeder.cpp
-  store/immediate_store.cpp
-  store/lazy/courier.cpp
-  store/lazy/fetcher.cpp
-  store/lazy/history.cpp
-  store/lazy/lazy_store.cpp
-  store/lazy/link_replies.cpp
-  store/lazy/link_requests.cpp
-  store/lazy/protocol.cpp
-  store/lazy/residency.cpp
-  store/lazy/server.cpp
-  store/lazy/server_paths.cpp
-  store/manifest.cpp
-  store/pack.cpp
-  store/packer.cpp
-  store/replica_digests.cpp
-  store/runtime.cpp
-  store/snapshot.cpp
-  store/store.cpp
-  store/store_state.cpp
-  store/transaction.cpp
-  store/verify.cpp
-  store/working/average.cpp
-  store/working/buckets.cpp
-  store/working/drift.cpp
-  store/working/exchange.cpp
-  store/working/gpu_reducer.cpp
-  store/working/host_reducer.cpp
-  store/working/overlaps.cpp
-  store/working/party.cpp
-  store/working/reductions.cpp
-  store/working/staging.cpp
-  store/working/state.cpp
-  store/working/terms.cpp
-  store/working/weighted_sum.cpp
-  store/working/working_copy.cpp
+  telemetry/trace.cpp
+  net/deadline.cpp
+  net/descriptor_socket.cpp
+  net/mailbox.cpp
+  net/mpi/endpoint.cpp
+  net/mpi/library.cpp
+  net/progress_thread.cpp
+  group/arena_exchange.cpp
+  group/call.cpp
+  group/collectives.cpp
+  group/device_choice.cpp
+  group/fabric.cpp
+  group/group.cpp
+  group/liveness.cpp
+  group/notices.cpp
+  group/relay_transport.cpp
+  group/roll_call.cpp
+  group/timeline.cpp
+  group/topology.cpp
+  model/catalog.cpp
+  model/commit_digests.cpp
+  model/compactor.cpp
+  model/draft.cpp
+  model/manifest.cpp
+  model/pack.cpp
+  model/packer.cpp
+  model/source_reader.cpp
+  codec/coder.cpp
+  replication/broadcast.cpp
+  replication/digest_vote.cpp
+  replication/fetch/fetcher.cpp
+  replication/fetch/queue_replies.cpp
+  replication/fetch/queue_requests.cpp
+  replication/fetch/server.cpp
+  replication/fetch/server_paths.cpp
+  replication/immediate_store.cpp
+  replication/lazy_store.cpp
+  replication/log/history.cpp
+  replication/log/version_log.cpp
+  replication/push/patches.cpp
+  replication/push/push.cpp
+  replication/replicator.cpp
+  replication/residency.cpp
+  replication/service.cpp
+  replication/store_state.cpp
+  replication/verify.cpp
+  working/buckets.cpp
+  working/overlaps.cpp
+  working/pending_pull.cpp
+  working/state.cpp
+  reduce/drift.cpp
+  reduce/exchange.cpp
+  reduce/gpu_reducer.cpp
+  reduce/host_reducer.cpp
+  reduce/inputs.cpp
+  reduce/plan.cpp
+  reduce/reductions.cpp
+  reduce/weighted_sum.cpp
+  api/average.cpp
+  api/context.cpp
+  api/context_state.cpp
+  api/device_local_array.cpp
+  api/snapshot.cpp
+  api/store.cpp
+  api/transaction.cpp
+  api/working_copy.cpp
   io/checkpoint_reader.cpp
   io/checkpoint_writer.cpp
   io/file.cpp
@@ -156,22 +162,23 @@ endif()
 
 if(REPLIQ_HAS_NCCL)
   target_sources(repliq_objects PRIVATE
-    comm/nccl/broadcast.cpp
-    comm/nccl/clique.cpp
-    comm/nccl/nccl_transport.cpp
+    group/nccl/broadcast.cpp
+    group/nccl/clique.cpp
+    group/nccl/nccl_transport.cpp
   )
   target_link_libraries(repliq_objects PRIVATE NCCL::nccl)
 else()
-  target_sources(repliq_objects PRIVATE comm/no_nccl.cpp)
+  target_sources(repliq_objects PRIVATE group/no_nccl.cpp)
 endif()
 
-# In a unity build, each top folder is one unit, but for three large subfolders.
+# In a unity build, each top folder is one unit, but for large subfolders and small neighbours.
 # Highway needs its file to itself.
 get_target_property(sources repliq_objects SOURCES)
 list(REMOVE_ITEM sources device/host/vector_kernels.cpp device/cuda/kernels.cu)
 foreach(source IN LISTS sources)
-  string(REGEX MATCH "^[a-z]+/(lazy|working|workspace)?" folder ${source})
+  string(REGEX MATCH "^[a-z]+/(fetch|workspace)?" folder ${source})
   string(REPLACE / "" folder ${folder})
+  string(REGEX REPLACE "^(telemetry|codec|working)$" "model" folder ${folder})
   set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder})
 endforeach()
 set_target_properties(repliq_objects PROPERTIES UNITY_BUILD_MODE GROUP)

@@ -16,7 +16,7 @@
 namespace repliq {
 
 namespace detail {
-struct Runtime;
+struct ContextState;
 struct Access;
 }  // namespace detail
 
@@ -63,11 +63,11 @@ class REPLIQ_API Context {
   friend class DeviceScope;
   template <class T>
   friend class DeviceLocal;
-  explicit Context(std::shared_ptr<detail::Runtime> runtime);
+  explicit Context(std::shared_ptr<detail::ContextState> state);
   /// Throws if it is not one of devices().
   std::size_t index_of(Device device) const;
 
-  std::shared_ptr<detail::Runtime> runtime_;
+  std::shared_ptr<detail::ContextState> state_;
 };
 
 /// Makes a device the calling thread's current one, for that context and for CUDA, until the scope
@@ -80,7 +80,7 @@ class REPLIQ_API DeviceScope {
   DeviceScope& operator=(const DeviceScope&) = delete;
 
  private:
-  std::shared_ptr<detail::Runtime> runtime_;
+  std::shared_ptr<detail::ContextState> state_;
   int previous_ordinal_ = 0;
 };
 

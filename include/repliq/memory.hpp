@@ -15,7 +15,7 @@
 namespace repliq {
 
 namespace detail {
-struct Runtime;
+struct LocalState;
 struct Settings;
 }  // namespace detail
 
@@ -149,7 +149,7 @@ class REPLIQ_API MemoryManager {
   void purge();
 
  private:
-  friend struct detail::Runtime;
+  friend struct detail::LocalState;
   MemoryManager(std::shared_ptr<detail::Pools> pools, const detail::Settings& settings);
 
   struct State;

@@ -15,7 +15,7 @@ namespace repliq {
 
 namespace detail {
 class FetchOrder;
-struct Runtime;
+struct Replicator;
 struct Version;
 struct Access;
 }  // namespace detail
@@ -37,9 +37,10 @@ class REPLIQ_API Prefetch {
 
  private:
   friend class Snapshot;
-  Prefetch(std::shared_ptr<detail::Runtime> runtime, std::shared_ptr<detail::FetchOrder> order);
+  Prefetch(std::shared_ptr<detail::Replicator> replicator,
+           std::shared_ptr<detail::FetchOrder> order);
 
-  std::shared_ptr<detail::Runtime> runtime_;
+  std::shared_ptr<detail::Replicator> replicator_;
   std::shared_ptr<detail::FetchOrder> order_;
 };
 
@@ -73,11 +74,11 @@ class REPLIQ_API Snapshot {
  private:
   friend class Store;
   friend struct detail::Access;
-  Snapshot(std::shared_ptr<detail::Runtime> runtime,
+  Snapshot(std::shared_ptr<detail::Replicator> replicator,
            std::shared_ptr<const detail::Version> version);
   Array read(std::string_view name, const Device& device, const Stream* stream) const;
 
-  std::shared_ptr<detail::Runtime> runtime_;
+  std::shared_ptr<detail::Replicator> replicator_;
   std::shared_ptr<const detail::Version> version_;
 };
 

@@ -107,6 +107,7 @@ class REPLIQ_API Store {
   Array read(std::string_view name, const Device& device, const Stream* stream) const;
   VerifyReport compare(bool repair);
 
+  std::shared_ptr<detail::ContextState> context_;
   std::shared_ptr<detail::StoreState> state_;
 };
 

@@ -15,7 +15,7 @@
 namespace repliq {
 
 namespace detail {
-class Staging;
+class PendingPull;
 class WorkingState;
 }  // namespace detail
 
@@ -38,9 +38,9 @@ class REPLIQ_API StagedPull {
 
  private:
   friend class WorkingCopy;
-  explicit StagedPull(std::shared_ptr<detail::Staging> staging);
+  explicit StagedPull(std::shared_ptr<detail::PendingPull> pending);
 
-  std::shared_ptr<detail::Staging> staging_;
+  std::shared_ptr<detail::PendingPull> pending_;
 };
 
 /// Writable arrays on one device, whose addresses never change. Copies are handles to the same
@@ -84,8 +84,11 @@ class REPLIQ_API WorkingCopy {
  private:
   friend class Store;
   friend struct detail::Access;
-  explicit WorkingCopy(std::shared_ptr<detail::WorkingState> state);
+  friend class detail::WorkingState;
+  WorkingCopy(std::shared_ptr<detail::ContextState> context,
+              std::shared_ptr<detail::WorkingState> state);
 
+  std::shared_ptr<detail::ContextState> context_;
   std::shared_ptr<detail::WorkingState> state_;
 };
 

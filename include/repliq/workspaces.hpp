@@ -13,7 +13,7 @@
 namespace repliq {
 
 namespace detail {
-struct Runtime;
+struct LocalState;
 class WorkspaceRegistry;
 }  // namespace detail
 
@@ -77,7 +77,7 @@ class REPLIQ_API Workspaces {
   void set_debug(WorkspaceDebug debug);
 
  private:
-  friend struct detail::Runtime;
+  friend struct detail::LocalState;
   Workspaces(std::shared_ptr<detail::Pools> pools, WorkspaceDebug debug);
 
   std::shared_ptr<detail::WorkspaceRegistry> registry_;

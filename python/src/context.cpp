@@ -1,7 +1,7 @@
-#include "comm/mpi_library.hpp"
+#include "api/access.hpp"
 #include "core/abandon.hpp"
 #include "module.hpp"
-#include "store/access.hpp"
+#include "net/mpi/library.hpp"
 
 namespace repliq::python {
 namespace {
@@ -56,8 +56,8 @@ void bind_options(nb::module_& module) {
 ContextHandle::ContextHandle(Options options, std::optional<MPI_Fint> communicator) {
   options.interrupt = python_was_interrupted;
   const WithoutGil blocking;
-  runtime_ = std::make_shared<detail::Runtime>(communicator_of(communicator), options, true);
-  context_ = detail::Access::context(runtime_);
+  state_ = std::make_shared<detail::ContextState>(communicator_of(communicator), options, true);
+  context_ = detail::Access::context(state_);
 }
 
 ContextHandle::~ContextHandle() {
@@ -73,7 +73,7 @@ void ContextHandle::close(bool in_haste) {
   std::shared_ptr<Context> last = std::move(context_);
   {
     const WithoutGil blocking;
-    if (last && in_haste) runtime_->leave_in_haste();
+    if (last && in_haste) state_->leave_in_haste();
     last = nullptr;
   }
   raise_pending_interrupt();
@@ -97,18 +97,18 @@ void bind_context(nb::module_& module) {
       .def("close", &ContextHandle::close)
       .def("fail",
            [](Self self, const std::string& cause) {
-             self.runtime().job.fail_later(ErrorCode::other, cause);
+             self.state().group->fail_later(ErrorCode::other, cause);
            })
       .def_prop_ro("closed", &ContextHandle::closed)
-      .def_prop_ro("failed", [](Self self) { return self.runtime().job.failed(); })
+      .def_prop_ro("failed", [](Self self) { return self.state().group->failed(); })
       .def_prop_ro("rank", [](Self self) { return self.open()->rank(); })
       .def_prop_ro("ranks", [](Self self) { return self.open()->ranks(); })
       .def_prop_ro("node", [](Self self) { return self.open()->node(); })
       .def_prop_ro("nodes", [](Self self) { return self.open()->nodes(); })
       .def_prop_ro("local_rank", [](Self self) { return self.open()->local_rank(); })
-      .def_prop_ro("devices", [](Self self) { return self.runtime().backend().devices(); })
+      .def_prop_ro("devices", [](Self self) { return self.state().local->backend().devices(); })
       .def(
-          "counters_json", [](Self self) { return to_json(self.runtime().traffic.read()); },
+          "counters_json", [](Self self) { return to_json(self.state().local->traffic().read()); },
           Brief())
       .def(
           "memory_stats",
@@ -122,13 +122,13 @@ void bind_context(nb::module_& module) {
       .def(
           "mark",
           [](Self self, Device device, Stream stream) {
-            return Mark{self.runtime().backend().record({device, stream})};
+            return Mark{self.state().local->backend().record({device, stream})};
           },
           Brief())
       .def(
           "refuse",
           [](Self self, std::string_view call, std::string_view cause) {
-            self.runtime().job.run(call, [&](detail::Call& refused) { refused.refuse(cause); });
+            self.state().group->run(call, [&](detail::Call& refused) { refused.refuse(cause); });
           },
           Blocking());
 

@@ -110,22 +110,22 @@ struct Request {
   bool versioned;
 };
 
-const detail::SharedArena* arena_with(const detail::Runtime& runtime, const std::byte* address) {
-  const detail::SharedArena* own = runtime.pools->arena();
+const detail::SharedArena* arena_with(const detail::ContextState& state, const std::byte* address) {
+  const detail::SharedArena* own = state.local->pools->arena();
   if (own != nullptr && own->contains(address)) return own;
-  for (const auto& [rank, arena] : runtime.shared.others) {
+  for (const auto& [rank, arena] : state.group->fabric().shared.others) {
     if (arena->contains(address)) return arena.get();
   }
   return nullptr;
 }
 
 /// A view through which no write can reach a host replica. Null if a copy should serve instead.
-std::shared_ptr<const std::byte> map_replica(const detail::Runtime& runtime, const Array& replica,
-                                             const Request& request) {
+std::shared_ptr<const std::byte> map_replica(const detail::ContextState& state,
+                                             const Array& replica, const Request& request) {
   const detail::ConstBytes bytes(detail::bytes_of(replica), replica.bytes());
   const bool may_copy = request.copy != false;
   constexpr std::size_t quicker_to_copy = 64 * detail::kib;
-  const detail::SharedArena* arena = arena_with(runtime, bytes.data());
+  const detail::SharedArena* arena = arena_with(state, bytes.data());
   if (arena == nullptr || (may_copy && bytes.size() < quicker_to_copy)) return nullptr;
   if (std::shared_ptr<std::byte> mapping = arena->map_privately(bytes)) return mapping;
   // Mappings have run out, which takes so many exports that large copies would fill the machine.
@@ -134,10 +134,10 @@ std::shared_ptr<const std::byte> map_replica(const detail::Runtime& runtime, con
 }
 
 /// Returns the flags too.
-std::pair<std::unique_ptr<Export>, std::uint64_t> prepare(const detail::Runtime& runtime,
+std::pair<std::unique_ptr<Export>, std::uint64_t> prepare(const detail::ContextState& state,
                                                           const Array& array, const Mark* written,
                                                           const Request& request) {
-  detail::Pools& pools = *runtime.pools;
+  detail::Pools& pools = *state.local->pools;
   const Queue queue{array.device(), request.stream.value_or(Stream{})};
   const bool is_replica = !array.writable();
   array.require_valid();
@@ -146,7 +146,7 @@ std::pair<std::unique_ptr<Export>, std::uint64_t> prepare(const detail::Runtime&
   bool copies = request.copy.value_or(is_replica || request.to_host);
   std::shared_ptr<const std::byte> mapping;
   if (is_replica && queue.device.is_host() && request.copy != true && array.bytes() > 0) {
-    mapping = map_replica(runtime, array, request);
+    mapping = map_replica(state, array, request);
     if (!mapping && !copies) throw nb::buffer_error("this replica cannot be mapped, only copied");
     copies = !mapping;
   }
@@ -157,7 +157,7 @@ std::pair<std::unique_ptr<Export>, std::uint64_t> prepare(const detail::Runtime&
   const bool lasts = request.stream_lasts || detail::is_built_in(queue.stream);
   const std::optional<Stream> consumer = lasts ? std::optional(queue.stream) : std::nullopt;
   if (!copies) {
-    return {std::make_unique<Export>(runtime.pools, array, consumer, std::move(mapping)),
+    return {std::make_unique<Export>(state.local->pools, array, consumer, std::move(mapping)),
             is_replica ? dlpack::read_only : 0};
   }
 
@@ -169,9 +169,9 @@ std::pair<std::unique_ptr<Export>, std::uint64_t> prepare(const detail::Runtime&
   if (!request.stream) wait(pools.backend_of(queue.device).record(queue));
   // On the host, whether a replica can be written should not depend on its size.
   const bool stands_for_mapping = queue.device.is_host() && request.copy != true;
-  return {
-      std::make_unique<Export>(runtime.pools, copy, request.to_host ? Stream{} : consumer, nullptr),
-      dlpack::is_copy | (stands_for_mapping ? dlpack::read_only : 0)};
+  return {std::make_unique<Export>(state.local->pools, copy, request.to_host ? Stream{} : consumer,
+                                   nullptr),
+          dlpack::is_copy | (stands_for_mapping ? dlpack::read_only : 0)};
 }
 
 nb::object export_array(const ContextHandle& context, const Array& array, const Mark* written,
@@ -179,7 +179,7 @@ nb::object export_array(const ContextHandle& context, const Array& array, const 
                         std::optional<bool> copy, bool versioned) {
   auto [exported, flags] = [&] {
     const WithoutGil blocking;
-    return prepare(context.runtime(), array, written,
+    return prepare(context.state(), array, written,
                    {stream, stream_lasts, to_host, copy, versioned});
   }();
   return versioned ? as_capsule(std::move(exported), dlpack::Managed{.flags = flags})
@@ -196,7 +196,7 @@ void bind_dlpack_export(nb::module_& module) {
   module.def(
       "order_after_writes",
       [](const ContextHandle& context, const Array& array, const Mark* written, Stream stream) {
-        detail::Backend& backend = context.runtime().pools->backend_of(array.device());
+        detail::Backend& backend = context.state().local->pools->backend_of(array.device());
         if (written != nullptr) backend.order_after({array.device(), stream}, written->event);
         follow_home(backend, array, {array.device(), stream});
       },

@@ -17,7 +17,7 @@
 
 #include <repliq/repliq.hpp>
 
-#include "store/runtime.hpp"
+#include "api/context_state.hpp"
 
 // repliq._core: the C++ API as it is. The Python modules beside it give it Python's habits.
 namespace repliq::python {
@@ -75,12 +75,12 @@ class ContextHandle {
   /// Throws once it is closed. The result keeps it from closing under another thread's call.
   std::shared_ptr<Context> open() const;
   /// This outlives the close, as replicas do.
-  detail::Runtime& runtime() const noexcept { return *runtime_; }
+  detail::ContextState& state() const noexcept { return *state_; }
   bool closed() const noexcept { return !context_; }
   void close(bool in_haste);
 
  private:
-  std::shared_ptr<detail::Runtime> runtime_;
+  std::shared_ptr<detail::ContextState> state_;
   std::shared_ptr<Context> context_;
 };
 

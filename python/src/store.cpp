@@ -1,6 +1,6 @@
+#include "api/access.hpp"
 #include "module.hpp"
-#include "store/access.hpp"
-#include "store/store_state.hpp"
+#include "replication/store_state.hpp"
 
 namespace repliq::python {
 namespace {

@@ -1,6 +1,5 @@
 #include "module.hpp"
-#include "store/access.hpp"
-#include "store/working/state.hpp"
+#include "working/state.hpp"
 
 namespace repliq::python {
 namespace {
@@ -70,7 +69,7 @@ void bind_working_copy(nb::module_& module) {
       .def_prop_ro("valid", &WorkingCopy::valid)
       .def("arrays", &WorkingCopy::arrays)
       .def("forget_origins",
-           [](WorkingCopy& self) { detail::Access::state(self)->forget_origins(); })
+           [](WorkingCopy& self) { detail::WorkingState::of(self)->forget_origins(); })
       .def("zero", &WorkingCopy::zero, Blocking())
       .def(
           "pull",

@@ -4,10 +4,9 @@
 #include <atomic>
 #include <cstddef>
 #include <exception>
-#include <thread>
-#include <vector>
 
 #include "core/function_ref.hpp"
+#include "core/thread_pool.hpp"
 
 namespace repliq::detail {
 
@@ -25,14 +24,12 @@ inline void parallel_for(std::size_t count, std::size_t threads,
       if (!failed.exchange(true)) failure = std::current_exception();
     }
   };
-  std::vector<std::jthread> helpers;
-  try {
-    while (helpers.size() + 1 < std::min(threads, count)) helpers.emplace_back(work);
-  } catch (const std::exception&) {
-    // Fewer threads will do.
+  if (const std::size_t workers = std::min(threads, count); workers > 1) {
+    const std::deque<Task> helpers = start_helpers(workers - 1, std::ref(work));
+    work();
+  } else {
+    work();
   }
-  work();
-  helpers.clear();
   if (failure) std::rethrow_exception(failure);
 }
 

@@ -5,14 +5,14 @@
 #include <system_error>
 #include <utility>
 
+#include "api/access.hpp"
 #include "io/header.hpp"
 #include "io/layout.hpp"
 #include "io/save_lock.hpp"
 #include "io/shard_index.hpp"
 #include "memory/staging.hpp"
-#include "store/access.hpp"
-#include "store/runtime.hpp"
-#include "store/version.hpp"
+#include "model/version.hpp"
+#include "replication/replicator.hpp"
 
 namespace repliq::detail {
 namespace {
@@ -129,20 +129,20 @@ void StagedCheckpoint::write_file(const Path& path, std::span<const ArrayInfo> a
       if (options_.progress) options_.progress(written_bytes_, total_bytes_);
     }
   };
-  Runtime& runtime = Access::runtime(snapshot_);
-  const Device device = runtime.current_device();
+  const LocalState& local = *Access::replicator(snapshot_)->local;
+  const Device device = local.current_device();
   for (const ArrayInfo& array : ordered) {
     const Revision& revision = Access::version(snapshot_)->at(array.name);
     const Pack::Replica& replica = revision.pack->replicas[device.is_host() ? 0 : device.index()];
     const ConstBytes bytes(replica.data() + revision.offset, revision.bytes);
     wait(replica.ready);
-    device.is_host() ? write(bytes) : download(*runtime.pools, bytes, device, write);
+    device.is_host() ? write(bytes) : download(*local.pools, bytes, device, write);
   }
   file.finish();
 }
 
 void StagedCheckpoint::publish(FunctionRef<void()> waiting) {
-  SaveLock lock(path_, Access::runtime(snapshot_).job.timeout(), waiting);
+  SaveLock lock(path_, Access::replicator(snapshot_)->group->timeout(), waiting);
   // Whatever a killed save left would otherwise keep its names from the new shards.
   remove_unindexed(path_, lock.noted_shards());
   if (index_) name_shards();

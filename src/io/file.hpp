@@ -12,7 +12,7 @@
 #include "core/fail.hpp"
 #include "core/unique_handle.hpp"
 #include "io/descriptor_budget.hpp"
-#include "store/origin.hpp"
+#include "model/origin.hpp"
 
 namespace repliq::detail {
 

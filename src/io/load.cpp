@@ -1,8 +1,8 @@
 #include <repliq/checkpoint.hpp>
 
+#include "api/access.hpp"
 #include "io/checkpoint_reader.hpp"
-#include "store/access.hpp"
-#include "store/store_state.hpp"
+#include "replication/store_state.hpp"
 
 namespace repliq {
 
@@ -13,7 +13,7 @@ SyncReport load(Store& store, const std::filesystem::path& checkpoint, const Loa
   OpenCheckpoint opened;  // Stays open while the arrays are read and sent.
   const auto write = [&](Draft& draft) {
     opened = open_checkpoint(checkpoint);
-    for (const std::string& warning : opened.warnings) state.runtime()->job.log().warn(warning);
+    for (const std::string& warning : opened.warnings) state.local().log().warn(warning);
     if (options.replace) draft.clear();
     for (const std::string& name : opened.absent) {
       draft.require_absent(name,

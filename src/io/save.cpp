@@ -6,11 +6,11 @@
 
 #include <repliq/checkpoint.hpp>
 
+#include "api/access.hpp"
 #include "core/random.hpp"
 #include "io/checkpoint_writer.hpp"
-#include "store/access.hpp"
-#include "store/lazy/residency.hpp"
-#include "store/store_state.hpp"
+#include "replication/residency.hpp"
+#include "replication/store_state.hpp"
 
 namespace repliq {
 
@@ -46,16 +46,16 @@ class Claim {
 }  // namespace
 
 void save(const Snapshot& snapshot, const std::filesystem::path& path, const SaveOptions& options) {
-  Job& job = Access::runtime(snapshot).job;
-  const TraceScope traced(job.trace(), Trace::Kind::local, "save");
+  Group& group = *Access::replicator(snapshot)->group;
+  const TraceScope traced(group.trace(), Trace::Kind::local, "save");
   snapshot.prefetch().wait();
   SaveOptions own_options = options;
   own_options.progress = [&](std::size_t done, std::size_t total) {
-    job.stop_if_interrupted("the save");
+    group.stop_if_interrupted("the save");
     if (options.progress) options.progress(done, total);
   };
   StagedCheckpoint(snapshot, prepare_destination(path), own_options).publish([&] {
-    job.stop_if_interrupted("the save");
+    group.stop_if_interrupted("the save");
   });
 }
 
@@ -63,15 +63,15 @@ void save_all(Store& store, const std::filesystem::path& path, const SaveOptions
   StoreState& state = Access::state(store);
   constexpr std::string_view placeholder = "{rank}";
   std::string own_path = path;
-  bool saves = state.runtime()->job.channel().local_rank() == 0;
+  bool saves = state.group().peers().local_rank() == 0;
   for (std::size_t at = 0; (at = own_path.find(placeholder, at)) != std::string::npos;) {
-    own_path.replace(at, placeholder.size(), std::to_string(state.runtime()->rank()));
+    own_path.replace(at, placeholder.size(), std::to_string(state.group().rank()));
     saves = true;
   }
 
   std::optional<Snapshot> snapshot;
   const auto pin = [&](Call& call) {
-    snapshot = Access::snapshot(state.runtime(), state.sync(call).version);
+    snapshot = Access::snapshot(state.replicator(), state.sync(call).version);
   };
   state.run("save_all", pin, [&](Call& call) {
     const Call::Subject subject(call, [&] { return "checkpoint " + quote(path.native()); });
@@ -88,12 +88,13 @@ void save_all(Store& store, const std::filesystem::path& path, const SaveOptions
       call.attempt([&] {
         const Path destination = prepare_destination(own_path);
         if (!claim.emplace(destination, serial).is_ours()) return;
-        Runtime& runtime = *state.runtime();
+        const Replicator& replicator = *state.replicator();
         const VersionRef& version = Access::version(*snapshot);
-        const std::size_t replica = runtime.replica_of(runtime.current_device());
+        const std::size_t replica = state.local().replica_of(state.local().current_device());
         wait_for_order(
-            runtime,
-            order_replicas(runtime, version, version->arrays.set_after(0), {replica}, false), call);
+            replicator,
+            order_replicas(replicator, version, version->arrays.set_after(0), {replica}, false),
+            call);
         staged.emplace(*snapshot, destination, own_options);
       });
     }

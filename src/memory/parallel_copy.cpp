@@ -9,7 +9,7 @@
 namespace repliq::detail {
 namespace {
 
-/// Enough to be worth the start of a thread.
+/// Enough to be worth waking a thread.
 constexpr std::size_t part_bytes = mib;
 
 }  // namespace

@@ -13,13 +13,15 @@ from conftest import BUILD, REPLIQ, ROOT, run, succeeded
 @pytest.mark.parametrize(
     "file, line",
     [
-        ("src/core/fail.cpp", '#include "store/pack.hpp"'),
-        ("src/store/pack.cpp", "MPI_Barrier(comm);"),
+        ("src/core/fail.cpp", '#include "model/pack.hpp"'),
+        ("src/model/pack.cpp", '#include "replication/service.hpp"'),
+        ("src/group/call.cpp", "MPI_Barrier(comm);"),
+        ("src/model/pack.cpp", "MPI_Barrier(comm);"),
         ("python/src/context.cpp", "MPI_Comm_f2c(handle);"),
         ("src/core/fail.cpp", "#include <repliq/store.hpp>"),
         ("src/memory/pools.cpp", "cudaFree(block);"),
-        ("src/store/pack.cpp", "ncclGroupEnd();"),
-        ("src/store/pack.cpp", "#ifdef WITH_CUDA"),
+        ("src/model/pack.cpp", "ncclGroupEnd();"),
+        ("src/model/pack.cpp", "#ifdef WITH_CUDA"),
         ("include/repliq/array.hpp", "#include <cuda_runtime.h>"),
     ],
 )

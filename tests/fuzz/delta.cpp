@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <vector>
 
+#include "codec/coder.hpp"
 #include "core/wire.hpp"
 #include "fuzz/fuzz.hpp"
-#include "store/delta/coder.hpp"
 
 namespace repliq::fuzz {
 

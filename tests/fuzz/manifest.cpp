@@ -1,6 +1,6 @@
 // An input is a byte that chooses between a manifest and a lazy store's description, and then that.
 
-#include "store/manifest.hpp"
+#include "model/manifest.hpp"
 
 #include <bit>
 
@@ -29,14 +29,14 @@ void check(const Version& version, const Version& base) {
   }
 }
 
-void check(const Shipment& shipment) {
-  std::size_t left = shipment.packs.size();
-  for (const std::size_t packs : shipment.extent_sizes) {
+void check(const PushPlan& plan) {
+  std::size_t left = plan.packs.size();
+  for (const std::size_t packs : plan.extent_sizes) {
     require(packs > 0 && packs <= left, "an extent is made of packs");
     left -= packs;
   }
   require(left == 0, "every pack is in an extent");
-  for (const auto& [pack, base, width] : shipment.patches) {
+  for (const auto& [pack, base, width] : plan.patches) {
     require(pack->bytes == base->bytes, "a patch is as long as its base");
     require(std::has_single_bit(width) && width <= 8 && pack->bytes % width == 0,
             "a patch is made of elements");
@@ -57,9 +57,9 @@ void run(std::string_view input) {
 
   if (input[0] % 2 == 0)
     return check(*read_description(input.substr(1), *base, 1, pools(), directory), *base);
-  const Shipment shipment = read_manifest(input.substr(1), *base, pools(), directory);
-  check(*shipment.version, *base);
-  check(shipment);
+  const PushPlan plan = read_manifest(input.substr(1), *base, pools(), directory);
+  check(*plan.version, *base);
+  check(plan);
 }
 
 }  // namespace repliq::fuzz

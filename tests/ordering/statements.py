@@ -8,7 +8,7 @@ EVENT = r"(?<![\w.>:])(?:detail::)?"
 CALLS = {
     r"\b(?:order_after|follow_home|note_use|hold_until|wait_until_idle)\((?!never)": "void()",
     r"\b(?:holds_\.add|holds_\.apply_to|party_\.follow)\(": "void()",
-    r"(?:depot_?\.|passes\.|(?<![\w.>:]))finish\((?=queue|depot|\))": "void()",
+    r"(?:service_?\.|passes\.|(?<![\w.>:]))finish\((?=queue|service|\))": "void()",
     r"\bcheck\((?=cuda\w+Synchronize|cudaStreamWaitEvent)": "void()",
     EVENT + r"wait\((?!\)|call,|what,)": "void()",
     EVENT + r"done\((?!\))": "true",
@@ -17,7 +17,8 @@ CALLS = {
 }
 PREDICATE = re.compile(r"(?:all_of|find_if_not)\(.*, ((?:detail::)?done)\)")
 GATE = re.compile(r"const DriverGate::Pass (\w+)\((.*)\);")
-FOLDERS = ["src/comm", "src/device", "src/io", "src/memory", "src/store", "python/src"]
+LAYERS = "device memory net group model codec replication working reduce api io".split()
+FOLDERS = [*(f"src/{layer}" for layer in LAYERS), "python/src"]
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@
 #include <gtest/gtest.h>
 
 #include "protocol/world.hpp"
-#include "store/lazy/holders.hpp"
+#include "replication/fetch/holders.hpp"
 
 namespace repliq::test {
 namespace {
@@ -60,14 +60,14 @@ void run_schedule(unsigned seed) {
   }
 }
 
-TEST(Protocol, KeepsItsPromisesOnRandomSchedules) {
+TEST(VersionLog, KeepsItsPromisesOnRandomSchedules) {
   const char* wanted = std::getenv("SCHEDULES");  // NOLINT(concurrency-mt-unsafe)
   const unsigned schedules = wanted != nullptr ? std::stoul(wanted) : 1000;
   for (unsigned seed = 0; seed < schedules; ++seed)
     ASSERT_NO_THROW(run_schedule(seed)) << "seed " << seed;
 }
 
-TEST(Protocol, HoldsBackTwoVersionsForAFrozenRankAndTellsItOnce) {
+TEST(VersionLog, HoldsBackTwoVersionsForAFrozenRankAndTellsItOnce) {
   World world(3, 4);
   for (int commit = 0; commit < 100; ++commit) {
     world.commit(1, 0);
@@ -80,7 +80,7 @@ TEST(Protocol, HoldsBackTwoVersionsForAFrozenRankAndTellsItOnce) {
   EXPECT_EQ(world.kept(0), 1);
 }
 
-TEST(Protocol, At1024RanksSendsTwoMessagesARankAndOneCopyFromTheWriter) {
+TEST(VersionLog, At1024RanksSendsTwoMessagesARankAndOneCopyFromTheWriter) {
   constexpr int ranks = 1024;
   constexpr int commits = 10;
   World world(ranks, 4);

@@ -12,7 +12,7 @@ void require(bool promise, const char* fault) {
 }
 
 template <class Version>
-const World::Contents& contents_of(const detail::Protocol::Contents& kept) {
+const World::Contents& contents_of(const detail::VersionLog::Contents& kept) {
   return static_cast<const Version*>(kept.get())->second;
 }
 
@@ -97,7 +97,7 @@ void World::send(int from, int to, Message message) {
 void World::speak(int from) {
   Rank& rank = ranks_[from];
   if (rank.gone) return;
-  const detail::Protocol::Outbox outbox = rank.protocol.take_outbox();
+  const detail::VersionLog::Outbox outbox = rank.protocol.take_outbox();
   if (outbox.report) send(from, rank.protocol.writer(), *outbox.report);
   for (const auto& [to, announcement] : outbox.announcements) {
     require(std::ranges::none_of(ranks_[to].inbox[from],

@@ -9,11 +9,11 @@
 #include <variant>
 #include <vector>
 
-#include "store/lazy/protocol.hpp"
+#include "replication/log/version_log.hpp"
 
 namespace repliq::test {
 
-/// A job of simulated ranks that run the real Protocol on stand-ins for versions. Its
+/// A job of simulated ranks that run the real VersionLog on stand-ins for versions. Its
 /// messages wait on their links until they are delivered. Each step throws at a broken promise.
 class World {
  public:
@@ -68,7 +68,7 @@ class World {
   };
   using Message = std::variant<Announced, detail::Report>;
   struct Rank {
-    detail::Protocol protocol;
+    detail::VersionLog protocol;
     Pin head;
     std::vector<Pin> snapshots{};
     bool left = false;

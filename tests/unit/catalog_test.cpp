@@ -1,4 +1,4 @@
-#include "store/catalog.hpp"
+#include "model/catalog.hpp"
 
 #include <random>
 

@@ -1,4 +1,4 @@
-#include "comm/descriptor_socket.hpp"
+#include "net/descriptor_socket.hpp"
 
 #include <unistd.h>
 
@@ -23,9 +23,9 @@ class AsNobody {
 TEST(DescriptorSocket, PassesADescriptorWithinOneUser) {
   DescriptorSocket socket;
   DescriptorSocket::send(socket.address(), 7, STDERR_FILENO);
-  const auto parcel = socket.receive();
-  ASSERT_TRUE(parcel);
-  EXPECT_EQ(parcel->sender, 7);
+  const auto received = socket.receive();
+  ASSERT_TRUE(received);
+  EXPECT_EQ(received->sender, 7);
 }
 
 TEST(DescriptorSocket, GivesNoneToAnotherUserAndTakesNoneFromOne) {

@@ -1,4 +1,4 @@
-#include "store/manifest.hpp"
+#include "model/manifest.hpp"
 
 #include "device/host/host_backend.hpp"
 #include "support/values.hpp"
@@ -19,7 +19,7 @@ struct Words {
   std::uint64_t extent = 2, name = 0x6161616161616161;
 };
 
-detail::Shipment read(const Words& words) {
+detail::PushPlan read(const Words& words) {
   using namespace detail;
   const auto pools =
       std::make_shared<Pools>(make_host_backend(1), nullptr, Settings{}, Log(0, LogLevel::off));
@@ -32,9 +32,9 @@ detail::Shipment read(const Words& words) {
 }
 
 TEST(Manifest, IsReadWhenSound) {
-  const detail::Shipment shipment = read({});
-  EXPECT_EQ(shipment.version->at("aaaaaaaa").offset, 8);
-  EXPECT_EQ(shipment.patches.size(), 1);
+  const detail::PushPlan plan = read({});
+  EXPECT_EQ(plan.version->at("aaaaaaaa").offset, 8);
+  EXPECT_EQ(plan.patches.size(), 1);
 }
 
 // The kinds of damage that the fuzzer got past the decoder.

@@ -1,7 +1,7 @@
-#include "comm/topology.hpp"
+#include "group/topology.hpp"
 
 #include "core/ranges.hpp"
-#include "store/device_choice.hpp"
+#include "group/device_choice.hpp"
 #include "support/values.hpp"
 
 namespace repliq::test {
@@ -13,12 +13,12 @@ using detail::Topology;
 TEST(Topology, ReachesEveryHolderAndEntersEachNodeOnce) {
   // Ranks dealt round-robin over 5 nodes. On node 0 none can share memory, and on node 1 only some.
   std::vector<int> node_of;
-  std::vector<int> group_of;
+  std::vector<int> domain_of;
   for (int rank = 0; rank < 20; ++rank) {
     node_of.push_back(rank % 5);
-    group_of.push_back(rank % 5 == 0 || rank == 16 ? rank : rank % 5);
+    domain_of.push_back(rank % 5 == 0 || rank == 16 ? rank : rank % 5);
   }
-  const Topology topology(node_of, group_of);
+  const Topology topology(node_of, domain_of);
   EXPECT_THAT(topology.companions(6), ElementsAre(1, 11));
 
   for (int root = 0; root < 20; ++root) {
@@ -36,7 +36,7 @@ TEST(Topology, ReachesEveryHolderAndEntersEachNodeOnce) {
         }
         EXPECT_LE(leaving, chunks == 1 ? 2 : 1);
       }
-      EXPECT_EQ(reached.size(), topology.groups());
+      EXPECT_EQ(reached.size(), topology.domains());
       entries[node_of[root]] += 1;
       EXPECT_THAT(entries, Each(1));
     }

@@ -6,7 +6,7 @@
 
 #include <fmt/core.h>
 
-#include "comm/launchers.hpp"
+#include "net/launchers.hpp"
 
 namespace repliq::cli {
 namespace {

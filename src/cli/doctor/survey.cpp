@@ -12,8 +12,8 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "comm/nccl_version.hpp"
 #include "core/wire.hpp"
+#include "group/nccl_version.hpp"
 
 namespace repliq::cli {
 namespace {

@@ -1,0 +1,67 @@
+#include <utility>
+
+#include <repliq/context.hpp>
+
+#include "api/access.hpp"
+#include "api/context_state.hpp"
+
+namespace repliq {
+
+Context::Context(const Options& options)
+    : state_(std::make_shared<detail::ContextState>(std::nullopt, options)) {}
+
+Context::Context(MPI_Comm communicator, const Options& options)
+    : state_(std::make_shared<detail::ContextState>(communicator, options)) {}
+
+Context::Context(std::shared_ptr<detail::ContextState> state) : state_(std::move(state)) {}
+
+Context::~Context() { state_->close(); }
+
+int Context::rank() const noexcept { return state_->group->rank(); }
+int Context::ranks() const noexcept { return state_->group->peers().ranks(); }
+int Context::node() const noexcept { return state_->group->peers().node(); }
+int Context::nodes() const noexcept { return state_->group->peers().nodes(); }
+int Context::local_rank() const noexcept { return state_->group->peers().local_rank(); }
+
+std::span<const Device> Context::devices() const noexcept {
+  return state_->local->backend().devices();
+}
+
+Device Context::device(int index) const {
+  if (index < 0 || index >= std::ssize(devices())) {
+    detail::reject("there is no device {}; this rank has {}", index, devices().size());
+  }
+  return devices()[index];
+}
+
+std::size_t Context::index_of(Device device) const {
+  return state_->local->backend().index_of(device);
+}
+
+Device Context::current_device() const { return state_->local->current_device(); }
+
+MemoryManager& Context::memory() const noexcept { return *state_->local->memory; }
+
+Workspaces& Context::workspaces() const noexcept { return *state_->local->workspaces; }
+
+Counters Context::counters() const { return state_->local->traffic().read(); }
+
+bool Context::failed() const noexcept { return state_->group->failed(); }
+
+DeviceScope::DeviceScope(const Context& context, Device device)
+    : state_(detail::Access::state(context)) {
+  const std::size_t index = context.index_of(device);
+  previous_ordinal_ = state_->local->backend().activate(device.ordinal());
+  state_->local->backend().push_current_device(index);
+}
+
+DeviceScope::~DeviceScope() {
+  state_->local->backend().pop_current_device();
+  try {
+    state_->local->backend().activate(previous_ordinal_);
+  } catch (const std::exception& error) {
+    state_->group->log().error(error.what());
+  }
+}
+
+}  // namespace repliq

@@ -1,0 +1,165 @@
+#include <algorithm>
+#include <map>
+
+#include <repliq/working_copy.hpp>
+
+#include "api/access.hpp"
+#include "api/context_state.hpp"
+#include "memory/array_copy.hpp"
+#include "replication/store_state.hpp"
+#include "working/pending_pull.hpp"
+
+namespace repliq {
+namespace {
+
+using detail::quote;
+using detail::reject;
+using detail::WorkingState;
+using Buffers = std::vector<WorkingState::Buffer>;
+
+std::shared_ptr<WorkingState> allocate_state(const std::shared_ptr<detail::LocalState>& local,
+                                             Device device, const std::vector<ArrayInfo>& arrays) {
+  Buffers buffers;
+  std::vector<NamedArray> names;
+  for (const ArrayInfo& array : arrays) {
+    buffers.push_back({{array.name}, array.dtype, array.shape});
+    names.push_back({array.name, {}});
+  }
+  return std::make_shared<WorkingState>(local, device, std::move(buffers), std::move(names));
+}
+
+void require_lendable(const NamedArray& lent, Device device) {
+  const auto& [name, array] = lent;
+  if (!array) reject("no value was given for array {}", quote(name));
+  array.require_valid();
+  if (!array.writable()) reject("cannot lend array {}: it is read-only", quote(name));
+  if (array.device() != device) {
+    reject("cannot lend array {}: it is on {}, and the working copy on {}", quote(name),
+           to_string(array.device()), to_string(device));
+  }
+  const std::vector<detail::ByteLayout::Axis> axes = detail::byte_layout(array).axes;
+  const auto [begin, end] = detail::bounds_of(array);
+  const bool repeats = std::ranges::count(axes, 0, &detail::ByteLayout::Axis::stride) > 0 ||
+                       static_cast<std::size_t>(end - begin) < array.bytes();
+  if (array.bytes() > 0 && repeats)
+    reject("cannot lend array {}: its strides repeat elements", quote(name));
+}
+
+Buffers tie_together(const std::vector<NamedArray>& lent) {
+  Buffers buffers;
+  std::multimap<const void*, std::size_t> by_address;
+  for (const auto& [name, array] : lent) {
+    const auto [first, last] = by_address.equal_range(array.data());
+    const auto twin = std::find_if(first, last, [&, &array = array](const auto& entry) {
+      const Array& other = buffers[entry.second].array;
+      return other.dtype() == array.dtype() && other.shape() == array.shape() &&
+             other.strides() == array.strides();
+    });
+    if (twin != last) {
+      buffers[twin->second].names.push_back(name);
+      continue;
+    }
+    if (array.bytes() > 0) by_address.emplace(array.data(), buffers.size());
+    buffers.push_back({{name}, array.dtype(), array.shape(), 0, 0, array});
+  }
+  return buffers;
+}
+
+std::shared_ptr<WorkingState> borrow_state(const Context& context,
+                                           const std::vector<NamedArray>& lent) {
+  const Device device = lent.empty() ? context.current_device() : lent.front().value.device();
+  for (const NamedArray& array : lent) require_lendable(array, device);
+  if (device.is_host() && !context.device(0).is_host()) {
+    reject("cannot lend array {}: it is in host memory, and this rank's devices are GPUs",
+           quote(lent.front().name));
+  }
+  return std::make_shared<WorkingState>(detail::Access::state(context)->local, device,
+                                        tie_together(lent), lent);
+}
+
+}  // namespace
+
+WorkingCopy::WorkingCopy(std::shared_ptr<detail::ContextState> context,
+                         std::shared_ptr<WorkingState> state)
+    : context_(std::move(context)), state_(std::move(state)) {}
+
+WorkingCopy::WorkingCopy(const Context& context, Device device,
+                         const std::vector<ArrayInfo>& arrays)
+    : context_(detail::Access::state(context)),
+      state_(allocate_state(context_->local, device, arrays)) {}
+
+WorkingCopy::WorkingCopy(const Context& context, const std::vector<NamedArray>& lent)
+    : context_(detail::Access::state(context)), state_(borrow_state(context, lent)) {}
+
+WorkingCopy WorkingCopy::zeros_like() const {
+  Buffers buffers;
+  for (const auto& buffer : state_->buffers)
+    buffers.push_back({buffer.names, buffer.dtype, buffer.shape});
+  return {context_,
+          std::make_shared<WorkingState>(state_->local, device(), std::move(buffers), arrays())};
+}
+
+Device WorkingCopy::device() const noexcept { return state_->device; }
+
+const std::vector<NamedArray>& WorkingCopy::arrays() const noexcept { return state_->arrays; }
+
+const Array& WorkingCopy::operator[](std::string_view name) const {
+  return state_->buffers[state_->buffer_of(name)].array;
+}
+
+bool WorkingCopy::valid() const noexcept { return state_->valid; }
+
+void WorkingCopy::zero(Stream stream) { state_->zero(stream); }
+
+std::uint64_t WorkingCopy::pull(const Store& store, Stream stream, const PullOptions& options) {
+  detail::Access::state(store).require_live_writer();
+  return pull(store.snapshot(), stream, options);
+}
+
+std::uint64_t WorkingCopy::pull(const Snapshot& snapshot, Stream stream,
+                                const PullOptions& options) {
+  const detail::TraceScope traced(state_->local->trace(), detail::Trace::Kind::local, "pull");
+  return stage(snapshot, options).apply(stream);
+}
+
+StagedPull WorkingCopy::stage(const Snapshot& snapshot, const PullOptions& options) {
+  const auto& replicator = detail::Access::replicator(snapshot);
+  state_->require_context(*replicator->local);
+  return StagedPull(std::make_shared<detail::PendingPull>(
+      state_, replicator, detail::Access::version(snapshot), options));
+}
+
+std::uint64_t WorkingCopy::commit(Store& store, Stream stream) const {
+  Transaction change = store.begin();
+  change.set(*this, stream);
+  return change.commit();
+}
+
+StagedPull::StagedPull(std::shared_ptr<detail::PendingPull> pending)
+    : pending_(std::move(pending)) {}
+
+bool StagedPull::done() const { return !pending_ || pending_->done(); }
+
+std::uint64_t StagedPull::apply(Stream stream) {
+  if (!pending_) reject("this pull has been applied; stage a new one");
+  const std::uint64_t version = pending_->apply(stream);
+  pending_ = nullptr;
+  return version;
+}
+
+WorkingCopy Store::checkout(Device device) const {
+  const Snapshot pinned = snapshot();
+  WorkingCopy copy(context_, allocate_state(context_->local, device, pinned.list()));
+  const detail::Queue queue = state_->local().backend().queue(device, detail::Lane::upload);
+  copy.pull(pinned, queue.stream);
+  wait(state_->local().backend().record(queue));
+  return copy;
+}
+
+void Transaction::set(const WorkingCopy& copy, Stream stream) {
+  detail::Draft& changes = draft();
+  WorkingState::of(copy)->require_context(store_->local());
+  WorkingState::of(copy)->write_to(changes, stream);
+}
+
+}  // namespace repliq

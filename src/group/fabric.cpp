@@ -1,0 +1,66 @@
+#include "group/fabric.hpp"
+
+#include <algorithm>
+#include <set>
+#include <utility>
+
+#include "group/nccl_transport.hpp"
+#include "group/relay_transport.hpp"
+
+namespace repliq::detail {
+
+Fabric::Fabric(Call& call, SharedMemory arenas, Pools& pools, const Settings& settings,
+               const std::vector<std::string>& own_gpus)
+    : shared(std::move(arenas)),
+      topology(call.peers().node_of(), shared.domain_of),
+      network(call.group().traffic().mpi),
+      chunk_bytes(settings.chunk_bytes),
+      bucket_bytes(settings.bucket_bytes),
+      rank_(call.rank()) {
+  Traffic& traffic = call.group().traffic();
+  MessageWriter writer;
+  writer.put(chunk_bytes).put(bucket_bytes).put(settings.nccl);
+  writer.put(static_cast<int>(pools.backend().devices().size()));
+  for (const std::string& uuid : own_gpus) writer.put_text(uuid);
+
+  std::vector<std::vector<std::string>> gpus;
+  std::string obstacle;
+  bool wants_nccl = true;
+  for (const Message& profile : call.all_gather(writer.take())) {
+    MessageReader reader(profile);
+    chunk_bytes = std::min(chunk_bytes, reader.get<std::size_t>());
+    bucket_bytes = std::min(bucket_bytes, reader.get<std::size_t>());
+    wants_nccl &= reader.get<bool>();
+    devices_of_ranks.push_back(reader.get<int>());
+    if (reader.done()) obstacle = fmt::format("rank {} has no GPU", gpus.size());
+    for (gpus.emplace_back(); !reader.done();) gpus.back().emplace_back(reader.get_text());
+  }
+  const auto any_rank = [&](auto test) { return std::any_of(gpus.begin(), gpus.end(), test); };
+  const bool job_has_gpus = any_rank([](const auto& list) { return !list.empty(); });
+
+  if (job_has_gpus && wants_nccl) {
+    if (obstacle.empty()) {
+      NcclOutcome nccl = make_nccl_transport(call, {gpus, pools, traffic, bucket_bytes});
+      transport = std::move(nccl.transport);
+      obstacle = std::move(nccl.obstacle);
+    }
+    if (!obstacle.empty() && rank_ == 0) {
+      call.group().log().warn("staging GPU transfers through the host, as NCCL cannot serve: " +
+                              obstacle);
+    }
+  }
+  const bool needs_peer_copies = any_rank([&](const auto& list) {
+    return list.size() > (transport ? std::set(list.begin(), list.end()).size() : 1);
+  });
+  if (!transport) {
+    transport = make_relay_transport(
+        {rank_, topology, pools, pools.backend(), traffic, network, chunk_bytes, job_has_gpus});
+  }
+
+  if (transport->prefers_long_extents()) longest_extent = bucket_bytes;
+  transport_names = transport->names();
+  if (topology.any_shared()) transport_names.emplace_back("shared memory");
+  if (needs_peer_copies) transport_names.emplace_back("peer copy");
+}
+
+}  // namespace repliq::detail

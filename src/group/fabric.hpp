@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "group/arena_exchange.hpp"
+#include "group/topology.hpp"
+#include "group/transport.hpp"
+#include "memory/pools.hpp"
+
+namespace repliq::detail {
+
+/// How payload travels between the ranks of a group. They settle it once, as the group is made.
+struct Fabric {
+  /// Collective. `own_gpus` has the UUID of each device's GPU, and is empty on the host.
+  Fabric(Call& call, SharedMemory arenas, Pools& pools, const Settings& settings,
+         const std::vector<std::string>& own_gpus);
+
+  /// The arena of a rank that shares memory with this one, or this rank's own.
+  SharedArena& arena_of(int owner) const {
+    return owner == rank_ ? *shared.own : *shared.others.at(owner);
+  }
+
+  const SharedMemory shared;
+  const Topology topology;
+  /// Counts what goes through the endpoint.
+  Meter& network;
+  std::vector<int> devices_of_ranks;
+
+  // Both ends must cut payload alike, so these are the smallest of all ranks' settings.
+  std::size_t chunk_bytes;
+  std::size_t bucket_bytes;
+  /// How many bytes of neighbouring packs may travel as one extent.
+  std::size_t longest_extent = 0;
+
+  /// Null once the group has disconnected.
+  std::unique_ptr<Transport> transport;
+  /// Every way in which a push's bytes travel in this group.
+  std::vector<std::string> transport_names;
+
+ private:
+  int rank_;
+};
+
+}  // namespace repliq::detail

@@ -1,0 +1,199 @@
+#include "group/group.hpp"
+
+#include "core/backoff.hpp"
+#include "core/fail.hpp"
+#include "group/call.hpp"
+#include "group/fabric.hpp"
+#include "group/notices.hpp"
+
+namespace repliq::detail {
+
+namespace {
+
+constexpr std::chrono::milliseconds interrupt_period(20);
+
+}  // namespace
+
+Group::Group(std::unique_ptr<Endpoint> endpoint, std::shared_ptr<Telemetry> telemetry)
+    : endpoint_(std::move(endpoint)),
+      peers_(endpoint_->peers()),
+      telemetry_(std::move(telemetry)),
+      notices_(*endpoint_, Tag::notice),
+      log_(peers_.rank(), Settings{}.log_level),
+      background_([this] {
+        run_here(started_->description, [&](Call& call) { started_->body->run_in(call); });
+      }) {}
+
+Group::~Group() = default;
+
+std::string Group::name_with_host(int rank) const {
+  return fmt::format("rank {} (on {})", rank, peers_.host_name(rank));
+}
+
+void Group::set_fabric(std::unique_ptr<Fabric> fabric) noexcept { fabric_ = std::move(fabric); }
+
+void Group::run(std::string_view description, FunctionRef<void(Call&)> body) {
+  refuse_if_started(description);
+  run_here(description, body);
+}
+
+void Group::start(std::string_view description, BackgroundCall& body) {
+  refuse_if_started(description);
+  refuse_if_forked(description);
+  started_ = {description, &body};
+  try {
+    background_.start();
+  } catch (...) {
+    started_.reset();
+    throw;
+  }
+}
+
+std::exception_ptr Group::join() noexcept {
+  background_.wait();
+  started_.reset();
+  return background_.error();
+}
+
+void Group::wait_for_background_call() {
+  while (!background_.wait_for(interrupt_period)) {
+    if (!failed_ && interrupted()) fail_for_interrupt(started_->description);
+  }
+}
+
+bool Group::interrupted() const {
+  if (!interrupt_) return false;
+  thread_local Clock::time_point last_asked;
+  if (Clock::now() - last_asked < interrupt_period) return false;
+  const bool answer = interrupt_();
+  last_asked = Clock::now();
+  return answer;
+}
+
+void Group::stop_if_interrupted(std::string_view description) const {
+  if (interrupted()) detail::fail(ErrorCode::interrupted, "{} was interrupted", description);
+}
+
+FatalError Group::fail_for_interrupt(std::string_view description) {
+  return fail_later(ErrorCode::interrupted,
+                    fmt::format("{} was interrupted on rank {} ({})", description, peers_.rank(),
+                                peers_.host_name(peers_.rank())));
+}
+
+void Group::refuse_if_started(std::string_view description) const {
+  if (started_) reject("cannot run {} before the wait for {}", description, started_->description);
+}
+
+void Group::run_here(std::string_view description, FunctionRef<void(Call&)> body) {
+  refuse_if_forked(description);
+  const std::lock_guard lock(mutex_);
+  if (failure_) throw FatalError(*failure_);
+  require_open(description);
+  if (in_call_) reject("cannot run {} inside another collective call", description);
+  if (endpoint_->is_finalized()) reject("cannot run {} after MPI_Finalize", description);
+
+  in_call_ = true;
+  Call call(*this, description, ++calls_);
+  const auto ruin = [&](ErrorCode code, std::string_view cause) {
+    call.abandon_buffers();
+    if (!failure_) {
+      fail(code, fmt::format("{} failed on rank {} ({}): {}", description, peers_.rank(),
+                             peers_.host_name(peers_.rank()), cause));
+    }
+    timeline_.write_own_part();
+    return *failure_;
+  };
+  try {
+    const TraceScope traced(trace(), Trace::Kind::collective, description);
+    if (log_.wants(LogLevel::debug)) log_.debug(fmt::format("call {}: {}", calls_, description));
+    call.keep_alive();  // Hears of a failure that came while this rank was away.
+    body(call);
+    in_call_ = false;
+  } catch (const AgreedError&) {
+    in_call_ = false;
+    throw;
+  } catch (const Error& error) {
+    throw ruin(error.code(), error.what());
+  } catch (const std::exception& error) {
+    throw ruin(ErrorCode::other, error.what());
+  } catch (...) {
+    throw ruin(ErrorCode::other, "an exception of unknown type");
+  }
+}
+
+void Group::close(std::chrono::milliseconds patience, FunctionRef<void(Call&)> last_step) noexcept {
+  if (started_) {
+    started_->body->give_up();
+    background_.wait();
+  }
+  const std::lock_guard lock(mutex_);
+  service_is_progress_ = patience >= timeout();
+  call_limits_.timeout = std::min(timeout(), patience);
+  const Clock::time_point give_up = Clock::now() + call_limits_.timeout;
+  while (!closed_ && !closed_in_order_ && !failure_ && !endpoint_->is_finalized()) {
+    try {
+      run_here("the context's destructor", [&](Call& call) {
+        if (Clock::now() > give_up) detail::fail(ErrorCode::timeout, "other ranks went on");
+        call.agree();
+        all_are_closing_ = true;
+        call.agree();  // No rank leaves before all expect it to.
+        last_step(call);
+        timeline_.write(call);
+      });
+      closed_in_order_ = true;
+    } catch (const AgreedError&) {
+      // The others now know that this rank is leaving, and will follow.
+    } catch (const std::exception& error) {
+      log_.error(error.what());
+      break;
+    }
+  }
+  closed_ = true;
+}
+
+void Group::disconnect() noexcept {
+  if (fabric_) fabric_->transport.reset();
+  endpoint_->close(std::exchange(closed_in_order_, false));
+}
+
+std::optional<std::string> Group::describe_loss() const {
+  const std::optional<Endpoint::Loss> loss = endpoint_->lost_peer();
+  if (!loss || all_are_closing_) return std::nullopt;
+  return fmt::format("rank {} has lost {}: {}", rank(), name_with_host(loss->rank), loss->cause);
+}
+
+FatalError Group::fail_later(ErrorCode code, const std::string& message) {
+  const std::lock_guard lock(cause_mutex_);
+  if (!cause_) cause_.emplace(code, message);
+  failed_ = true;
+  return *cause_;
+}
+
+void Group::require_open(std::string_view action) const {
+  if (closed_) reject("cannot run {}: the context has been destroyed", action);
+  refuse_if_forked(action);
+}
+
+void Group::refuse_if_forked(std::string_view action) const {
+  if (is_forked()) reject("cannot run {} in a process that was forked from its context's", action);
+}
+
+void Group::require_sound() const {
+  if (!failed_) return;
+  const std::lock_guard lock(cause_mutex_);
+  throw FatalError(*cause_);
+}
+
+FatalError Group::fail(ErrorCode code, const std::string& message, bool tell_others) {
+  if (!tell_others) failed_elsewhere_ = true;
+  failure_ = fail_later(code, message);
+  if (failed_elsewhere_) return *failure_;
+  try {
+    report_to_others(notices_, *failure_);
+  } catch (const Error&) {
+    // They will find out at their own deadlines.
+  }
+  return *failure_;
+}
+
+}  // namespace repliq::detail

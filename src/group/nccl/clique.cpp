@@ -1,0 +1,193 @@
+#include "group/nccl/clique.hpp"
+
+#include <algorithm>
+#include <future>
+#include <thread>
+#include <utility>
+
+#include "core/fail.hpp"
+#include "device/cuda/runtime.hpp"
+
+namespace repliq::detail {
+
+void check_nccl(ncclResult_t status, std::string_view call) {
+  if (status == ncclSuccess || status == ncclInProgress) return;
+  const std::string_view details = ncclGetLastError(nullptr);
+  fail(ErrorCode::transport, "{} failed: {}{}{}", call, ncclGetErrorString(status),
+       details.empty() ? "" : ": ", details);
+}
+
+Clique::Clique(Backend& backend, int rank, std::vector<std::vector<int>> numbering)
+    : backend_(backend), rank_(rank), numbering_(std::move(numbering)) {
+  for (const Device device : backend.devices()) {
+    const int number = numbering_[rank][device.index()];
+    if (members_.empty() || number > members_.back().nccl_rank) {
+      members_.push_back({backend.queue(device, Lane::collective), number});
+    }
+  }
+}
+
+GpuLinks::Turn Clique::try_turn() {
+  if (collective_waits_ || aborted_ || turn_taken_.exchange(true)) return nullptr;
+  return {&turn_taken_, [](std::atomic<bool>* taken) { *taken = false; }};
+}
+
+GpuLinks::Turn Clique::wait_for_turn(Call& call) {
+  collective_waits_ = true;
+  call.wait("an NCCL transfer", [&] { return !turn_taken_.exchange(true); });
+  collective_waits_ = false;
+  Turn turn(&turn_taken_, [](std::atomic<bool>* taken) { *taken = false; });
+  if (aborted_) fail(ErrorCode::transport, "NCCL was aborted after a transfer failed");
+  return turn;
+}
+
+void Clique::run(const Exchange& exchange, Clock::duration timeout) {
+  const int own = numbering_[rank_][exchange.device.index()];
+  const int peer = numbering_[exchange.peer].at(exchange.peer_device);
+  const Member& member = *std::ranges::find(members_, own, &Member::nccl_rank);
+  const Clock::time_point start = Clock::now();
+  const auto poll = [&](const auto& finished) {
+    for (;; back_off(Clock::now() - start)) {
+      const bool over = finished();
+      if (settled() && over) return;
+      if (Clock::now() - start < timeout && !aborted_) continue;
+      fail(ErrorCode::timeout, "an NCCL transfer with rank {} timed out", exchange.peer);
+    }
+  };
+  const auto enqueue = [&](const Member& each) {
+    if (&each != &member) return;
+    cudaStream_t stream = member.queue.stream.handle();
+    for (const Bytes buffer : exchange.buffers) {
+      check_nccl(exchange.sends ? ncclSend(buffer.data(), buffer.size(), ncclUint8, peer,
+                                           member.communicator, stream)
+                                : ncclRecv(buffer.data(), buffer.size(), ncclUint8, peer,
+                                           member.communicator, stream),
+                 exchange.sends ? "ncclSend" : "ncclRecv");
+    }
+  };
+  try {
+    {
+      const DriverGate::Closure no_driver_calls(backend_.driver_gate());
+      poll([&] { return no_driver_calls.drained(); });
+      start_group(enqueue);
+      poll([] { return true; });
+    }
+    const Event landed = backend_.record(member.queue);
+    poll([&] { return done(landed); });
+  } catch (...) {
+    abort();
+    throw;
+  }
+}
+
+void Clique::connect(Call& call, const ncclUniqueId& id, int nccl_ranks) {
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  config.blocking = 0;
+  as_group(call, "NCCL to connect", [&](Member& member) {
+    const CurrentGpu gpu(member.queue.device.ordinal());
+    check_nccl(
+        ncclCommInitRankConfig(&member.communicator, nccl_ranks, id, member.nccl_rank, &config),
+        "ncclCommInitRankConfig");
+  });
+}
+
+std::vector<Event> Clique::launch(Call& call, FunctionRef<void(const Member&)> enqueue) {
+  {
+    const DriverGate::Closure no_driver_calls(backend_.driver_gate());
+    wait(call, "another thread's call to the GPU driver",
+         [&] { return no_driver_calls.drained(); });
+    as_group(call, "NCCL to launch", enqueue);
+  }
+  std::vector<Event> events;
+  events.reserve(members_.size());
+  for (const Member& member : members_) events.push_back(backend_.record(member.queue));
+  return events;
+}
+
+void Clique::all_reduce(Call& call, std::span<std::byte* const> buffers, std::size_t bytes,
+                        DType dtype, bool mean) {
+  const ncclDataType_t type = dtype == DType::f64   ? ncclFloat64
+                              : dtype == DType::f32 ? ncclFloat32
+                              : dtype == DType::f16 ? ncclFloat16
+                                                    : ncclBfloat16;
+  launch(call, [&](const Member& member) {
+    std::byte* buffer = buffers[member.queue.device.index()];
+    check_nccl(
+        ncclAllReduce(buffer, buffer, 8 * bytes / bits(dtype), type, mean ? ncclAvg : ncclSum,
+                      member.communicator, member.queue.stream.handle()),
+        "ncclAllReduce");
+  });
+}
+
+void Clique::wait(Call& call, std::string_view what, FunctionRef<bool()> done) {
+  call.wait(what, [&] {
+    if (call.alarm_raised()) throw Alarm();
+    const bool finished = done();
+    return settled() && finished;  // In this order, as a failed kernel may also finish.
+  });
+}
+
+void Clique::close(Call& call) {
+  const Turn turn = wait_for_turn(call);
+  as_group(call, "NCCL to finish", [](Member& member) {
+    check_nccl(ncclCommFinalize(member.communicator), "ncclCommFinalize");
+  });
+  for (Member& member : members_) {
+    const CurrentGpu gpu(member.queue.device.ordinal());
+    check_nccl(ncclCommDestroy(std::exchange(member.communicator, nullptr)), "ncclCommDestroy");
+  }
+}
+
+void Clique::abort() noexcept {
+  aborted_ = true;
+  // An abort can block, on the process's other members too, so each gets a thread that can be left
+  // behind.
+  std::vector<std::future<void>> aborts;
+  try {
+    for (Member& member : members_) {
+      ncclComm_t communicator = std::exchange(member.communicator, nullptr);
+      if (communicator == nullptr || cuda_is_unloading()) continue;
+      std::packaged_task<void()> task([communicator, ordinal = member.queue.device.ordinal()] {
+        adopt_gpu(ordinal);
+        ncclCommAbort(communicator);
+      });
+      aborts.push_back(task.get_future());
+      std::thread(std::move(task)).detach();
+    }
+  } catch (const std::exception&) {
+    // Without a thread, the communicator goes with the process.
+  }
+  const auto give_up = Clock::now() + std::chrono::seconds(3);
+  for (const std::future<void>& finished : aborts) finished.wait_until(give_up);
+}
+
+void Clique::as_group(Call& call, std::string_view what, FunctionRef<void(Member&)> each) {
+  start_group(each);
+  wait(call, what, [] { return true; });
+}
+
+void Clique::start_group(FunctionRef<void(Member&)> each) {
+  // NCCL switches to each member's GPU and then back to whichever was current.
+  const CurrentGpu gpu(members_.front().queue.device.ordinal());
+  check_nccl(ncclGroupStart(), "ncclGroupStart");
+  try {
+    for (Member& member : members_) each(member);
+  } catch (...) {
+    ncclGroupEnd();
+    throw;
+  }
+  check_nccl(ncclGroupEnd(), "ncclGroupEnd");
+}
+
+bool Clique::settled() const {
+  bool all = true;
+  for (const Member& member : members_) {
+    ncclResult_t state = ncclSuccess;
+    check_nccl(ncclCommGetAsyncError(member.communicator, &state), "ncclCommGetAsyncError");
+    check_nccl(state, "NCCL");
+    all &= state == ncclSuccess;
+  }
+  return all;
+}
+
+}  // namespace repliq::detail

@@ -1,0 +1,76 @@
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstddef>
+#include <string>
+#include <vector>
+
+#include <nccl.h>
+
+#include "device/backend.hpp"
+#include "group/transport.hpp"
+
+namespace repliq::detail {
+
+/// Throws unless `status` is success or "in progress".
+void check_nccl(ncclResult_t status, std::string_view call);
+
+/// Another rank has given up on the step that this one was waiting for.
+class Alarm : public std::exception {};
+
+/// This rank's part of one nonblocking NCCL communicator: a member for each of its GPUs.
+class Clique final : public GpuLinks, public GpuSums {
+ public:
+  struct Member {
+    Queue queue;
+    int nccl_rank;
+    ncclComm_t communicator = nullptr;
+  };
+
+  /// `numbering` has the NCCL rank of each device of each rank.
+  Clique(Backend& backend, int rank, std::vector<std::vector<int>> numbering);
+  ~Clique() override { abort(); }
+  Clique(const Clique&) = delete;
+  Clique& operator=(const Clique&) = delete;
+
+  const std::vector<Member>& members() const noexcept { return members_; }
+
+  const std::vector<int>& nccl_ranks_of(int rank) const { return numbering_[rank]; }
+
+  Turn try_turn() override;
+  void run(const Exchange& exchange, Clock::duration timeout) override;
+  void cancel() noexcept override { aborted_ = true; }
+  std::size_t gpus() const override { return std::ranges::max(numbering_.back()) + 1; }
+  Turn wait_for_turn(Call& call) override;
+
+  // Each of these throws on an NCCL error, at the deadline, or when another rank raises the alarm.
+  // After that the only thing left to do is abort.
+
+  void connect(Call& call, const ncclUniqueId& id, int nccl_ranks);
+  /// Runs `enqueue` for each member inside one group, and returns when all of it is on the
+  /// streams, with an event for each member.
+  std::vector<Event> launch(Call& call, FunctionRef<void(const Member&)> enqueue);
+  void all_reduce(Call& call, std::span<std::byte* const> buffers, std::size_t bytes, DType dtype,
+                  bool mean) override;
+  void wait(Call& call, std::string_view what, FunctionRef<bool()> done) override;
+  void close(Call& call);
+
+  void abort() noexcept override;
+
+ private:
+  /// Runs `each` for every member inside one group, and waits until NCCL has acted on it.
+  void as_group(Call& call, std::string_view what, FunctionRef<void(Member&)> each);
+  void start_group(FunctionRef<void(Member&)> each);
+  bool settled() const;
+
+  Backend& backend_;
+  int rank_;
+  std::vector<std::vector<int>> numbering_;
+  std::vector<Member> members_;
+  std::atomic<bool> turn_taken_ = false;
+  std::atomic<bool> collective_waits_ = false;
+  std::atomic<bool> aborted_ = false;
+};
+
+}  // namespace repliq::detail

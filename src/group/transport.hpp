@@ -1,0 +1,128 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include <repliq/dtype.hpp>
+
+#include "device/queue.hpp"
+#include "group/call.hpp"
+#include "telemetry/traffic.hpp"
+
+namespace repliq::detail {
+
+/// A stretch of payload that is contiguous on every device.
+struct Extent {
+  std::size_t bytes = 0;
+  /// The root's device that has it.
+  int origin = 0;
+  /// On the root, where it lies.
+  std::byte* source = nullptr;
+  /// For each of this rank's devices, where it should go, or null.
+  std::vector<std::byte*> targets{};
+  /// The name of its first array, if it has any.
+  std::string_view array_name{};
+};
+
+struct Slice {
+  std::size_t extent;
+  std::size_t offset;
+  std::size_t bytes;
+};
+
+inline std::vector<Slice> cut_into_slices(const std::vector<Extent>& extents, std::size_t largest) {
+  std::vector<Slice> slices;
+  for (std::size_t index = 0; index < extents.size(); ++index) {
+    for (std::size_t at = 0; at < extents[index].bytes; at += largest) {
+      slices.push_back({index, at, std::min(largest, extents[index].bytes - at)});
+    }
+  }
+  return slices;
+}
+
+/// The root's payload, which may still be on its way from a file or from the caller's memory.
+class Supply {
+ public:
+  virtual ~Supply() = default;
+  /// Whether work that goes on `queue` from now on will find the slice in place. Does not block.
+  virtual bool ready(const Slice& slice, Queue queue) = 0;
+};
+
+/// One broadcast, with all its memory in hand, so that nothing is left to fail on one rank alone.
+class Transfer {
+ public:
+  virtual ~Transfer() = default;
+  /// Returns when this rank's targets are filled and its source is no longer read.
+  virtual void run(Call& call, Supply& supply) = 0;
+};
+
+/// Transfers between one GPU of this rank and one of another, on demand.
+///
+/// They have no place in the order of collectives, so a rank does one thing at a time: a transfer
+/// needs the turn of both its ranks, and never waits for one. A collective waits for its rank's.
+class GpuLinks {
+ public:
+  /// Held until this rank's part is over.
+  using Turn = std::shared_ptr<void>;
+  struct Exchange {
+    bool sends;
+    Device device;
+    int peer;
+    int peer_device;
+    std::vector<std::span<std::byte>> buffers;
+  };
+
+  virtual ~GpuLinks() = default;
+  /// Null while the turn is taken.
+  virtual Turn try_turn() = 0;
+  /// Blocks until it is done, which needs the peer's matching call. After a failure the buffers may
+  /// still be written, and the transport is of no more use.
+  virtual void run(const Exchange& exchange, Clock::duration timeout) = 0;
+  /// Makes run fail soon. Any thread may call it.
+  virtual void cancel() noexcept = 0;
+};
+
+/// Sums over every GPU of the job. After any failure, the only thing left to do is abort.
+class GpuSums {
+ public:
+  virtual ~GpuSums() = default;
+  virtual std::size_t gpus() const = 0;
+  /// For collectives, which must hold it from their first launch until they are done.
+  virtual GpuLinks::Turn wait_for_turn(Call& call) = 0;
+  /// Queues a sum or a mean in place, on the collective lane of each GPU's first device. `buffers`
+  /// has an entry for each device.
+  virtual void all_reduce(Call& call, std::span<std::byte* const> buffers, std::size_t bytes,
+                          DType dtype, bool mean) = 0;
+  /// As Call::wait, watching for errors: after one, the kernels may never end.
+  virtual void wait(Call& call, std::string_view what, FunctionRef<bool()> done) = 0;
+  /// Ends whatever is in flight, and frees the communicator. Takes a bounded time.
+  virtual void abort() noexcept = 0;
+};
+
+/// A way to get the root's payload to every rank that holds a copy of its own. All ranks of a job
+/// use the same one.
+class Transport {
+ public:
+  virtual ~Transport() = default;
+
+  /// How bytes travel, in the words of SyncReport.
+  virtual std::vector<std::string> names() const = 0;
+  /// Whether it fills the target on this device. The rest get a peer copy afterwards.
+  virtual bool fills(Device device, int root) const = 0;
+  /// Whether each call costs so much that neighbouring blocks should become one extent.
+  virtual bool prefers_long_extents() const = 0;
+
+  /// Null unless it is NCCL.
+  virtual GpuLinks* gpu_links() { return nullptr; }
+  virtual GpuSums* gpu_sums() { return nullptr; }
+
+  virtual std::shared_ptr<Transfer> prepare(std::vector<Extent> extents, int root) = 0;
+  /// The clean way to end, when every rank is closing. Otherwise the destructor aborts.
+  virtual void close(Call& call) = 0;
+};
+
+}  // namespace repliq::detail

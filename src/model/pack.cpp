@@ -1,0 +1,180 @@
+#include "model/pack.hpp"
+
+#include <algorithm>
+#include <string>
+#include <utility>
+
+namespace repliq::detail {
+
+Pack::Pack(std::shared_ptr<Pools> pools, std::uint64_t id, int home)
+    : id(id),
+      home(home),
+      replicas(pools->backend().is_host() ? 1 : pools->backend().devices().size()),
+      pools_(std::move(pools)) {
+  if (ForkedChildren* children = pools_->children()) {
+    children->purge_now_and_then();
+    forks_before_ = children->forks();
+  }
+}
+
+Pack::~Pack() {
+  Backend& backend = pools_->backend();
+  // A write to one replica may be a read of another, so each is held for all of them.
+  for (std::size_t index = 0; index < replicas.size(); ++index) {
+    Replica& replica = replicas[index];
+    holds_.add(std::move(replica.ready));
+    if (replica.writer) holds_.add(record_or_never(backend, *replica.writer));
+    if (replica.used_on_default_stream) {
+      replica.block.hold_until(record_or_never(backend, {device_of(index)}));
+    }
+  }
+  for (Replica& replica : replicas) {
+    holds_.apply_to(replica.block);
+    if (pools_->arena() != nullptr && replica.block) {
+      replica.block.hold_until(pools_->arena()->returned(replica.block.data()));
+    }
+  }
+  if (ForkedChildren* children = pools_->children()) {
+    children->keep(forks_before_, std::move(replicas[0].loan));
+    children->keep(forks_before_, std::move(replicas[0].block));
+  }
+}
+
+const Revision& Pack::add_revision(std::string_view name, std::span<const std::int64_t> shape,
+                                   DType dtype, std::size_t offset, std::size_t bytes) {
+  auto* record = static_cast<Revision*>(
+      records_.allocate(sizeof(Revision) + shape.size_bytes() + name.size(), alignof(Revision)));
+  auto* extents = reinterpret_cast<std::int64_t*>(record + 1);
+  auto* text = reinterpret_cast<char*>(extents + shape.size());
+  for (std::size_t dim = 0; dim < shape.size(); ++dim) extents[dim] = shape[dim];
+  name.copy(text, name.size());
+  if (array_name.empty()) array_name = {text, name.size()};
+  return *new (record)
+      Revision{{text, name.size()}, {extents, shape.size()}, dtype, offset, bytes, this};
+}
+
+std::pair<const Revision&, Keeper> Pack::alias(const Revision& revision) {
+  struct Record {
+    Revision revision;
+    std::string name;
+    Shape shape;
+    std::shared_ptr<Pack> pack;
+  };
+  auto record = std::make_shared<Record>(
+      Record{revision, std::string(revision.name), revision.shape, shared_from_this()});
+  record->revision.name = record->name;
+  record->revision.shape = record->shape;
+  record->revision.pack = this;
+  return {record->revision, Keeper(record, this)};
+}
+
+void Pack::fill_remaining_replicas() {
+  const std::size_t count = replicas.size();
+  std::size_t previous = 0;
+  while (!replicas[previous].filled) ++previous;
+  for (std::size_t step = 1; step < count; ++step) {
+    const std::size_t next = (previous + 1) % count;
+    if (!replicas[next].filled) {
+      std::size_t from = previous;
+      for (std::size_t other = 0; other < count; ++other) {
+        const bool same_gpu = device_of(other).ordinal() == device_of(next).ordinal();
+        if (same_gpu && replicas[other].filled) from = other;
+      }
+      copy_between(replicas[from], replicas[next], next);
+    }
+    previous = next;
+  }
+}
+
+std::shared_ptr<Pack> Pack::stand_in(int home_device) const {
+  auto twin = std::make_shared<Pack>(pools_, id, home_device);
+  twin->bytes = bytes;
+  twin->footprint = footprint;
+  twin->array_name = array_name;
+  return twin;
+}
+
+void Pack::dedicate(std::uint64_t store, const Revision& revision) {
+  lineage = {store, std::hash<std::string_view>()(revision.name)};
+  array_name = revision.name;
+  element_bytes = detail::element_bytes(revision.dtype);
+}
+
+const Pack::Replica* Pack::filled_replica(std::size_t preferred) const noexcept {
+  if (replicas[preferred].filled) return &replicas[preferred];
+  const Replica* found = nullptr;
+  for (std::size_t index = 0; index < replicas.size(); ++index) {
+    const bool same_gpu = device_of(index).ordinal() == device_of(preferred).ordinal();
+    if (replicas[index].filled && (found == nullptr || same_gpu)) found = &replicas[index];
+  }
+  return found;
+}
+
+void Pack::offer(std::size_t replica, Replica& whole) noexcept {
+  Replica& own = replicas[replica];
+  const std::lock_guard lock(offers_);
+  if (own.filled) return;
+  own.loan = std::move(whole.loan);
+  own.lender = whole.lender;
+  if (!own.loan) own.block = std::move(whole.block);
+  own.finish_writing(whole.ready);
+}
+
+void Pack::copy_to(std::size_t replica) {
+  if (replicas[replica].filled) return;
+  Replica copy;
+  const auto hold = [&](const Event& event) {
+    copy.block.hold_until(event);
+    hold_until(event);
+  };
+  try {
+    copy_between(*filled_replica(replica), copy, replica);
+  } catch (...) {
+    if (copy.writer) hold(record_or_never(pools_->backend(), *copy.writer));
+    throw;
+  }
+  offer(replica, copy);
+  if (copy.block) hold(copy.ready);  // Another thread was first.
+}
+
+void Pack::copy_between(const Replica& source, Replica& target, std::size_t replica) {
+  Backend& backend = pools_->backend();
+  if (bytes == 0) return target.finish_writing(nullptr);
+  const Queue queue = backend.queue(device_of(replica), Lane::peer);
+  if (!target.block) target.block = pools_->replicas(queue.device).allocate_lasting(footprint);
+  target.writer = queue;
+  backend.order_after(queue, source.ready);
+  backend.copy(target.data(), queue.device, {source.data(), bytes},
+               device_of(&source - replicas.data()), queue);
+  target.finish_writing(backend.record(queue));
+}
+
+void sort_as_allocated(Packs& packs) {
+  std::ranges::sort(packs, {},
+                    [](const auto& pack) { return std::pair(pack->is_small(), pack->id); });
+}
+
+void allocate_together(Pools& pools, std::span<const std::shared_ptr<Pack>> packs,
+                       std::size_t replica) {
+  std::size_t total = 0;
+  for (const auto& pack : packs) total += pack->footprint;
+  Block rest = pools.replicas(pools.backend().devices()[replica]).allocate_lasting(total);
+  for (const auto& pack : packs) {
+    Block after = rest.split(pack->footprint);
+    pack->replicas[replica].block = std::exchange(rest, std::move(after));
+  }
+}
+
+std::shared_ptr<Storage> make_ready_on_gpu(Pools& pools, Keeper pack, const Device& device,
+                                           const Stream* stream) {
+  Pack::Replica& replica = pack->replicas[device.index()];
+  if (stream != nullptr) {
+    pools.backend().order_after({device, *stream}, replica.ready);
+    return lease_to_queue(std::move(pack), pools.shared_backend(), {device, *stream});
+  }
+  wait(replica.ready);
+  if (!replica.used_on_default_stream) replica.used_on_default_stream = true;
+  return pack;
+}
+
+}  // namespace repliq::detail

@@ -1,0 +1,189 @@
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <memory_resource>
+#include <optional>
+#include <span>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include <repliq/array.hpp>
+
+#include "core/array_access.hpp"
+#include "core/spin_lock.hpp"
+#include "memory/pools.hpp"
+#include "memory/storage.hpp"
+#include "model/origin.hpp"
+
+namespace repliq::detail {
+
+class Holders;
+class Pack;
+
+/// One value of one array. It never changes, and every version that has it shares it.
+struct Revision {
+  std::string_view name;
+  std::span<const std::int64_t> shape;
+  DType dtype;
+  std::size_t offset;
+  std::size_t bytes;
+  Pack* pack;
+};
+
+/// Names one value in a context's stores: the pack that it was written to, and its place there.
+using ValueId = std::pair<std::uint64_t, std::size_t>;
+
+/// The same for every value of one array of a lazy store: the store, and a hash of the name.
+using Lineage = std::pair<std::uint64_t, std::uint64_t>;
+
+/// The bytes that a delta compares at a time.
+inline std::size_t element_bytes(DType dtype) { return std::max<std::size_t>(bits(dtype) / 8, 1); }
+
+/// Keeps a revision's record alive, and its pack.
+using Keeper = std::shared_ptr<Pack>;
+
+/// The unit that is allocated, sent and freed: one large array, or several small ones. It has a
+/// replica on each of the rank's GPUs, or one that all its host devices read.
+///
+/// In a lazy store it has one array, and its replicas are filled as they are needed.
+///
+/// One thread builds it. Once it is in a version, a replica that is filled never changes.
+class Pack final : public Storage, public std::enable_shared_from_this<Pack> {
+ public:
+  struct Replica {
+    Block block;
+    /// Instead of a block, for one in another rank's arena.
+    std::shared_ptr<std::byte> loan;
+    int lender = 0;
+    /// Set while writes may be queued that `ready` does not cover yet.
+    std::optional<Queue> writer;
+    /// Whether it has the bytes, or will have at `ready`.
+    std::atomic<bool> filled = false;
+    Event ready;
+    std::atomic<bool> used_on_default_stream = false;
+
+    std::byte* data() const noexcept { return loan ? loan.get() : block.data(); }
+    void finish_writing(Event event) noexcept {
+      ready = std::move(event);
+      writer.reset();
+      filled.store(true, std::memory_order_release);
+    }
+  };
+
+  /// Where some of its bytes are still to come from.
+  struct Source {
+    std::size_t offset;
+    std::size_t bytes;
+    const Origin* origin;
+    std::uint64_t position;
+  };
+
+  Pack(std::shared_ptr<Pools> pools, std::uint64_t id, int home);
+  ~Pack() override;
+
+  /// Unique in the job, and rising with each pack that a rank makes.
+  const std::uint64_t id;
+  /// The device that it was written on, in the numbering of the rank that wrote it.
+  const int home;
+  std::size_t bytes = 0;
+  /// The size of its blocks.
+  std::size_t footprint = 0;
+  /// Whether every rank has it.
+  bool replicated = false;
+  std::vector<Replica> replicas;
+  /// In the order of their offsets.
+  std::vector<Source> sources;
+  /// That of its first array, for messages.
+  std::string_view array_name;
+  /// By offset, for the values that were moved here from older packs.
+  std::map<std::size_t, ValueId> moved_values;
+
+  // In a lazy store.
+  Lineage lineage;
+  std::size_t element_bytes = 1;
+  /// On the owner. Copies are made from copies, at any time, so a vote cannot say which are right.
+  std::function<std::uint64_t()> digest_at_commit;
+  /// The ranks that have asked for it, or null. Only the owner's progress thread uses this.
+  std::shared_ptr<Holders> holders;
+
+  static constexpr int owner_shift = 44;
+  /// The rank that wrote it.
+  int owner() const noexcept { return static_cast<int>(id >> owner_shift); }
+  /// Small and large packs are never neighbours, or a small one would keep a large hole from reuse.
+  bool is_small() const noexcept { return footprint <= small_block_bytes; }
+  Device device_of(std::size_t replica) const { return pools_->backend().devices()[replica]; }
+
+  /// Describes some of this pack's bytes. The record lives, and dies, with the pack.
+  const Revision& add_revision(std::string_view name, std::span<const std::int64_t> shape,
+                               DType dtype, std::size_t offset, std::size_t bytes);
+  /// The same under a record of its own, for a pack that may be in use.
+  std::pair<const Revision&, Keeper> alias(const Revision& revision);
+
+  /// An empty twin that no other thread knows, to receive the bytes in its place.
+  std::shared_ptr<Pack> stand_in(int home_device) const;
+
+  /// Makes it the pack of `revision` alone, in a lazy store.
+  void dedicate(std::uint64_t store, const Revision& revision);
+
+  // Any thread may call these three.
+
+  /// That one if it is filled, or else one on the same GPU, or any other, or null.
+  const Replica* filled_replica(std::size_t preferred) const noexcept;
+  /// Takes the memory of `whole` for that replica, unless it is filled already.
+  void offer(std::size_t replica, Replica& whole) noexcept;
+  /// Queues a copy from a filled replica, which there must be, unless that one is filled.
+  void copy_to(std::size_t replica);
+
+  /// Queues peer copies to the replicas that are not filled, each from the one before, so that no
+  /// GPU sends the pack twice.
+  void fill_remaining_replicas();
+  void hold_until(Event event) noexcept override { holds_.add(std::move(event)); }
+
+ private:
+  void copy_between(const Replica& source, Replica& target, std::size_t replica);
+
+  std::shared_ptr<Pools> pools_;
+  std::pmr::monotonic_buffer_resource records_{128, std::pmr::new_delete_resource()};
+  Holds holds_;
+  std::uint64_t forks_before_ = 0;
+  SpinLock offers_;
+};
+
+inline ValueId id_of(const Revision& revision) {
+  const auto moved = revision.pack->moved_values.find(revision.offset);
+  return moved != revision.pack->moved_values.end() ? moved->second
+                                                    : ValueId(revision.pack->id, revision.offset);
+}
+
+using Packs = std::vector<std::shared_ptr<Pack>>;
+
+/// The order in which packs lie in memory, if they were made together.
+void sort_as_allocated(Packs& packs);
+
+/// Gives `packs` their blocks for one replica, one after another in memory.
+void allocate_together(Pools& pools, std::span<const std::shared_ptr<Pack>> packs,
+                       std::size_t replica);
+
+/// For read_revision.
+std::shared_ptr<Storage> make_ready_on_gpu(Pools& pools, Keeper pack, const Device& device,
+                                           const Stream* stream);
+
+/// A read-only array over a revision's filled replica on `device`. Without a stream it waits for
+/// the bytes.
+[[gnu::flatten]] inline Array read_revision(Pools& pools, const Revision& revision, Keeper&& keeper,
+                                            const Device& device, const Stream* stream) {
+  const Pack::Replica& replica = revision.pack->replicas[device.is_host() ? 0 : device.index()];
+  return ArrayAccess::make(device.is_host()
+                               ? std::move(keeper)
+                               : make_ready_on_gpu(pools, std::move(keeper), device, stream),
+                           {replica.data() + revision.offset, revision.bytes}, revision.dtype,
+                           revision.shape, device, false);
+}
+
+}  // namespace repliq::detail

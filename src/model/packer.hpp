@@ -1,0 +1,84 @@
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cstddef>
+#include <deque>
+#include <memory>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "core/units.hpp"
+#include "memory/staging.hpp"
+#include "model/local_state.hpp"
+#include "model/pack.hpp"
+
+namespace repliq::detail {
+
+/// Arrays below this size share packs. A Compactor moves those that outlive their neighbours.
+inline constexpr std::size_t small_array_bytes = 32 * kib;
+inline constexpr std::size_t shared_pack_bytes = 512 * kib;
+
+/// As aligned as a block of its own, unless the array is smaller than that. 16 suits any load.
+constexpr std::size_t alignment_for(std::size_t bytes) {
+  return std::clamp<std::size_t>(std::bit_floor(bytes), 16, block_alignment);
+}
+
+/// Lays new values out in packs, and gets their bytes onto one device. It keeps the packs, and
+/// so the revisions that it returns.
+class Packer {
+ public:
+  /// Neighbouring packs are kept together in memory up to `longest_extent`, to travel as one. For a
+  /// lazy store, each array gets a pack of its own, so that it can be fetched alone.
+  Packer(LocalState& local, std::size_t longest_extent, std::optional<std::uint64_t> lazy_store)
+      : local_(local), longest_extent_(longest_extent), lazy_store_(lazy_store) {}
+  Packer(const Packer&) = delete;
+  Packer& operator=(const Packer&) = delete;
+
+  /// Copies `value` in now, or queues that on `stream`.
+  const Revision& copy_in(std::string_view name, const Array& value, Stream stream);
+  /// Only finds a place. A SourceReader will read the bytes at `position` of `origin`.
+  const Revision& reserve(std::string_view name, DType dtype, const Shape& shape,
+                          const Origin& origin, std::uint64_t position);
+
+  /// Gives every pack so far its memory and its ready event, and returns them all.
+  const Packs& seal();
+
+ private:
+  /// Memory for the next packs, and how much those before them took.
+  struct Slab {
+    Block free{};
+    std::size_t carved_bytes = 0;
+  };
+
+  /// The packs that one queue writes, so that one event can say when they are ready.
+  struct Line {
+    Queue queue;
+    std::unique_ptr<Uploader> uploader{};
+    std::shared_ptr<Pack> open{};
+    Packs closed{};
+    std::size_t closed_bytes = 0;
+    Slab for_small{};
+    Slab for_large{};
+  };
+
+  Line& line_for(const Queue& queue);
+  const Revision& place(Line& line, std::string_view name, DType dtype, const Shape& shape,
+                        std::size_t bytes);
+  std::shared_ptr<Pack> new_pack(Line& line, std::size_t bytes);
+  Block carve(Line& line, std::size_t bytes);
+  void close(Line& line, std::shared_ptr<Pack> pack);
+  void mark_written(Line& line);
+  void allocate_deferred(Line& line);
+
+  LocalState& local_;
+  std::size_t longest_extent_;
+  std::optional<std::uint64_t> lazy_store_;
+  std::deque<Line> lines_;
+  /// The line of the packs that a SourceReader will fill.
+  Line* deferred_ = nullptr;
+  Packs packs_;
+};
+
+}  // namespace repliq::detail

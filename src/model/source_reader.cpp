@@ -1,0 +1,86 @@
+#include "model/source_reader.hpp"
+
+#include <algorithm>
+
+namespace repliq::detail {
+namespace {
+
+constexpr std::size_t part_bytes = staging_bytes;
+
+/// Fills `out` with the pack's bytes from `offset`, leaving the padding between arrays as it is.
+void read_pack(const Pack& pack, std::size_t offset, Bytes out) {
+  for (const Pack::Source& source : pack.sources) {
+    const std::size_t begin = std::max(offset, source.offset);
+    const std::size_t end = std::min(offset + out.size(), source.offset + source.bytes);
+    if (begin >= end) continue;
+    source.origin->read(source.position + (begin - source.offset),
+                        out.subspan(begin - offset, end - begin));
+  }
+}
+
+}  // namespace
+
+SourceReader::SourceReader(Pools& pools, const Packs& packs, int threads) : pools_(pools) {
+  for (const auto& pack : packs) {
+    if (pack->sources.empty()) continue;
+    pack->replicas[pack->home].writer =
+        pools.backend().queue(pack->device_of(pack->home), Lane::upload);
+    first_part_[pack.get()] = parts_.size();
+    for (std::size_t at = 0; at < pack->bytes; at += part_bytes) {
+      parts_.push_back({pack.get(), at, std::min(part_bytes, pack->bytes - at)});
+    }
+  }
+  done_ = std::vector<std::atomic<bool>>(parts_.size());
+
+  // The calling thread is one of `threads`, though it may be busy sending.
+  const std::size_t helpers =
+      parts_.size() > 1 ? std::min<std::size_t>(std::max(threads - 1, 1), parts_.size()) : 0;
+  helpers_ = start_helpers(helpers, [this] { work([] {}); });
+  if (helpers_.empty()) work([] {});
+}
+
+bool SourceReader::covers(const Pack& pack, std::size_t bytes) {
+  while (first_undone_ < done_.size() && done_[first_undone_]) ++first_undone_;
+  return first_part_.at(&pack) + ceil_div(bytes, part_bytes) <= first_undone_;
+}
+
+void SourceReader::finish(const std::function<void()>& between_parts) {
+  work(between_parts);
+  helpers_.clear();
+  if (failure_) std::rethrow_exception(failure_);
+  if (parts_.empty()) return;
+
+  // Sources are all read on the device that was current, so one event covers them.
+  const Pack& first = *parts_.front().pack;
+  const Event uploaded = pools_.backend().record(*first.replicas[first.home].writer);
+  for (const Part& part : parts_) {
+    part.pack->replicas[part.pack->home].finish_writing(uploaded);
+    part.pack->sources = {};
+  }
+}
+
+void SourceReader::work(const std::function<void()>& between_parts) {
+  std::optional<Uploader> uploader;
+  for (std::size_t index = next_part_++; index < parts_.size(); index = next_part_++) {
+    try {
+      if (!skipping_) run(parts_[index], uploader);
+    } catch (...) {
+      if (!skipping_.exchange(true)) failure_ = std::current_exception();
+    }
+    bytes_done_ += parts_[index].bytes;
+    done_[index] = true;
+    between_parts();
+  }
+}
+
+void SourceReader::run(const Part& part, std::optional<Uploader>& uploader) {
+  const Pack& pack = *part.pack;
+  const Bytes target(pack.replicas[pack.home].data() + part.offset, part.bytes);
+  const Device device = pack.device_of(pack.home);
+  if (device.is_host()) return read_pack(pack, part.offset, target);
+  if (!uploader) uploader.emplace(pools_, device);
+  uploader->upload(target,
+                   [&](std::size_t at, Bytes out) { read_pack(pack, part.offset + at, out); });
+}
+
+}  // namespace repliq::detail

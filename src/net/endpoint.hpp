@@ -1,0 +1,96 @@
+#pragma once
+
+#include <climits>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+
+#include "core/wire.hpp"
+#include "net/peers.hpp"
+
+namespace repliq::detail {
+
+/// What one rank sends to another under one tag arrives in order. Tags never hold each other up.
+enum class Tag : std::uint8_t {
+  // The receiver knows what is coming, and says where it goes.
+  control,  ///< The steps of a collective call.
+  payload,  ///< Chunks of a push, and partial sums.
+  result,   ///< Finished sums.
+  fetched,  ///< The bytes that a reader has asked for.
+  // Messages, which come unannounced.
+  notice,       ///< Between ranks that are in a collective call.
+  liveness,     ///< Between liveness monitors.
+  replication,  ///< Between replication services.
+};
+
+constexpr bool carries_messages(Tag tag) { return tag >= Tag::notice; }
+
+/// The most bytes in one send, since MPI counts them in an int.
+inline constexpr std::size_t largest_send = INT_MAX;
+
+class Endpoint;
+
+/// A send or a receive in flight. Its buffer must outlive it, and it cannot be cancelled.
+struct Request {
+  /// Null once it has finished.
+  Endpoint* endpoint = nullptr;
+  /// How that endpoint knows it.
+  const void* queue = nullptr;
+  std::uint64_t handle = 0;
+
+  bool finished() const noexcept { return endpoint == nullptr; }
+  /// Polls it, and says whether it has finished.
+  bool test();
+};
+
+/// Ordered messages and payload to each of a set of peers, and word when one is lost. Nothing here
+/// waits for a peer, and any thread may call it if allows_threads says so.
+class Endpoint {
+ public:
+  /// A message whose `text` is whole once its `request` has finished.
+  struct Incoming {
+    int from;
+    std::shared_ptr<Message> text;
+    Request request{};
+  };
+  struct Loss {
+    int rank;
+    std::string cause;
+  };
+
+  virtual ~Endpoint() = default;
+
+  virtual const Peers& peers() const noexcept = 0;
+
+  virtual Request send(std::span<const std::byte> bytes, int to, Tag tag) = 0;
+  /// `bytes` must have the size of the matching send.
+  virtual Request receive(std::span<std::byte> bytes, int from, Tag tag) = 0;
+  /// The next message under that tag from any peer, if one has begun to arrive.
+  virtual std::optional<Incoming> next_message(Tag tag) = 0;
+  /// Drives the transfers, and marks those of `requests` that have finished.
+  virtual void poll(std::span<Request> requests) = 0;
+
+  /// The first peer that this one can no longer reach. Requests with it never finish.
+  virtual std::optional<Loss> lost_peer() const { return std::nullopt; }
+
+  virtual bool allows_threads() const noexcept { return true; }
+  /// Whether the application has ended the library underneath, as MPI_Finalize does.
+  virtual bool is_finalized() const noexcept { return false; }
+  /// Runs `step` just before that happens, for as long as the result lives.
+  virtual std::shared_ptr<void> before_finalize(const std::function<void()>& /*step*/) {
+    return nullptr;
+  }
+
+  /// `orderly` says that every rank is closing, and that nothing is in flight.
+  virtual void close(bool orderly) noexcept = 0;
+};
+
+inline bool Request::test() {
+  if (!finished()) endpoint->poll({this, 1});
+  return finished();
+}
+
+}  // namespace repliq::detail

@@ -1,0 +1,350 @@
+#include <algorithm>
+#include <atomic>
+
+#include "reduce/exchange.hpp"
+#include "reduce/reducer.hpp"
+
+namespace repliq::detail {
+namespace {
+
+/// How many buckets a rank has got through each stage. The rest of its domain reads them.
+struct alignas(block_alignment) Stages {
+  std::atomic<std::size_t> filled = 0;
+  std::atomic<std::size_t> reduced = 0;
+  std::atomic<std::size_t> exchanged = 0;
+};
+
+/// The ranks of a domain share memory. Each adds up one shard of every bucket, over all their
+/// working copies. If the domain is the whole job, it writes the result straight into them all.
+/// Otherwise the domain's leader exchanges the sum, and each rank copies the result from there.
+///
+/// A slot is used again only when every rank has filled the next bucket for it, which each does
+/// only after it has drained the last.
+class ShardedReducer final : public HostReducer {
+ public:
+  ShardedReducer(const ReductionInputs& inputs, Group& group, bool integers_only)
+      : inputs_(inputs),
+        integers_only_(integers_only),
+        local_(inputs.local()),
+        group_(group),
+        fabric_(group.fabric()),
+        backend_(local_.backend()),
+        leaders_(fabric_.topology.leaders()),
+        domain_(fabric_.topology.domain(group_.rank())),
+        exchanges_sums_(leaders_.size() > 1),
+        is_leader_(domain_.front() == group_.rank()),
+        window_(exchanges_sums_ ? 8 : 3) {
+    for (std::size_t slot = 0; exchanges_sums_ && is_leader_ && slot < window_; ++slot)
+      exchanges_.emplace_back(group_, leaders_);
+    for (const int leader : leaders_) domains_.push_back(fabric_.topology.domain(leader));
+  }
+
+  void prepare(std::size_t /*gpu_bucket_bytes*/, std::span<Offer> offers) override {
+    // Small enough to stay in the cache, yet with a fair message for each other domain.
+    const std::size_t bucket_bytes =
+        std::min(fabric_.chunk_bytes / 4 * std::max<std::size_t>(leaders_.size(), 2), 16 * mib);
+    buckets_.clear();
+    for (const ReductionInputs::Member& member : inputs_.members())
+      buckets_.push_back(&member.copy->buckets(bucket_bytes));
+    take_scratch();
+    for (std::size_t device = 0; device < own_.size(); ++device) {
+      offers[device].stages = expose(reinterpret_cast<std::byte*>(stages_));
+      offers[device].start = expose(own_[device].start);
+      offers[device].in_place = own_[device].in_place;
+    }
+  }
+
+  void rehearse(Call& call, const ReductionPlan& plan) override {
+    pass(call, plan, &Buckets::integers, false);
+    call.agree();
+    stages_ = new (stages_) Stages;
+    call.agree();
+  }
+
+  void run(Call& call, const ReductionPlan& plan) override {
+    pass(call, plan, integers_only_ ? &Buckets::integers : &Buckets::all, true);
+  }
+
+ private:
+  using Selection = std::span<const Bucket> (Buckets::*)() const noexcept;
+
+  struct Replica {
+    std::byte* start;
+    bool in_place;
+    Factor factor{};
+  };
+
+  void pass(Call& call, const ReductionPlan& plan, Selection selection, bool writes) {
+    selection_ = selection;
+    writes_ = writes;
+    overflow_.reset();
+    meet(plan);
+    filling_ = partials_sent_ = results_sent_ = draining_ = drained_ = 0;
+    std::optional<Meter::Use> shared_memory;
+    std::optional<Meter::Use> network;
+    if (domain_.size() > 1) shared_memory.emplace(local_.traffic().shared_memory);
+    if (!exchanges_.empty()) network.emplace(fabric_.network);
+    const Call::Subject subject(call, [&] { return inputs_.name_arrays_in(selected()[drained_]); });
+    call.wait("the other ranks' arrays, or its own to be marked ready", [&] {
+      // Some steps at a time, since a pause after each would give the core away.
+      for (int steps = 0; steps < 256 && (drain() || exchange() || reduce() || fill()); ++steps)
+        call.note_work();
+      return drained_ == selected().size();
+    });
+    if (overflow_) call.attempt([&] { report(*overflow_); });
+  }
+
+  void report(const Overflow& overflow) const {
+    const Bucket& bucket = *overflow.bucket;
+    const std::size_t offset = bucket.offset + overflow.element * element_bytes(bucket.dtype);
+    for (const std::size_t index : bucket.buffers) {
+      const WorkingState::Buffer& buffer = inputs_.members().front().copy->buffers[index];
+      if (offset < buffer.offset || offset >= buffer.offset + buffer.bytes) continue;
+      reject("the sum of array {} does not fit its dtype, {}; give it a wider one",
+             quote(buffer.names.front()), to_string(buffer.dtype));
+    }
+  }
+
+  std::span<const Bucket> selected(std::size_t device = 0) const {
+    return (buckets_[device]->*selection_)();
+  }
+  std::size_t room() const { return buckets_.front()->room(); }
+  std::size_t exchange_bytes() const {
+    return ExchangeSlot::bytes(*buckets_.front(), leaders_.size());
+  }
+
+  /// It has the stages, then a leader's exchange slots, and then the rings.
+  void take_scratch() {
+    const auto in_place = [&](const ReductionInputs::Member& member) {
+      return backend_.is_host() && member.copy->flat() != nullptr;
+    };
+    const auto& members = inputs_.members();
+    const std::size_t rings_start =
+        sizeof(Stages) + (exchanges_sums_ && is_leader_ ? window_ * exchange_bytes() : 0);
+    const std::size_t rings = members.size() - std::ranges::count_if(members, in_place);
+    uses_slots_ = rings > 0 || exchanges_sums_;
+    Block& scratch = *members.front().copy->scratch;
+    if (const std::size_t bytes = rings_start + rings * window_ * room(); scratch.size() < bytes) {
+      Pools& pools = *local_.pools;
+      scratch = (backend_.is_host() ? pools.host_replicas() : pools.pinned()).allocate(bytes);
+    }
+    stages_ = new (scratch.data()) Stages;
+    own_.clear();
+    std::byte* ring = scratch.data() + rings_start;
+    for (const ReductionInputs::Member& member : members) {
+      own_.push_back(
+          {in_place(member) ? member.copy->flat() : std::exchange(ring, ring + window_ * room()),
+           in_place(member)});
+    }
+  }
+
+  std::uint64_t expose(const std::byte* own) const {
+    return domain_.size() > 1 ? fabric_.shared.own->offset_of(own) : 0;
+  }
+
+  void meet(const ReductionPlan& plan) {
+    rounding_ = plan.rounding();
+    // In a mean, each domain takes its own first, so that equal values stay equal at every step.
+    factors_of_domains_.assign(domains_.size(), {plan.is_mean() ? 0.0 : 1.0, 1});
+    double own_factor = 1;
+    for (std::size_t domain = 0; plan.is_mean() && exchanges_sums_ && domain < domains_.size();
+         ++domain) {
+      double& factor = factors_of_domains_[domain].of_floats;
+      for (const int rank : domains_[domain]) {
+        for (const Offer& offer : plan.of(rank)) factor += offer.factor.of_floats;
+      }
+      if (domains_[domain] == domain_ && factor > 0) own_factor = factor;
+    }
+
+    domain_stages_.clear();
+    replicas_.clear();
+    for (const int rank : domain_) {
+      const std::span<const Offer> offers = plan.of(rank);
+      const bool self = rank == group_.rank();
+      const auto reach = [&](std::uint64_t offset) {
+        return fabric_.arena_of(rank).writable(offset);
+      };
+      domain_stages_.push_back(self ? stages_ : reinterpret_cast<Stages*>(reach(offers[0].stages)));
+      for (std::size_t device = 0; device < offers.size(); ++device) {
+        const Offer& offer = offers[device];
+        replicas_.push_back({self ? own_[device].start : reach(offer.start),
+                             offer.in_place,
+                             {offer.factor.of_floats / own_factor, offer.factor.of_integers}});
+      }
+      if (self) shard_ = domain_stages_.size() - 1;
+    }
+  }
+
+  std::byte* place(const Replica& replica, std::size_t index) const {
+    return replica.start + (replica.in_place ? selected()[index].offset : index % window_ * room());
+  }
+  ExchangeSlot exchange_slot(std::size_t index) const {
+    auto* slots = reinterpret_cast<std::byte*>(domain_stages_.front() + 1);
+    return ExchangeSlot::at(slots + index % window_ * exchange_bytes(), *buckets_.front());
+  }
+  bool domain_has(std::atomic<std::size_t> Stages::*stage, std::size_t index) const {
+    return std::ranges::all_of(domain_stages_, [&](const Stages* other) {
+      return (other->*stage).load(std::memory_order_acquire) > index;
+    });
+  }
+  Queue queue(std::size_t device, Lane lane) const {
+    return backend_.queue(backend_.devices()[device], lane);
+  }
+  /// Says whether the oldest bucket's copies, one for each device, are done, and then forgets them.
+  bool pop_finished(std::vector<Event>& copies) const {
+    const auto end =
+        copies.begin() + static_cast<std::ptrdiff_t>(std::min(own_.size(), copies.size()));
+    if (copies.empty() || !std::all_of(copies.begin(), end, done)) return false;
+    copies.erase(copies.begin(), end);
+    return true;
+  }
+
+  // The stages. Each takes one step if it can, and says whether it did.
+
+  bool fill() {
+    if (pop_finished(fills_)) {
+      stages_->filled.fetch_add(1, std::memory_order_release);
+      return true;
+    }
+    if (filling_ == selected().size() || (uses_slots_ && filling_ == drained_ + window_) ||
+        !inputs_.is_ready(selected()[filling_])) {
+      return false;
+    }
+    for (std::size_t device = 0; device < own_.size(); ++device) {
+      const Buckets& buckets = *buckets_[device];
+      const Bucket& bucket = selected(device)[filling_];
+      const Queue lane = queue(device, Lane::collective);
+      std::byte* slot = place(own_[device], filling_);
+      inputs_.follow(device, bucket, lane);
+      buckets.load(bucket, backend_.is_host() ? slot : buckets.on_device(bucket), lane);
+      if (!backend_.is_host())
+        backend_.copy(slot, {}, {buckets.on_device(bucket), bucket.bytes}, lane.device, lane);
+      fills_.push_back(backend_.record(lane));
+    }
+    ++filling_;
+    return true;
+  }
+
+  bool reduce() {
+    const std::size_t index = stages_->reduced.load(std::memory_order_relaxed);
+    if (!domain_has(&Stages::filled, index)) return false;
+    const Bucket& bucket = selected()[index];
+    const Shard shard(bucket, shard_, domain_.size());
+    sum_.clear();
+    for (const Replica& replica : replicas_) {
+      std::byte* values = place(replica, index) + shard.first * element_bytes(bucket.dtype);
+      sum_.add_source(values, replica.factor);
+      if (!exchanges_sums_ && writes_) sum_.add_target(values);
+    }
+    if (exchanges_sums_)
+      sum_.add_target(exchange_slot(index).partial + shard.first * partial_sum_bytes(bucket.dtype));
+    using Form = WeightedSum::Form;
+    if (const auto element =
+            sum_.add_on_host(bucket.dtype, Form::plain,
+                             exchanges_sums_ ? Form::partial : Form::plain, shard.count, rounding_))
+      overflow_ = {&bucket, shard.first + *element};
+    const std::size_t others = replicas_.size() - own_.size();
+    local_.traffic().shared_memory.count(
+        {others, 0, others * shard.count * element_bytes(bucket.dtype)});
+    stages_->reduced.store(index + 1, std::memory_order_release);
+    return true;
+  }
+
+  bool exchange() {
+    if (exchanges_.empty()) return false;
+    const std::size_t oldest = stages_->exchanged.load(std::memory_order_relaxed);
+    if (oldest < results_sent_ && exchanges_[oldest % window_].finished()) {
+      stages_->exchanged.store(oldest + 1, std::memory_order_release);
+      return true;
+    }
+    if (results_sent_ < partials_sent_ &&
+        exchanges_[results_sent_ % window_].try_to_send_result(rounding_, overflow_)) {
+      ++results_sent_;
+      return true;
+    }
+    if (!domain_has(&Stages::reduced, partials_sent_)) return false;
+    exchanges_[partials_sent_ % window_].send_partial(
+        selected()[partials_sent_], exchange_slot(partials_sent_), factors_of_domains_);
+    ++partials_sent_;
+    return true;
+  }
+
+  bool drain() {
+    if (pop_finished(drains_)) {
+      ++drained_;
+      return true;
+    }
+    const bool arrived =
+        exchanges_sums_
+            ? domain_stages_.front()->exchanged.load(std::memory_order_acquire) > draining_
+            : domain_has(&Stages::reduced, draining_);
+    if (!arrived) return false;
+    if (!writes_) {
+      drained_ = ++draining_;
+      return true;
+    }
+    for (std::size_t device = 0; device < own_.size(); ++device) {
+      const Buckets& buckets = *buckets_[device];
+      const Bucket& bucket = selected(device)[draining_];
+      const Queue lane = queue(device, Lane::collective);
+      const std::byte* result =
+          exchanges_sums_ ? exchange_slot(draining_).result : place(own_[device], draining_);
+      const bool store_suffices = backend_.is_host() && !own_[device].in_place;
+      if (!store_suffices && result != buckets.on_device(bucket))
+        backend_.copy(buckets.on_device(bucket), lane.device, {result, bucket.bytes}, {}, lane);
+      buckets.store(bucket, store_suffices ? result : buckets.on_device(bucket), lane);
+      drains_.push_back(backend_.record(lane));
+    }
+    ++draining_;
+    return true;
+  }
+
+  const ReductionInputs& inputs_;
+  const bool integers_only_;
+  LocalState& local_;
+  Group& group_;
+  Fabric& fabric_;
+  Backend& backend_;
+  const std::vector<int> leaders_;
+  const std::vector<int> domain_;
+  std::vector<std::vector<int>> domains_;
+  const bool exchanges_sums_;
+  const bool is_leader_;
+  /// How many buckets may be in slots at once.
+  const std::size_t window_;
+  bool uses_slots_ = false;
+
+  // For each of this rank's devices.
+  std::vector<const Buckets*> buckets_;
+  std::vector<Replica> own_;
+  // For the whole domain.
+  std::vector<Stages*> domain_stages_;
+  std::vector<Replica> replicas_;
+  std::size_t shard_ = 0;
+
+  // For the pass that is running.
+  Selection selection_ = &Buckets::all;
+  bool writes_ = true;
+  WeightedSum::Rounding rounding_;
+  std::vector<Factor> factors_of_domains_;
+  std::optional<Overflow> overflow_;
+  Stages* stages_ = nullptr;
+  std::size_t filling_ = 0;
+  std::size_t partials_sent_ = 0;
+  std::size_t results_sent_ = 0;
+  std::size_t draining_ = 0;
+  std::size_t drained_ = 0;
+  std::vector<Event> fills_;
+  std::vector<Event> drains_;
+  std::vector<Exchange> exchanges_;
+  WeightedSum sum_;
+};
+
+}  // namespace
+
+std::unique_ptr<HostReducer> make_host_reducer(const ReductionInputs& inputs, Group& group,
+                                               bool integers_only) {
+  return std::make_unique<ShardedReducer>(inputs, group, integers_only);
+}
+
+}  // namespace repliq::detail

@@ -1,0 +1,142 @@
+#include "reduce/inputs.hpp"
+
+#include <algorithm>
+
+namespace repliq::detail {
+
+void ReductionInputs::assemble(std::span<const Contribution> contributions) {
+  members_.resize(contributions.size());
+  for (Member* member = members_.data(); const auto& [copy, weight, stream] : contributions) {
+    member->copy = WorkingState::of(copy);
+    member->weight = weight;
+    member++->stream = stream;
+  }
+  std::ranges::sort(members_, {}, [](const Member& member) { return member.copy->device.index(); });
+}
+
+void ReductionInputs::release() noexcept {
+  for (Member& member : members_) {
+    member.copy = nullptr;
+    member.after_all = nullptr;
+    member.all_ready = false;
+    member.marked_names.clear();
+    member.after.clear();
+  }
+  abandoned_ = false;
+}
+
+void ReductionInputs::check() const {
+  for (const Member& member : members_) member.copy->require_context(local_);
+  for (const Device device : local_.backend().devices()) {
+    const auto count = std::ranges::count(members_, device,
+                                          [](const Member& member) { return member.copy->device; });
+    if (count != 1)
+      reject("each device needs one working copy, and {} has {}", to_string(device), count);
+  }
+  for (const Member& member : members_) member.copy->require_valid();
+}
+
+void ReductionInputs::report_difference(Call& call, std::uint64_t model) const {
+  MessageWriter writer;
+  for (const std::string& text : members_.front().copy->describe()) writer.put_text(text);
+  const Message description = call.broadcast(writer.take(), 0);
+  call.attempt([&] {
+    for (const Member& member : members_) {
+      if (member.copy->description_hash() == model) continue;
+      const std::vector<std::string> own = member.copy->describe();
+      MessageReader reader(description);
+      std::size_t at = 0;
+      std::string_view theirs;
+      for (;; ++at) {
+        theirs = reader.done() ? "nothing" : reader.get_text();
+        if (at == own.size() || own[at] != theirs) break;
+      }
+      fail(ErrorCode::mismatch,
+           "working copies differ at array {}: device {} has {}, and device 0 of rank 0 has {}", at,
+           member.copy->device.index(), at < own.size() ? own[at] : "nothing", theirs);
+    }
+  });
+  call.agree();
+}
+
+std::string ReductionInputs::name_arrays_in(const Bucket& bucket) const {
+  return name_arrays(members_.front().copy->buffers[bucket.buffers.front()].names.front(),
+                     bucket.buffers.size());
+}
+
+void ReductionInputs::mark_ready(std::string_view name, std::optional<Device> device) {
+  Backend& backend = local_.backend();
+  if (device) backend.index_of(*device);
+  for (Member& member : members_) {
+    if (device && member.copy->device != *device) continue;
+    const std::size_t buffer = member.copy->buffer_of(name);
+    Event event = backend.record({member.copy->device, member.stream});
+    const std::lock_guard lock(mutex_);
+    member.after.resize(member.copy->buffers.size());
+    if (member.after[buffer]) continue;
+    if (const std::vector<std::string>& names = member.copy->buffers[buffer].names;
+        names.size() > 1) {
+      const auto is_marked = [&](const std::string& each) {
+        return std::ranges::count(member.marked_names, &each) > 0;
+      };
+      member.marked_names.push_back(&*std::ranges::find(names, name));
+      if (!std::ranges::all_of(names, is_marked)) continue;
+    }
+    member.after[buffer] = std::move(event);
+  }
+}
+
+void ReductionInputs::mark_all_ready() {
+  for (Member& member : members_) {
+    Event event = local_.backend().record({member.copy->device, member.stream});
+    const std::lock_guard lock(mutex_);
+    member.after_all = std::move(event);
+    member.all_ready = true;
+  }
+}
+
+void ReductionInputs::abandon() noexcept {
+  for (Member& member : members_) {
+    const std::lock_guard lock(mutex_);
+    if (std::exchange(member.all_ready, true)) continue;
+    const Event event = record_or_never(local_.backend(), {member.copy->device, member.stream});
+    member.after_all = event == never() ? nullptr : event;
+    abandoned_ = true;
+  }
+}
+
+bool ReductionInputs::abandoned() const {
+  const std::lock_guard lock(mutex_);
+  return abandoned_;
+}
+
+bool ReductionInputs::is_ready(const Bucket& bucket) const {
+  const std::lock_guard lock(mutex_);
+  return std::ranges::all_of(members_, [&](const Member& member) {
+    const auto marked = [&](std::size_t buffer) { return member.after[buffer].has_value(); };
+    return member.all_ready ||
+           (!member.after.empty() && std::ranges::all_of(bucket.buffers, marked));
+  });
+}
+
+const std::string* ReductionInputs::last_unready() const {
+  const std::lock_guard lock(mutex_);
+  for (const Member& member : members_) {
+    for (std::size_t index = member.copy->buffers.size(); !member.all_ready && index-- > 0;) {
+      if (member.after.empty() || !member.after[index])
+        return &member.copy->buffers[index].names.front();
+    }
+  }
+  return nullptr;
+}
+
+void ReductionInputs::follow(std::size_t index, const Bucket& bucket, Queue queue) const {
+  Backend& backend = local_.backend();
+  const std::lock_guard lock(mutex_);
+  const Member& member = members_[index];
+  if (member.after.empty()) return backend.order_after(queue, member.after_all);
+  for (const std::size_t buffer : bucket.buffers)
+    backend.order_after(queue, member.after[buffer].value_or(member.after_all));
+}
+
+}  // namespace repliq::detail

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include <repliq/average.hpp>
+
+#include "working/buckets.hpp"
+#include "working/state.hpp"
+
+namespace repliq::detail {
+
+/// One rank's working copies in a collective call, and which of their arrays may be read yet.
+class ReductionInputs {
+ public:
+  struct Member {
+    std::shared_ptr<WorkingState> copy;
+    double weight = 0;
+    Stream stream{};
+    /// The end of the work on all its arrays. Null until `all_ready`.
+    Event after_all = nullptr;
+    bool all_ready = false;
+    /// The names of tied arrays that have been marked ready.
+    std::vector<const std::string*> marked_names{};
+    /// For each buffer, the end of the work on it, once all its names are marked ready. The list is
+    /// empty until the first mark.
+    std::vector<std::optional<Event>> after{};
+  };
+
+  explicit ReductionInputs(LocalState& local) : local_(local) {}
+
+  void assemble(std::span<const Contribution> contributions);
+  /// Lets go of the working copies, and keeps its lists.
+  void release() noexcept;
+
+  LocalState& local() const noexcept { return local_; }
+  /// In the order of their devices.
+  const std::vector<Member>& members() const noexcept { return members_; }
+  /// Throws unless there is one valid working copy for each device.
+  void check() const;
+  /// Collective, for when not every description has the `model` hash. Throws an AgreedError.
+  void report_difference(Call& call, std::uint64_t model) const;
+  std::string name_arrays_in(const Bucket& bucket) const;
+
+  // Any thread may call these.
+  void mark_ready(std::string_view name, std::optional<Device> device);
+  void mark_all_ready();
+  /// Says that what is not ready never will be, and may be taken as it is.
+  void abandon() noexcept;
+  bool abandoned() const;
+  bool is_ready(const Bucket& bucket) const;
+  /// The name of the last array that is not ready yet, or null.
+  const std::string* last_unready() const;
+  /// Makes `queue` wait for the work on that member's part of a bucket that is ready.
+  void follow(std::size_t member, const Bucket& bucket, Queue queue) const;
+
+ private:
+  LocalState& local_;
+  mutable std::mutex mutex_;
+  std::vector<Member> members_;
+  bool abandoned_ = false;
+};
+
+}  // namespace repliq::detail

@@ -1,0 +1,83 @@
+#include "replication/broadcast.hpp"
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "core/array_access.hpp"
+#include "device/host/kernels.hpp"
+#include "replication/store_state.hpp"
+
+namespace repliq::detail {
+namespace {
+
+/// Positions in it are addresses.
+class HostMemory final : public Origin {
+  void read(std::uint64_t position, Bytes out) const override {
+    const auto* source = reinterpret_cast<const std::byte*>(position);  // NOLINT(*-no-int-to-ptr)
+    copy_bytes(out.data(), {source, out.size()});
+  }
+};
+
+bool are_tied(const Array& a, const Array& b) {
+  return a.device() == b.device() && a.dtype() == b.dtype() && a.shape() == b.shape() &&
+         a.strides() == b.strides();
+}
+
+void write_arrays(Draft& draft, std::span<const NamedArray> arrays, Stream stream) {
+  static const HostMemory host_memory;
+  // By address, to find tied names. Small arrays cost less to send twice than to look up.
+  std::unordered_map<const void*, std::pair<const Array*, const Revision*>> large;
+  for (const auto& [name, value] : arrays) {
+    const bool usable = value && value.valid();
+    auto* const twin =
+        usable && value.bytes() >= small_array_bytes ? &large[value.data()] : nullptr;
+    if (twin != nullptr && twin->first != nullptr && are_tied(*twin->first, value)) {
+      draft.set_tied(name, *twin->second);
+      continue;
+    }
+    // The caller waits for the whole call, so plain host memory can be read while it is being sent.
+    const Revision& revision =
+        usable && value.device().is_host() && value.contiguous()
+            ? draft.packer().reserve(name, value.dtype(), value.shape(), host_memory,
+                                     reinterpret_cast<std::uintptr_t>(value.data()))
+            : draft.packer().copy_in(name, value, stream);
+    draft.set(revision);
+    if (twin != nullptr) *twin = {&value, &revision};
+  }
+}
+
+void check_expectations(const Version& next, std::span<const NamedArray> arrays, int root) {
+  if (arrays.empty()) return;
+  std::vector<const Revision*> sent_now = next.arrays.set_after(next.number() - 1);
+  std::ranges::sort(sent_now);
+  for (const auto& [name, value] : arrays) {
+    const Revision* found = next.arrays.find(name);
+    if (!std::ranges::binary_search(sent_now, found)) {
+      fail(ErrorCode::mismatch,
+           "array {} is expected here, but the root, rank {}, does not have it", quote(name), root);
+    }
+    const Revision& sent = *found;
+    if (value && (sent.dtype != value.dtype() || Shape(sent.shape) != value.shape())) {
+      fail(ErrorCode::mismatch, "array {} is {} here, but {} on the root, rank {}", quote(name),
+           describe(value), describe(sent.dtype, sent.shape), root);
+    }
+  }
+}
+
+}  // namespace
+
+SyncReport broadcast_arrays(StoreState& store, std::string_view action,
+                            std::span<const NamedArray> arrays, int root, Stream stream) {
+  SyncReport report;
+  store.run(fmt::format("{} from rank {}", action, root), [&](Call& call) {
+    const Call::Subject subject(
+        call, [&] { return arrays.empty() ? "" : name_arrays(arrays[0].name, arrays.size()); });
+    report = store.publish(
+        call, {.root = root,
+               .write = [&](Draft& draft) { write_arrays(draft, arrays, stream); },
+               .check = [&](const Version& next) { check_expectations(next, arrays, root); }});
+  });
+  return report;
+}
+
+}  // namespace repliq::detail

@@ -1,0 +1,200 @@
+#include "replication/fetch/fetcher.hpp"
+
+#include <algorithm>
+#include <utility>
+
+namespace repliq::detail {
+
+FetchQueue& Fetcher::queue_for(int rank) {
+  return queues_.try_emplace(rank, service_, static_cast<Listener&>(*this), rank).first->second;
+}
+
+void Fetcher::add(const std::shared_ptr<FetchOrder>& order) {
+  for (const std::shared_ptr<Pack>& pack : order->take_packs()) add(order, pack);
+}
+
+void Fetcher::add(const std::shared_ptr<FetchOrder>& order, const std::shared_ptr<Pack>& pack) {
+  const std::shared_ptr<Fetch> begun = fetch_of(pack->id);
+  if (pack->filled_replica(0) != nullptr) {
+    settle(*pack, *order, nullptr);
+  } else if (begun) {
+    if (begun->pack == pack) {
+      begun->orders.push_back(order);
+    } else {
+      deferred_.emplace_back(order, pack);
+    }
+    if (order->urgent) hurry(begun);
+  } else {
+    const auto fetch = fetches_[pack->id] = std::make_shared<Fetch>();
+    fetch->pack = pack;
+    fetch->replica = order->replicas.front();
+    fetch->orders = {order};
+    fetch->urgent = order->urgent;
+    fetch->base = base_for(*fetch);
+    locate(fetch, no_rank);
+  }
+}
+
+std::shared_ptr<Pack> Fetcher::base_for(const Fetch& fetch) const {
+  std::shared_ptr<Pack> base = service_.bases.own(fetch.pack->lineage);
+  const bool usable = base && base->bytes == fetch.pack->bytes &&
+                      base->replicas[fetch.replica].filled &&
+                      done(base->replicas[fetch.replica].ready);
+  return usable && service_.deltas_pay_from(fetch.pack->owner()) ? base : nullptr;
+}
+
+void Fetcher::locate(const std::shared_ptr<Fetch>& fetch, std::int64_t avoid) {
+  const int owner = fetch->pack->owner();
+  if (service_.on_this_node(owner)) return queue_for(owner).take_on(fetch);
+  fetch->source = no_rank;
+  ++fetch->attempt;
+  queries_[owner].push_back({fetch->pack->id, fetch->base ? fetch->base->id : no_pack, avoid});
+}
+
+void Fetcher::hear(int from, MessageKind kind, MessageReader& reader) {
+  queue_for(from).note_life();
+  if (kind == MessageKind::reply) queue_for(from).hear(FetchReply::read(reader));
+  if (kind == MessageKind::sent) queue_for(from).confirm_nccl();
+  if (kind != MessageKind::sources) return;
+  queue_for(from).expect(-1);
+  for (const Assignment& assignment : reader.get_list<Assignment>()) {
+    const std::shared_ptr<Fetch> fetch = fetch_of(assignment.pack);
+    if (!fetch || fetch->source != no_rank) continue;
+    const auto source = static_cast<int>(assignment.source);
+    // A loan is of a whole pack.
+    const bool suits = queue_for(source).silence() < service_.patience() &&
+                       (fetch->data == nullptr || !service_.fabric.shared.others.contains(source));
+    if (suits && !service_.deltas_pay_from(source)) fetch->base = nullptr;
+    queue_for(suits ? source : from).take_on(fetch);
+  }
+}
+
+bool Fetcher::step() {
+  bool landed = false;
+  for (auto& [rank, each] : queues_) landed |= each.step();
+  for (const auto& [order, pack] : std::exchange(deferred_, {})) add(order, pack);
+  send_messages();
+  settle_ended();
+  // After a pause of this process's own, the sources need a chance to answer.
+  const Clock::time_point now = Clock::now();
+  if (now - std::exchange(last_step_, now) > service_.patience()) {
+    for (auto& [rank, each] : queues_) each.note_life();
+  }
+  while (!spent_bases_.empty() && spent_bases_.front().first < Clock::now())
+    spent_bases_.pop_front();
+  if (Clock::now() >= next_check_) check_silence();
+  return landed;
+}
+
+void Fetcher::send_messages() {
+  for (const auto& [owner, queries] : std::exchange(queries_, {})) {
+    queue_for(owner).expect(1);
+    service_.send(owner, begin_message(MessageKind::locate).put_list(queries).take());
+  }
+  for (const auto& [owner, packs] : std::exchange(receipts_, {})) {
+    service_.send(owner, begin_message(MessageKind::received).put_list(packs).take());
+  }
+}
+
+void Fetcher::settle_ended() {
+  for (const auto& [fetch, error] : std::exchange(ended_, {})) {
+    for (const auto& order : std::exchange(fetch->orders, {})) settle(*fetch->pack, *order, error);
+  }
+}
+
+void Fetcher::check_silence() {
+  next_check_ = Clock::now() + service_.patience() / 16;
+  const Pack* stalled = nullptr;
+  Clock::duration longest{};
+  for (const auto& [id, fetch] : fetches_) {
+    const int owner = fetch->pack->owner();
+    const int source = fetch->source == no_rank ? owner : static_cast<int>(fetch->source);
+    const Clock::duration silence = queue_for(source).silence();
+    if (source != owner && silence > service_.patience()) queue_for(owner).take_on(fetch);
+    if (source != owner || silence <= longest) continue;
+    longest = silence;
+    stalled = fetch->pack.get();
+  }
+
+  if (longest < std::exchange(longest_silence_, longest)) deadline_.note_progress();
+  if (stalled == nullptr) return;
+  const std::optional<std::string> error = deadline_.check(longest, service_.group.limits(), [&] {
+    return fmt::format("array {}: no answer from {}", quote(stalled->array_name),
+                       service_.group.name_with_host(stalled->owner()));
+  });
+  if (error) throw Error(ErrorCode::timeout, *error);
+}
+
+void Fetcher::on_arrival(const std::shared_ptr<Fetch>& fetch) {
+  Pack& pack = *fetch->pack;
+  const bool crossed = !service_.on_this_node(static_cast<int>(fetch->source));
+  if (crossed && !fetch->base)
+    service_.local.traffic().note_rate(pack.bytes, Clock::now() - fetch->start);
+  service_.local.traffic().unfetched_bytes -= static_cast<std::int64_t>(pack.bytes);
+  pack.offer(fetch->replica, fetch->arrival);
+  if (fetch->base && fetch->dense_chunks == 0 && service_.peers.nodes() > 2) {
+    spent_bases_.emplace_back(Clock::now() + std::chrono::seconds(1), fetch->base);
+  }
+  // Whichever rank of a node asks first gets the next value, so each keeps its base.
+  if (service_.deltas_pay_from(pack.owner()) &&
+      !service_.fabric.shared.others.contains(pack.owner())) {
+    service_.bases.note(service_.group.rank(), fetch->pack);
+    receipts_[pack.owner()].push_back(pack.id);
+  }
+  on_end(fetch, nullptr);
+}
+
+void Fetcher::on_missing(const std::shared_ptr<Fetch>& fetch) {
+  if (fetch->source != fetch->pack->owner()) return locate(fetch, fetch->source);
+  const std::string message = fmt::format("rank {} no longer has its array {}", fetch->source,
+                                          quote(fetch->pack->array_name));
+  on_end(fetch, std::make_exception_ptr(Error(ErrorCode::transport, message)));
+}
+
+void Fetcher::on_end(const std::shared_ptr<Fetch>& fetch, std::exception_ptr error) {
+  if (std::exchange(fetch->ended, true)) return;
+  ended_.emplace_back(fetch, std::move(error));
+  fetch->base = nullptr;
+  fetches_.erase(fetch->pack->id);
+}
+
+void Fetcher::settle(Pack& pack, FetchOrder& order, std::exception_ptr error) const {
+  try {
+    for (const std::size_t replica : order.replicas) {
+      if (!error) pack.copy_to(replica);
+    }
+  } catch (const std::exception&) {
+    error = std::current_exception();
+  }
+  order.settle(std::move(error));
+}
+
+void Fetcher::cancel(const std::exception_ptr& error) {
+  for (const auto& [id, fetch] : std::exchange(fetches_, {})) on_end(fetch, error);
+  for (const auto& [order, pack] : std::exchange(deferred_, {})) order->settle(error);
+  queries_.clear();
+  receipts_.clear();
+  settle_ended();
+}
+
+std::shared_ptr<Fetch> Fetcher::fetch_of(std::uint64_t pack) const {
+  const auto found = fetches_.find(pack);
+  return found != fetches_.end() ? found->second : nullptr;
+}
+
+void Fetcher::hurry(const std::shared_ptr<Fetch>& fetch) {
+  if (!std::exchange(fetch->urgent, true) && fetch->source != no_rank) {
+    queue_for(static_cast<int>(fetch->source)).hurry(fetch);
+  }
+}
+
+bool Fetcher::is_receiving() const {
+  return std::ranges::any_of(queues_,
+                             [](const auto& entry) { return entry.second.is_receiving(); });
+}
+
+void Fetcher::close_imports() noexcept {
+  for (auto& [rank, each] : queues_) each.close_import();
+}
+
+}  // namespace repliq::detail

@@ -1,0 +1,101 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "replication/fetch/fetch.hpp"
+#include "replication/service_context.hpp"
+
+namespace repliq::detail {
+
+/// The fetches that one source is serving. It asks for a few chunks at a time, and so a source
+/// holds nothing for a reader that has stopped.
+class FetchQueue {
+ public:
+  /// Hears how each fetch goes.
+  class Listener {
+   public:
+    virtual void on_arrival(const std::shared_ptr<Fetch>& fetch) = 0;
+    virtual void on_missing(const std::shared_ptr<Fetch>& fetch) = 0;
+    /// With a null `error` after an arrival.
+    virtual void on_end(const std::shared_ptr<Fetch>& fetch, std::exception_ptr error) = 0;
+
+   protected:
+    ~Listener() = default;
+  };
+
+  FetchQueue(ServiceContext& service, Listener& listener, int source)
+      : service_(service), listener_(listener), source_(source) {}
+
+  /// Makes this the source of the fetch, which carries on from the bytes that have arrived.
+  void take_on(const std::shared_ptr<Fetch>& fetch);
+  void hurry(const std::shared_ptr<Fetch>& fetch) { queue_.push_front(fetch); }
+  void hear(FetchReply reply);
+  void confirm_nccl() {
+    if (const auto pending = nccl_request_.lock()) pending->confirmed = true;
+  }
+  /// Says whether any payload landed.
+  bool step();
+
+  /// Counts questions that the source has yet to answer, besides requests.
+  void expect(int change);
+  void note_life() { heard_ = Clock::now(); }
+  /// For how long the source has owed an answer and given none.
+  Clock::duration silence() const { return owed() ? Clock::now() - heard_ : Clock::duration(); }
+  bool is_receiving() const noexcept { return !arriving_.empty(); }
+  void close_import() noexcept { imports_.clear(); }
+
+ private:
+  struct PendingRequest {
+    FetchRequest request;
+    /// For each part: the fetch, which keeps the memory, and its attempt.
+    std::vector<std::pair<std::shared_ptr<Fetch>, std::uint32_t>> fetches{};
+    std::size_t footprint = 0;
+    Block staging{};
+    std::vector<Block> spares{};
+    GpuLinks::Turn turn{};
+    std::optional<Meter::Use> use{};
+    FetchReply reply{};
+    /// Whether the payload goes straight to its place.
+    bool in_place = false;
+    /// Whether the source has said that NCCL sent it all. A receive may also finish because its
+    /// sender was aborted.
+    bool confirmed = false;
+  };
+  struct Arrival {
+    std::shared_ptr<PendingRequest> pending;
+    std::function<bool()> done;
+  };
+
+  bool owed() const noexcept { return questions_ > 0 || !open_.empty() || is_receiving(); }
+  std::shared_ptr<Fetch> next_in_queue();
+  Path path_for(const Fetch& fetch) const;
+  bool request_more();
+  bool add_part(PendingRequest& pending, const std::shared_ptr<Fetch>& fetch);
+
+  void land(PendingRequest& pending);
+  /// Says whether the part's bytes are now in place.
+  bool place(PendingRequest& pending, std::size_t part);
+  std::byte* import_for(const PendingRequest& pending);
+
+  ServiceContext& service_;
+  Listener& listener_;
+  int source_;
+  /// A fetch may be here twice, or belong here no longer.
+  std::deque<std::shared_ptr<Fetch>> queue_;
+  std::map<std::uint64_t, std::shared_ptr<PendingRequest>> open_;
+  std::deque<Arrival> arriving_;
+  std::uint64_t tickets_ = 0;
+  int questions_ = 0;
+  Clock::time_point heard_;
+  /// The source's exported memory, by the GPU that opened it.
+  std::map<int, std::shared_ptr<std::byte>> imports_;
+  bool can_import_ = true;
+  std::weak_ptr<PendingRequest> nccl_request_;
+};
+
+}  // namespace repliq::detail

@@ -1,0 +1,145 @@
+#include <algorithm>
+
+#include "replication/fetch/queue.hpp"
+
+namespace repliq::detail {
+namespace {
+
+/// How many requests may be open at once. Exported slots are few, and shared among readers.
+constexpr std::size_t usual_window = 8;
+constexpr std::size_t exported_window = 3;
+/// A blocked thread's request need not wait for room behind a prefetch.
+constexpr std::size_t urgent_room = 2;
+
+/// Looking for a delta costs the source a pass, so an array that seems dense is only sampled.
+constexpr int chunks_to_seem_dense = 2;
+constexpr std::size_t chunks_per_sample = 8;
+
+Meter& meter_of(const ServiceContext& service, Path path) {
+  Traffic& traffic = service.local.traffic();
+  if (path == Path::network) return service.fabric.network;
+  if (path == Path::nccl) return traffic.nccl;
+  return path == Path::loan ? traffic.shared_memory : traffic.exported_memory;
+}
+
+}  // namespace
+
+void FetchQueue::take_on(const std::shared_ptr<Fetch>& fetch) {
+  fetch->source = source_;
+  fetch->asked = fetch->arrived;
+  ++fetch->attempt;
+  fetch->urgent || fetch->arrived > 0 ? queue_.push_front(fetch) : queue_.push_back(fetch);
+}
+
+void FetchQueue::expect(int change) {
+  if (!owed()) note_life();
+  questions_ += change;
+}
+
+bool FetchQueue::step() {
+  // One at a time, so that it is relayed and the next is asked for before more work is done here.
+  const bool landed = is_receiving() && arriving_.front().done();
+  if (landed) {
+    const std::shared_ptr<PendingRequest> pending = std::move(arriving_.front().pending);
+    arriving_.pop_front();
+    land(*pending);
+    note_life();
+  }
+  while (request_more()) {
+  }
+  return landed;
+}
+
+std::shared_ptr<Fetch> FetchQueue::next_in_queue() {
+  for (; !queue_.empty(); queue_.pop_front()) {
+    const Fetch& fetch = *queue_.front();
+    if (!fetch.ended && fetch.source == source_ && fetch.asked < fetch.pack->bytes)
+      return queue_.front();
+  }
+  return nullptr;
+}
+
+Path FetchQueue::path_for(const Fetch& fetch) const {
+  if (service_.fabric.shared.others.contains(source_)) return Path::loan;
+  if (fetch.network_only || fetch.base || service_.local.backend().is_host()) return Path::network;
+  if (service_.on_this_node(source_)) return can_import_ ? Path::exported : Path::network;
+  return service_.local.settings.nccl_fetch && service_.fabric.transport->gpu_links()
+             ? Path::nccl
+             : Path::network;
+}
+
+bool FetchQueue::request_more() {
+  const std::shared_ptr<Fetch> first = next_in_queue();
+  if (!first) return false;
+  Path path = path_for(*first);
+  const std::size_t window =
+      (path == Path::exported ? exported_window : usual_window) + (first->urgent ? urgent_room : 0);
+  if (open_.size() + arriving_.size() >= window) return false;
+  if (path == Path::nccl && !nccl_request_.expired()) return false;
+
+  const auto pending = std::make_shared<PendingRequest>();
+  if (path == Path::nccl) {
+    pending->turn = service_.fabric.transport->gpu_links()->try_turn();
+    nccl_request_ = pending->turn ? pending : nullptr;
+  }
+  pending->request = {++tickets_, path == Path::nccl && !pending->turn ? Path::network : path,
+                      first->urgent, static_cast<int>(first->replica)};
+  try {
+    for (auto fetch = first; fetch && fetch->replica == first->replica &&
+                             path_for(*fetch) == path && add_part(*pending, fetch);) {
+      fetch = next_in_queue();
+    }
+    const std::vector<FetchRequest::Part>& parts = pending->request.parts;
+    const bool always_in_place =
+        service_.local.backend().is_host() && parts.size() == 1 && parts[0].base == no_pack;
+    // Payload must be received whatever happens, so its room is found first.
+    if (pending->request.path == Path::network && !always_in_place) {
+      pending->staging = service_.local.pools->pinned().allocate(pending->request.bytes());
+    }
+  } catch (const OutOfMemory&) {
+    if (pending->fetches.empty()) listener_.on_end(first, std::current_exception());
+    for (const auto& [fetch, attempt] : pending->fetches)
+      listener_.on_end(fetch, std::current_exception());
+    return true;
+  }
+  expect(0);
+  pending->use.emplace(meter_of(service_, pending->request.path));
+  service_.send(source_, pending->request.write());
+  open_[pending->request.ticket] = pending;
+  return true;
+}
+
+/// Says whether the request has room for more.
+bool FetchQueue::add_part(PendingRequest& pending, const std::shared_ptr<Fetch>& fetch) {
+  const Pack& pack = *fetch->pack;
+  const Path path = pending.request.path;
+  const std::size_t long_chunk = service_.fabric.bucket_bytes & -block_alignment;
+  const std::size_t largest = path == Path::network ? service_.chunk_bytes()
+                              : path == Path::exported
+                                  ? std::min(long_chunk, ServiceContext::slot_bytes)
+                                  : long_chunk;
+  const std::size_t most_parts = path == Path::nccl ? 64 : 4096;
+  const bool whole = fetch->asked == 0 && pending.footprint + pack.footprint <= largest;
+  // Chunks travel alone, so that nothing holds one back behind the next.
+  if (!whole && !pending.fetches.empty()) return false;
+
+  if (path != Path::loan && fetch->data == nullptr) {
+    fetch->arrival.block = service_.local.pools->replicas(pack.device_of(fetch->replica))
+                               .allocate_lasting(pack.footprint);
+    fetch->data = fetch->arrival.block.data();
+    fetch->start = Clock::now();
+  }
+  const std::size_t left = pack.bytes - fetch->asked;
+  const std::size_t bytes = path == Path::loan ? left : std::min(left, largest);
+  const bool try_delta = fetch->base && path == Path::network &&
+                         (fetch->dense_chunks < chunks_to_seem_dense ||
+                          fetch->asked / largest % chunks_per_sample == 0);
+  pending.request.parts.push_back(
+      {pack.id, fetch->asked, bytes, try_delta ? fetch->base->id : no_pack});
+  pending.fetches.emplace_back(fetch, fetch->attempt);
+  pending.footprint += pack.footprint;
+  fetch->asked += bytes;
+  return whole && pending.fetches.size() < most_parts;
+}
+
+}  // namespace repliq::detail

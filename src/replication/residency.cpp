@@ -1,0 +1,137 @@
+#include "replication/residency.hpp"
+
+#include <algorithm>
+#include <map>
+#include <numeric>
+
+#include "replication/push/push.hpp"
+#include "replication/service.hpp"
+
+namespace repliq::detail {
+namespace {
+
+using namespace std::chrono_literals;
+
+bool is_everywhere_here(const Pack& pack) {
+  return pack.bytes == 0 || std::ranges::all_of(pack.replicas, [](const Pack::Replica& replica) {
+           return replica.filled.load();
+         });
+}
+
+/// Collective. Those that some device of the job lacks, in one order on every rank.
+Packs stale_anywhere(Call& call, const Revisions& revisions) {
+  std::map<std::uint64_t, Pack*> packs;
+  for (const Revision* revision : revisions) packs[revision->pack->id] = revision->pack;
+  Message bits(ceil_div(packs.size(), 8), '\0');
+  std::size_t at = 0;
+  for (const auto& [id, pack] : packs) {
+    bits[at / 8] = static_cast<char>(bits[at / 8] | (is_everywhere_here(*pack) ? 0 : 1) << at % 8);
+    ++at;
+  }
+  for (const Message& other : call.all_gather(bits)) {
+    std::ranges::transform(bits, other, bits.begin(), std::bit_or<char>());
+  }
+  Packs stale;
+  at = 0;
+  for (const auto& [id, pack] : packs) {
+    if ((bits[at / 8] >> at % 8 & 1) != 0) stale.push_back(pack->shared_from_this());
+    ++at;
+  }
+  sort_as_allocated(stale);
+  return stale;
+}
+
+/// Collective. The broadcast fills stand-ins, since other threads may be using the real packs.
+void broadcast_packs(LocalState& local, Call& call, const Packs& packs, int owner) {
+  MessageWriter writer;
+  if (call.rank() == owner) {
+    writer.put_list(group_into_extents(packs, call.fabric().longest_extent));
+    for (const auto& pack : packs) writer.put(pack->home);
+  }
+  const Message message = call.broadcast(writer.take(), owner);
+  MessageReader reader(message);
+  PushPlan plan{nullptr, {}, reader.get_list<std::size_t>()};
+  for (const auto& pack : packs) {
+    Pack& twin = *plan.packs.emplace_back(pack->stand_in(reader.get<int>()));
+    if (call.rank() != owner) continue;
+    const Pack::Replica& source = pack->replicas[pack->home];
+    twin.replicas[twin.home].loan = {pack, source.data()};
+    twin.replicas[twin.home].finish_writing(source.ready);
+  }
+  Push(local, call, plan, owner, {}).run();
+  for (std::size_t i = 0; i < packs.size(); ++i) {
+    if (packs[i]->filled_replica(0) == nullptr)
+      local.traffic().unfetched_bytes -= static_cast<std::int64_t>(packs[i]->bytes);
+    for (std::size_t replica = 0; replica < packs[i]->replicas.size(); ++replica) {
+      packs[i]->offer(replica, plan.packs[i]->replicas[replica]);
+    }
+  }
+}
+
+}  // namespace
+
+Revisions revisions_of(const Version& version, std::span<const std::string> names) {
+  Revisions revisions;
+  revisions.reserve(names.size());
+  for (const std::string& name : names) revisions.push_back(&version.at(name));
+  return revisions;
+}
+
+std::shared_ptr<FetchOrder> order_replicas(const Replicator& replicator, const VersionRef& version,
+                                           const Revisions& revisions,
+                                           const std::vector<std::size_t>& replicas, bool urgent) {
+  Packs absent;
+  for (const Revision* revision : revisions) {
+    Pack& pack = *revision->pack;
+    if (pack.filled_replica(replicas.front()) == nullptr) {
+      absent.push_back(pack.shared_from_this());
+    } else {
+      for (const std::size_t replica : replicas) pack.copy_to(replica);
+    }
+  }
+  if (absent.empty()) return nullptr;
+  auto order = std::make_shared<FetchOrder>(version, std::move(absent), replicas, urgent);
+  replicator.service->submit(order);
+  return order;
+}
+
+void wait_for_order(const Replicator& replicator, const std::shared_ptr<FetchOrder>& order) {
+  if (!order) return;
+  const TraceScope traced(replicator.group->trace(), Trace::Kind::wait, "a fetch");
+  while (!replicator.service->wait_for(*order, 20ms))
+    replicator.group->stop_if_interrupted("a fetch");
+}
+
+void wait_for_order(const Replicator& replicator, const std::shared_ptr<FetchOrder>& order,
+                    Call& call) {
+  // The fetch has a deadline of its own, whose message names the array.
+  while (order && !replicator.service->wait_for(*order, 5ms)) call.keep_alive();
+}
+
+SyncReport make_resident_everywhere(const Replicator& replicator, Call& call,
+                                    const VersionRef& version, std::span<const std::string> names) {
+  Revisions revisions;
+  call.attempt([&] { revisions = revisions_of(*version, names); });
+  call.agree();
+  const Packs stale = stale_anywhere(call, revisions);
+  SyncReport report{version->number(), stale.size(), 0, {}};
+  for (const auto& pack : stale) report.bytes += pack->bytes;
+
+  if (call.fabric().transport->gpu_links() != nullptr) {
+    std::map<int, Packs> by_owner;
+    for (const auto& pack : stale) by_owner[pack->owner()].push_back(pack);
+    for (const auto& [owner, packs] : by_owner)
+      broadcast_packs(*replicator.local, call, packs, owner);
+  }
+  call.attempt([&] {
+    std::vector<std::size_t> replicas(replicator.local->replica_count());
+    std::iota(replicas.begin(), replicas.end(), 0);
+    wait_for_order(replicator, order_replicas(replicator, version, revisions, replicas, false),
+                   call);
+  });
+  call.agree();
+  if (report.bytes > 0) report.transports = call.fabric().transport_names;
+  return report;
+}
+
+}  // namespace repliq::detail

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <algorithm>
+#include <memory>
+#include <utility>
+
+#include "codec/bases.hpp"
+#include "codec/policy.hpp"
+#include "net/mailbox.hpp"
+#include "replication/fetch/nccl_launcher.hpp"
+#include "replication/messages.hpp"
+
+namespace repliq::detail {
+
+/// What the parts of a replication service share: the fetcher, the server and the stores'
+/// histories. Only the service's thread uses it.
+struct ServiceContext {
+  /// The most that one request asks for from exported memory.
+  static constexpr std::size_t slot_bytes = 8 * mib;
+
+  LocalState& local;
+  Group& group;
+  Bases& bases;
+  const Peers& peers = group.peers();
+  Fabric& fabric = group.fabric();
+  Mailbox mailbox{group.endpoint(), Tag::replication};
+  NcclLauncher nccl{group};
+  /// From then on nothing is sent, so that the ranks can count what is still on its way.
+  bool closing = false;
+
+  void send(int to, Message message) {
+    if (!closing) mailbox.send(to, std::move(message));
+  }
+  /// `memory` is kept until the bytes have left.
+  void send_payload(int to, ConstBytes bytes, std::shared_ptr<const void> memory) {
+    const auto busy = std::make_shared<std::pair<Meter::Use, std::shared_ptr<const void>>>(
+        fabric.network, std::move(memory));
+    mailbox.track(group.endpoint().send(bytes, to, Tag::fetched), busy);
+    fabric.network.count({.transfers = 1, .bytes_sent = bytes.size()});
+  }
+  std::shared_ptr<const Mailbox::Receipt> receive_payload(int from, Bytes bytes,
+                                                          std::shared_ptr<const void> memory) {
+    fabric.network.count({.bytes_received = bytes.size()});
+    return mailbox.track(group.endpoint().receive(bytes, from, Tag::fetched), std::move(memory));
+  }
+
+  bool on_this_node(int rank) const { return peers.node_of()[rank] == peers.node(); }
+  /// Whether to ask that rank for deltas.
+  bool deltas_pay_from(int rank) const { return deltas_pay(local, !on_this_node(rank)); }
+  /// Chunks start where a kernel can read them.
+  std::size_t chunk_bytes() const { return fabric.chunk_bytes & -block_alignment; }
+  /// How long a relay may be silent before its readers turn to the owner.
+  Clock::duration patience() const {
+    return std::min<Clock::duration>(Clock::duration(group.timeout()) / 4, std::chrono::seconds(5));
+  }
+  Queue queue(std::size_t device) const {
+    return local.backend().queue(local.backend().devices()[device], Lane::background);
+  }
+  void finish(Queue queue) const { wait(local.backend().record(queue)); }
+};
+
+}  // namespace repliq::detail

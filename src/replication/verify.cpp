@@ -1,0 +1,176 @@
+#include "replication/verify.hpp"
+
+#include <algorithm>
+#include <set>
+#include <span>
+
+#include "core/array_access.hpp"
+#include "memory/array_copy.hpp"
+#include "memory/digests.hpp"
+#include "replication/digest_vote.hpp"
+
+namespace repliq::detail {
+namespace {
+
+using Ballot = DigestVote::Ballot;
+/// For each of this rank's replicas and each revision, a digest of the bytes that are really there,
+/// or none if it is not resident.
+using Digests = std::vector<std::vector<std::optional<std::uint64_t>>>;
+
+Digests digest_replicas(Call& call, LocalState& local,
+                        const std::vector<const Revision*>& revisions) {
+  Backend& backend = local.backend();
+  Digests digests(local.replica_count(), Digests::value_type(revisions.size()));
+  for (std::size_t replica = 0; replica < digests.size(); ++replica) {
+    const Queue queue = backend.queue(backend.devices()[replica], Lane::download);
+    for (std::size_t next = 0; next < revisions.size(); call.keep_alive()) {
+      std::vector<std::size_t> members;
+      std::vector<ConstBytes> batch;
+      std::size_t bytes = 0;
+      for (; next < revisions.size() && bytes < gib; ++next) {
+        const Revision& revision = *revisions[next];
+        const Pack::Replica& copy = revision.pack->replicas[replica];
+        if (!copy.filled) continue;
+        backend.order_after(queue, copy.ready);
+        members.push_back(next);
+        bytes += batch.emplace_back(copy.data() + revision.offset, revision.bytes).size();
+      }
+      const std::vector<std::uint64_t> found = PendingDigests(*local.pools, batch, queue).get();
+      for (std::size_t i = 0; i < members.size(); ++i) digests[replica][members[i]] = found[i];
+    }
+  }
+  return digests;
+}
+
+class Comparison {
+ public:
+  Comparison(Call& call, LocalState& local, const Version& version, std::optional<int> writer)
+      : call_(call), local_(local), writer_(writer) {
+    call.attempt([&] { revisions_ = version.arrays.sorted(); });
+  }
+
+  /// Collective. Returns the ballots that differ from what is taken for right.
+  std::vector<Ballot> find_outliers() {
+    call_.attempt([&] { digests_ = digest_replicas(call_, local_, revisions_); });
+    call_.agree();
+    return vote_.emplace(call_, share_references(), own_ballots()).outliers();
+  }
+
+  /// Collective. Sends the array from a good replica, and writes it over this rank's bad ones.
+  void restore(std::uint64_t array) {
+    const Revision& revision = *revisions_[array];
+    const Ballot* good = vote_->holder_of_winner(array);
+    if (good == nullptr) return;
+    for (std::size_t at = 0; at < revision.bytes; at += 16 * mib) {
+      const Shape shape{static_cast<std::int64_t>(std::min(16 * mib, revision.bytes - at))};
+      const auto part_of = [&](std::size_t replica) {
+        return Array::borrow(revision.pack->replicas[replica].data() + revision.offset + at,
+                             DType::u8, shape, revision.pack->device_of(replica));
+      };
+      const auto copy = [&](const Array& target, const Array& source, std::size_t replica) {
+        const Queue queue = local_.backend().queue(revision.pack->device_of(replica), Lane::peer);
+        call_.attempt([&] { copy_array(*local_.pools, target, source, queue.stream); });
+      };
+      Message bytes(shape[0], '\0');
+      const auto in_message = [&] { return Array::borrow(bytes.data(), DType::u8, shape); };
+      const std::size_t source = good->device % digests_.size();
+      if (call_.rank() == good->rank) copy(in_message(), part_of(source), source);
+      call_.agree();
+      bytes = call_.broadcast(std::move(bytes), good->rank);
+      for (std::size_t replica = 0; replica < digests_.size(); ++replica) {
+        const bool bad =
+            digests_[replica][array].value_or(vote_->winner(array)) != vote_->winner(array);
+        if (bad && !revision.pack->replicas[replica].loan)
+          copy(part_of(replica), in_message(), replica);
+      }
+    }
+    call_.agree();
+  }
+
+  VerifyReport report(std::uint64_t version, const std::vector<Ballot>& outliers) const {
+    VerifyReport report{version, 0, devices_, {}};
+    for (std::size_t i = 0; i < revisions_.size(); ++i) {
+      const Revision& revision = *revisions_[i];
+      report.digest +=
+          digest_term_of_array(revision.name, revision.dtype, revision.shape, vote_->winner(i));
+    }
+    for (const Ballot& ballot : outliers) {
+      report.mismatches.push_back(
+          {std::string(revisions_[ballot.array]->name), ballot.rank, ballot.device});
+    }
+    return report;
+  }
+
+ private:
+  int reference_rank(const Revision& revision) const {
+    return writer_.value_or(revision.pack->owner());
+  }
+
+  std::vector<std::uint64_t> share_references() {
+    MessageWriter own;
+    own.put(local_.backend().devices().size());
+    for (std::size_t i = 0; i < revisions_.size(); ++i) {
+      if (reference_rank(*revisions_[i]) != call_.rank()) continue;
+      own.put(writer_ ? *digests_[0][i] : revisions_[i]->pack->digest_at_commit());
+    }
+    const std::vector<Message> messages = call_.all_gather(own.take());
+    std::vector<MessageReader> readers(messages.begin(), messages.end());
+    devices_ = 0;
+    for (MessageReader& reader : readers) devices_ += reader.get<std::size_t>();
+    std::vector<std::uint64_t> references;
+    for (const Revision* revision : revisions_) {
+      references.push_back(readers[reference_rank(*revision)].get<std::uint64_t>());
+    }
+    return references;
+  }
+
+  /// A digest from the commit always stands. Without one, the writer's copy only breaks a tie, as
+  /// it can go bad too.
+  std::vector<Ballot> own_ballots() const {
+    std::vector<Ballot> ballots;
+    for (std::size_t device = 0; device < local_.backend().devices().size(); ++device) {
+      const std::size_t replica = device % digests_.size();
+      for (std::size_t array = 0; array < revisions_.size(); ++array) {
+        if (!digests_[replica][array]) continue;
+        const bool own_memory =
+            device == replica && !revisions_[array]->pack->replicas[replica].loan;
+        ballots.push_back({array, *digests_[replica][array], call_.rank(),
+                           static_cast<std::int16_t>(device),
+                           static_cast<std::int16_t>(writer_ && own_memory ? 1 : 0)});
+      }
+    }
+    return ballots;
+  }
+
+  Call& call_;
+  LocalState& local_;
+  std::optional<int> writer_;
+  std::vector<const Revision*> revisions_;
+  Digests digests_;
+  std::size_t devices_ = 0;
+  std::optional<DigestVote> vote_;
+};
+
+}  // namespace
+
+VerifyReport verify_replicas(Call& call, LocalState& local, const Version& version,
+                             std::optional<int> writer, bool repair) {
+  Comparison comparison(call, local, version, writer);
+  const std::vector<Ballot> outliers = comparison.find_outliers();
+  VerifyReport report = comparison.report(version.number(), outliers);
+  if (!repair || outliers.empty()) return report;
+
+  std::set<std::uint64_t> arrays;
+  for (const Ballot& ballot : outliers) arrays.insert(ballot.array);
+  for (const std::uint64_t array : arrays) comparison.restore(array);
+  std::set<std::tuple<std::uint64_t, int, int>> still_bad;
+  for (const Ballot& ballot : comparison.find_outliers())
+    still_bad.emplace(ballot.array, ballot.rank, ballot.device);
+  for (std::size_t i = 0; i < outliers.size(); ++i) {
+    report.mismatches[i].repaired =
+        !still_bad.contains({outliers[i].array, outliers[i].rank, outliers[i].device});
+  }
+  return report;
+}
+
+}  // namespace repliq::detail

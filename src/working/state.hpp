@@ -1,0 +1,116 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include <repliq/store.hpp>
+#include <repliq/working_copy.hpp>
+
+#include "group/call.hpp"
+#include "model/local_state.hpp"
+#include "working/overlaps.hpp"
+
+namespace repliq::detail {
+
+class Buckets;
+class Draft;
+
+/// What a WorkingCopy is made of.
+class WorkingState : public std::enable_shared_from_this<WorkingState> {
+ public:
+  /// An array under all its names.
+  struct Buffer {
+    std::vector<std::string> names;
+    DType dtype;
+    Shape shape;
+    std::size_t bytes = 0;
+    /// Its place in the flat layout, which is the same whoever owns the memory. Each dtype's arrays
+    /// lie together there, in their order.
+    std::size_t offset = 0;
+    Array array{};
+    /// The value that it was last pulled or committed as.
+    std::optional<ValueId> holds{};
+    /// Its position in `overlaps`, if it shares elements with other buffers.
+    std::optional<std::size_t> overlap{};
+    /// In that case, the part that a reduction takes from this one, so that it takes each once.
+    Bytes share{};
+  };
+
+  /// `arrays` gives the order of the names. Without lent values, it allocates the flat layout.
+  WorkingState(std::shared_ptr<LocalState> local, Device device, std::vector<Buffer> buffers,
+               std::vector<NamedArray> arrays);
+  ~WorkingState();
+
+  static const std::shared_ptr<WorkingState>& of(const WorkingCopy& copy) noexcept {
+    return copy.state_;
+  }
+
+  const std::shared_ptr<LocalState> local;
+  const Device device;
+  std::vector<Buffer> buffers;
+  std::vector<NamedArray> arrays;
+  std::vector<Overlap> overlaps;
+  std::atomic<bool> valid = true;
+  /// Whether another thread is reducing it.
+  bool busy = false;
+  /// Counts the calls that have pulled or committed it.
+  std::uint64_t exchanges = 0;
+
+  /// Throws if there is no such name.
+  std::size_t buffer_of(std::string_view name) const;
+  /// Null if the arrays are lent.
+  std::byte* flat() const noexcept { return flat_.data(); }
+  /// For each buffer, a text that differs if anything but the values does.
+  std::vector<std::string> describe() const;
+  std::uint64_t description_hash() const noexcept { return description_hash_; }
+  /// Throws unless the values may be read.
+  void require_valid() const;
+  void require_context(const LocalState& other) const;
+  void require_idle() const;
+  /// Throws, naming an array, unless a reduction can take them all.
+  void require_arithmetic() const;
+  bool has_integers() const noexcept { return has_integers_; }
+  /// After a call has failed halfway.
+  void invalidate() noexcept;
+  /// Makes the next pull write every array.
+  void forget_origins() noexcept;
+
+  void zero(Stream stream);
+  void write_to(Draft& draft, Stream stream);
+
+  /// Made at the first call for each size.
+  Buckets& buckets(std::size_t bucket_bytes);
+  /// For a reduction on the host, kept from one to the next.
+  std::shared_ptr<Block> scratch = std::make_shared<Block>();
+  /// Keeps its memory, and any that a reduction uses, until the call ends.
+  void lend_to(Call& call) const;
+  /// After a fatal error: takes the flat layout out of reach of other ranks, and loses its values.
+  void withdraw() const noexcept;
+
+ private:
+  /// Returns the size of the flat layout.
+  std::size_t lay_out();
+  void allocate(std::size_t bytes);
+  void share_out(const Overlap& overlap);
+  std::string describe_overlap(const Buffer& buffer) const;
+
+  std::map<std::string, std::size_t, std::less<>> index_;
+  std::uint64_t description_hash_ = 0;
+  bool has_integers_ = false;
+  /// Why no reduction can take it, or empty.
+  std::string obstacle_;
+  /// Counts the calls of forget_origins.
+  std::uint64_t times_forgotten_ = 0;
+  Bytes flat_;
+  /// The values of the buffers, for as long as a failed transfer may need them.
+  std::shared_ptr<std::vector<Array>> memory_ = std::make_shared<std::vector<Array>>();
+  std::map<std::size_t, std::shared_ptr<Buckets>> buckets_;
+};
+
+}  // namespace repliq::detail
