@@ -66,6 +66,7 @@ void CachingAllocator::trim_if_shrunk() {
   lately_.least = std::min(lately_.least, in_use_bytes());
   lately_.most = std::max(lately_.most, in_use_bytes());
   if (on_gpu() || ++lately_.requests < stretch) return;
+  collect_pending();
   const bool is_steady = lately_.most - lately_.least < heap_.mapped_bytes() / 64;
   if (is_steady && heap_.mapped_bytes() > 4 * lately_.most + 32 * mib) {
     peak_demand_ = lately_.most;
@@ -84,10 +85,27 @@ Span* CachingAllocator::take_among_small(std::size_t bytes) {
     ++stats_.hits;
     return span;
   }
-  Span* page = find_or_grow(small_page_bytes, nullptr);
+  Span* page = take_rest_of_small_page(bytes);
+  if (page == nullptr) page = find_or_grow(small_page_bytes, nullptr);
   if (page == nullptr) return nullptr;
   heap_.give_back(page, among_small_);
   return heap_.take(among_small_, bytes);
+}
+
+/// A purge makes the free part of a page idle. Unless that is taken back, each purge costs a page.
+Span* CachingAllocator::take_rest_of_small_page(std::size_t bytes) {
+  const auto is_of_small_page = [&](const Span* span) {
+    return span != nullptr &&
+           (span->listed_in != nullptr ? span->listed_in == &among_small_ : span->among_small);
+  };
+  for (Span* span : heap_.idle().spans(bytes)) {
+    if (span->bytes < bytes || span->bytes >= small_page_bytes) continue;
+    if (!is_of_small_page(span->below) && !is_of_small_page(span->above)) continue;
+    heap_.idle().remove(span);
+    ++stats_.hits;
+    return span;
+  }
+  return nullptr;
 }
 
 void CachingAllocator::free_small_pages() noexcept {

@@ -93,6 +93,7 @@ class CachingAllocator final : public Reclaimable,
   void settle();
   void refuse_if_forked() const;
   Span* take_among_small(std::size_t bytes);
+  Span* take_rest_of_small_page(std::size_t bytes);
   void free_small_pages() noexcept;
   void trim_before_growth(std::size_t bytes);
   void trim_if_shrunk();

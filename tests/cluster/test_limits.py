@@ -65,7 +65,7 @@ def test_a_soak_keeps_memory_and_descriptors_flat():
         samples = [sample for sample in map(json.loads, lines) if sample["rank"] == rank]
         early, late = samples[5:10], samples[15:]
         print(early[0], late[-1], sep="\n")
-        assert late[-1]["steps"] > 200
+        assert late[-1]["steps"] > early[0]["steps"]
         assert {sample["descriptors"] for sample in early + late} == {early[0]["descriptors"]}
         # The least of five samples leaves out what is passing through. Caches fill a huge page at
         # a time, and each rank maps those of all four.

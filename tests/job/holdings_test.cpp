@@ -38,6 +38,15 @@ TEST_F(Holdings, StayNearAnArrayThatGrowsWhileSmallOnesPileUp) {
   }
 }
 
+TEST_F(Holdings, DoNotGrowWithEachReclaim) {
+  const Bytes values(30'000);
+  for (int step = 0; step < 40; ++step) {
+    store.broadcast({{std::to_string(step), Array::borrow(values)}}, 0);
+    context.memory().reclaim();
+  }
+  EXPECT_LT(replica_stats(context).reserved_bytes, 12 * mebibyte);
+}
+
 TEST_F(Holdings, ShrinkWithTheirArrays) {
   const Bytes values(50 * mebibyte);
   const Array all = Array::borrow(values);

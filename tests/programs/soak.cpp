@@ -103,7 +103,10 @@ int main(int argc, char** argv) try {
   constexpr int samples = 20;
   const std::chrono::duration<double> period(std::stod(argc > 1 ? argv[1] : "600") / samples);
   Soak soak;
-  for (int sample = 0, steps = 0; sample < samples; ++sample) {
+  // Each rank's caches fill during its first turn as the writer, however long that takes to come.
+  int steps = 0;
+  while (steps < 200) soak.step(++steps);
+  for (int sample = 0; sample < samples; ++sample) {
     const auto end = Clock::now() + period;
     for (int over = 0; over == 0;) {
       soak.step(++steps);
