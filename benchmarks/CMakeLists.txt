@@ -24,6 +24,9 @@ target_link_libraries(bench_lazy PRIVATE bench_support)
 add_executable(bench_average average.cpp)
 target_link_libraries(bench_average PRIVATE bench_support)
 
+add_executable(bench_tcp tcp.cpp)
+target_link_libraries(bench_tcp PRIVATE bench_support)
+
 add_executable(bench_traces traces.cpp)
 target_link_libraries(bench_traces PRIVATE bench_harness repliq_objects)
 

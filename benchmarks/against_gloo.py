@@ -1,4 +1,7 @@
-"""GPT-2's tensors between the modules of two ranks, by repliq.torch and by torch.distributed."""
+"""GPT-2's tensors between the modules of two ranks, by repliq.torch and by torch.distributed.
+
+Under torchrun, the baseline is repliq's own time in an earlier run under mpirun.
+"""
 
 import json
 import os
@@ -58,6 +61,11 @@ def report(case: str, times: dict[str, list[float]]) -> None:
         return
     medians = {name: statistics.median(each[WARM_UP:]) for name, each in times.items()}
     ours = medians.pop("repliq")
+    if dist.is_torchelastic_launched():
+        with open(os.environ["BENCH_JSON_LINES"]) as earlier:
+            (row,) = (row for row in map(json.loads, earlier) if row["case"] == case)
+        case += ".torchrun"
+        medians["repliq under mpirun"] = row["ours"]
     best = min(medians, key=medians.__getitem__)
     ratio = medians[best] / ours
     others = "".join(f"; {name} {medians[name]:.4g} ms" for name in medians if name != best)

@@ -41,7 +41,7 @@ last_version = first_version + arguments.steps
 
 def megabytes(direction: str) -> float:
     counters = context.counters()
-    return float(counters["mpi"][direction] + counters["nccl"][direction]) / 1e6
+    return float(sum(counters[way][direction] for way in ["mpi", "tcp", "nccl"])) / 1e6
 
 
 def train() -> None:

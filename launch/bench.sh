@@ -3,7 +3,7 @@
 #
 # Runs one group of benchmarks, and prints a table. A ratio above 1 is in repliq's favour.
 # Groups: broadcast, memory, lazy, average (each with its GPU cases where it can), gpu (those alone),
-# scaling, torch, tracing.
+# scaling, tcp, torch, tracing.
 # --traces makes a case of memory from each .csv file in FOLDER.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
@@ -92,12 +92,21 @@ group_scaling() {
   for case in bytes arrays; do "$root/launch/local-mpirun.sh" -np 2 "$bin/bench_scaling" "$case"; done
 }
 
+group_tcp() {
+  on_hosts 2 1 "$bin/bench_tcp" broadcast
+  on_hosts 2 1 "$bin/bench_tcp" average
+  "$root/launch/virtual-hosts.sh" 2 1 "$bin/bench_tcp" loopback || [[ $? -eq 77 ]]
+}
+
 group_torch() {
   local meeting
   "$root/launch/python.sh"
   meeting=$(mktemp --dry-run)
   "$root/launch/local-mpirun.sh" -np 2 "$root/build/venv/bin/python" \
     "$root/benchmarks/against_gloo.py" "$meeting"
+  # On a virtual host, since torchrun's store listens on every interface.
+  "$root/launch/virtual-hosts.sh" 1 0 "$root/build/venv/bin/python" -m torch.distributed.run \
+    --nproc-per-node 2 "$root/benchmarks/against_gloo.py" "$meeting-torchrun" || [[ $? -eq 77 ]]
 }
 
 group_tracing() {

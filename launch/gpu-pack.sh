@@ -22,7 +22,7 @@ launch/setup.sh repliq_cli portable_core "${programs[@]:1}"
 # The shared libraries that the files need, less those that come with any machine that has PyTorch.
 libraries_of() {
   ldd "$@" | awk '$2 == "=>" && $3 ~ /^\// { print $3 }' | sort -u |
-    { grep -vE '/lib(c|m|dl|rt|pthread|util|stdc\+\+|gcc_s|cudart|nccl|repliq)\.so' || true; }
+    { grep -vE '/lib(c|m|dl|rt|pthread|util|stdc\+\+|gcc_s|ssl|crypto|cudart|nccl|repliq)\.so' || true; }
 }
 
 pack_repliq() {

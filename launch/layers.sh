@@ -28,6 +28,7 @@ forbid "only src/model and later layers include a store's headers" \
 forbid "CUDA is called only in device/cuda/" '\b(cuda[A-Z]|cu[A-Z][a-z]|nvtx[A-Z])\w+\(' \
   --exclude-dir=cuda src python/src
 forbid "NCCL is called only in group/nccl/" '\bnccl[A-Z]\w+\(' --exclude-dir=nccl src python/src
+forbid "Asio and OpenSSL are used only in net/tcp/" '#include <(asio|openssl)' --exclude-dir=tcp src python/src
 forbid "backends are chosen at link time" '^#\s*if.*(CUDA|NCCL)' --exclude=host_device.hpp \
   --exclude-dir=cuda src
 exit $status

@@ -7,7 +7,8 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 launch/packages.sh g++ cmake ninja-build openmpi-bin libopenmpi-dev libspdlog-dev libfmt-dev \
-  libhwy-dev rapidjson-dev libcli11-dev libgtest-dev libgmock-dev libmimalloc-dev zlib1g-dev \
+  libhwy-dev rapidjson-dev libcli11-dev libasio-dev libssl-dev libflatbuffers-dev \
+  flatbuffers-compiler libgtest-dev libgmock-dev libmimalloc-dev zlib1g-dev \
   libopenblas-serial-dev
 
 options=(${CI:+-DREPLIQ_WERROR=ON} ${WITH_PYTHON:+-DREPLIQ_PYTHON=ON "-DPython_EXECUTABLE=$WITH_PYTHON"})

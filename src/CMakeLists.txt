@@ -9,6 +9,7 @@ add_library(repliq_objects OBJECT
   core/dtype.cpp
   core/fail.cpp
   core/forks.cpp
+  core/launch.cpp
   core/log.cpp
   core/settings.cpp
   core/shape.cpp
@@ -56,7 +57,15 @@ add_library(repliq_objects OBJECT
   net/mailbox.cpp
   net/mpi/endpoint.cpp
   net/mpi/library.cpp
+  net/open_endpoint.cpp
   net/progress_thread.cpp
+  net/tcp/address.cpp
+  net/tcp/connection.cpp
+  net/tcp/endpoint.cpp
+  net/tcp/join.cpp
+  net/tcp/network.cpp
+  net/tcp/rendezvous.cpp
+  net/tcp/tls.cpp
   group/arena_exchange.cpp
   group/call.cpp
   group/collectives.cpp
@@ -132,9 +141,19 @@ add_library(repliq_objects OBJECT
 target_include_directories(repliq_objects PUBLIC . ${PROJECT_SOURCE_DIR}/include)
 target_include_directories(repliq_objects SYSTEM PUBLIC ${RAPIDJSON_INCLUDE_DIR})
 target_link_libraries(repliq_objects
-  PUBLIC MPI::MPI_CXX Threads::Threads fmt::fmt PRIVATE spdlog::spdlog hwy::hwy)
+  PUBLIC MPI::MPI_CXX Threads::Threads fmt::fmt PRIVATE spdlog::spdlog hwy::hwy OpenSSL::SSL)
 set_target_properties(repliq_objects PROPERTIES POSITION_INDEPENDENT_CODE ON
   CXX_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
+
+set(generated ${CMAKE_CURRENT_BINARY_DIR}/generated)
+add_custom_command(OUTPUT ${generated}/handshake_generated.h DEPENDS net/tcp/handshake.fbs
+  COMMAND ${FLATC} --cpp --scoped-enums --gen-object-api -o ${generated}
+          ${CMAKE_CURRENT_SOURCE_DIR}/net/tcp/handshake.fbs)
+target_sources(repliq_objects PRIVATE ${generated}/handshake_generated.h)
+target_include_directories(repliq_objects SYSTEM PUBLIC ${generated} ${FLATBUFFERS_INCLUDE_DIR}
+                                                 PRIVATE ${ASIO_INCLUDE_DIR})
+# Asio 1.22 does not know that Clang has the standard's coroutines.
+target_compile_definitions(repliq_objects PRIVATE ASIO_HAS_CO_AWAIT ASIO_HAS_STD_COROUTINE)
 
 # Calls within the library, and to the C library, skip the linker's stubs.
 target_compile_options(repliq_objects PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-fno-plt;-fno-semantic-interposition>")
@@ -174,9 +193,10 @@ endif()
 # In a unity build, each top folder is one unit, but for large subfolders and small neighbours.
 # Highway needs its file to itself.
 get_target_property(sources repliq_objects SOURCES)
+list(FILTER sources INCLUDE REGEX "^[a-z]+/")
 list(REMOVE_ITEM sources device/host/vector_kernels.cpp device/cuda/kernels.cu)
 foreach(source IN LISTS sources)
-  string(REGEX MATCH "^[a-z]+/(fetch|workspace)?" folder ${source})
+  string(REGEX MATCH "^[a-z]+/(fetch|tcp|workspace)?" folder ${source})
   string(REPLACE / "" folder ${folder})
   string(REGEX REPLACE "^(telemetry|codec|working)$" "model" folder ${folder})
   set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder})

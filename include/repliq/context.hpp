@@ -3,6 +3,9 @@
 #include <cstddef>
 #include <memory>
 #include <span>
+#include <string>
+#include <string_view>
+#include <vector>
 
 #include <mpi.h>
 
@@ -26,9 +29,10 @@ struct Access;
 /// context and of its stores in the same order, one thread at a time.
 class REPLIQ_API Context {
  public:
-  /// Joins the mpirun job, or is one rank if no launcher started it. Throws if a launcher started
-  /// it as one of several that MPI cannot join, unless Options::alone is set. If MPI is not
-  /// initialized yet, initializes it, and finalizes it when the process exits.
+  /// Joins the ranks of the options' rendezvous address or all-gather, over TCP. Otherwise joins
+  /// the mpirun job, or is one rank if no launcher started it; if MPI is not initialized yet, it
+  /// then initializes it, and finalizes it when the process exits. Throws if a launcher started it
+  /// as one of several that it cannot join, unless Options::alone is set.
   explicit Context(const Options& options = {});
   /// Runs on a duplicate of `communicator`, which the caller may free afterwards.
   explicit Context(MPI_Comm communicator, const Options& options = {});
@@ -54,6 +58,10 @@ class REPLIQ_API Context {
 
   MemoryManager& memory() const noexcept;
   Workspaces& workspaces() const noexcept;
+  /// Collective. Returns every rank's `bytes`, of up to 2 GiB in all. It is meant for small
+  /// records.
+  std::vector<std::string> all_gather(std::string_view bytes);
+
   Counters counters() const;
   /// Whether a FatalError has ended this context's collective calls.
   bool failed() const noexcept;

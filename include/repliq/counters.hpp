@@ -32,6 +32,9 @@ struct Counters {
   std::uint64_t bytes_saved_by_laziness = 0;
   /// Deltas whose result had the wrong digest, so that the array was sent whole.
   std::uint64_t deltas_rejected = 0;
+
+  /// In place of `mpi`, in a job that talks over TCP.
+  TransportCounters tcp{};
 };
 
 /// One line, with the same names.

@@ -21,7 +21,7 @@ enum class ErrorCode {
   device,         ///< There is no GPU, or a CUDA call failed.
   mismatch,       ///< Ranks disagree about a collective call.
   timeout,        ///< A wait on another rank passed its deadline.
-  transport,      ///< MPI or NCCL failed.
+  transport,      ///< MPI, TCP or NCCL failed, or a rank was lost.
   interrupted,    ///< Options::interrupt asked for it.
   other,
 };

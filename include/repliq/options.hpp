@@ -7,6 +7,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include <repliq/export.hpp>
 #include <repliq/log.hpp>
@@ -32,6 +33,9 @@ enum class WorkspaceDebug : std::uint8_t {
   bypass,  ///< Arrays are detached, and live as long as their handles.
 };
 
+/// Gives this rank's bytes to every rank, and returns those of all, in one order everywhere.
+using AllGather = std::function<std::vector<std::string>(const std::string&)>;
+
 /// The settings of a Context. One that is left unset comes from the variable named beside it, or
 /// else has the default shown there.
 struct Options {
@@ -52,7 +56,7 @@ struct Options {
   std::optional<Deltas> deltas{};
   /// Whether the host ranks of a node share one copy of each array. REPLIQ_SHARED_MEMORY, on.
   std::optional<bool> shared_memory{};
-  /// The largest MPI message; it also sizes the buckets of host averages. REPLIQ_CHUNK_BYTES, 1MiB.
+  /// The largest chunk of payload; it also sizes host averages' buckets. REPLIQ_CHUNK_BYTES, 1MiB.
   std::optional<std::size_t> chunk_bytes{};
   /// The largest NCCL call, and the largest part of a staged pull. REPLIQ_BUCKET_BYTES, 128MiB.
   std::optional<std::size_t> bucket_bytes{};
@@ -93,6 +97,21 @@ struct Options {
   /// The ordinal of that GPU. Without it, the ranks of a node take theirs in order. So they do if
   /// several give 0, which is what CUDA reports to a thread that has not chosen.
   std::optional<int> preferred_gpu{};
+
+  /// HOST:PORT. With it the ranks talk over TCP, and meet where rank 0 listens. REPLIQ_RENDEZVOUS.
+  std::optional<std::string> rendezvous{};
+  /// With a rendezvous address: this process's rank, and how many there are. RANK, WORLD_SIZE.
+  std::optional<int> rank{};
+  std::optional<int> world_size{};
+  /// In place of an address: the constructor calls this twice, and the order of its result gives
+  /// the ranks. They then talk over TCP. Unless they have a token, they make one and pass it here.
+  AllGather all_gather{};
+  /// The secret that admits a process to a job over TCP. REPLIQ_TOKEN, or REPLIQ_TOKEN_FILE's text.
+  std::optional<std::string> token{};
+  /// The network interface for TCP. REPLIQ_INTERFACE, the one that leads to the rendezvous address.
+  std::optional<std::string> interface {};
+  /// How long to wait for all ranks to come to the rendezvous. REPLIQ_START_TIMEOUT, the timeout.
+  std::optional<std::chrono::milliseconds> start_timeout{};
 };
 
 /// Reads a size such as "4096", "512MiB" or "1.5GB". Throws if it is not one.

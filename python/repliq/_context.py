@@ -3,7 +3,7 @@ import json
 import logging
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from types import TracebackType
 from typing import Any, Literal, Protocol, TypeVar
@@ -12,6 +12,7 @@ from . import _core
 from ._arguments import Size, current_gpu, to_bytes, to_choice, to_duration
 from ._errors import ArgumentError, errors_for_all
 from ._reports import PathLike
+from ._torch_launch import StoreAllGather, is_launched_by_pytorch, process_group_size
 
 DeviceLike = _core.Device | int | None
 """One of `Context.devices`, its position there, or None for the first."""
@@ -39,13 +40,24 @@ def _unless_none(
     return None if value is None else convert(value)
 
 
+def _checked(all_gather: Callable[[bytes], Iterable[bytes]]) -> Callable[[bytes], list[bytes]]:
+    def gather(own: bytes) -> list[bytes]:
+        result = all_gather(own)
+        parts = list(result) if isinstance(result, Iterable) else [result]
+        if not all(isinstance(part, bytes) for part in parts):
+            raise ArgumentError("all_gather must return a list with each rank's bytes")
+        return parts
+
+    return gather
+
+
 class Context:
     """One rank's runtime: its devices, its memory and its links to the other ranks.
 
-    Making and closing it are collective. It joins the mpirun job, or `comm` if that is given. It
-    is one rank if no launcher started it, or with `alone=True`. By default a rank takes one GPU:
-    PyTorch's current one if that has been set, and otherwise that of its local rank.
-
+    Making and closing it are collective. It joins the job of mpirun, srun or torchrun, or else
+    PyTorch's process group. `comm`, `rendezvous` or `all_gather` names other ranks. It is one rank
+    if no launcher started it, or with `alone=True`. By default a rank takes one GPU: PyTorch's
+    current one if that has been set, and otherwise that of its local rank.
     It stays open until `close`, the end of a `with` block, or the interpreter's exit.
     docs/configuration.md explains the keywords; times are in seconds here.
     """
@@ -55,6 +67,13 @@ class Context:
         comm: Communicator | None = None,
         *,
         alone: bool | None = None,
+        rendezvous: str | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        all_gather: Callable[[bytes], Iterable[bytes]] | None = None,
+        token: str | None = None,
+        interface: str | None = None,
+        start_timeout: float | None = None,
         devices: str | None = None,
         timeout: float | None = None,
         stall_warning: float | None = None,
@@ -75,6 +94,12 @@ class Context:
             raise ArgumentError(f"{comm!r} is not an mpi4py communicator")
         options = _core.Options()
         options.alone = alone
+        options.rendezvous = rendezvous
+        options.rank = rank
+        options.world_size = world_size
+        options.token = token
+        options.interface = interface
+        options.start_timeout = _unless_none(to_duration, start_timeout)
         options.devices = devices
         options.one_gpu = True
         options.preferred_gpu = current_gpu()
@@ -98,27 +123,27 @@ class Context:
                 )
             )
 
+        by_launcher = comm is None and all_gather is None and options.leaves_it_to_mpi()
+        if by_launcher and is_launched_by_pytorch():
+            all_gather = StoreAllGather(options.start_timeout_over_tcp())
+        if all_gather is not None:
+            options.set_all_gather(_checked(all_gather))
+
         self._core = _core.Context(options, None if comm is None else comm.py2f())
         _exit.watch(self)
-        if comm is None and self._core.ranks == 1 and not options.wants_to_be_alone():
-            self._refuse_to_be_alone_among_pytorchs()
+        if by_launcher and self._core.ranks == 1 and process_group_size() > 1:
+            self.close()
+            raise ArgumentError(
+                f"this process is one of {process_group_size()} in PyTorch's process group, but "
+                "its launcher makes it a job of one rank. Pass all_gather or rendezvous; or ask "
+                "for one rank on purpose, with alone=True"
+            )
         self.rank = self._core.rank
         self.ranks = self._core.ranks
         self.node = self._core.node
         self.nodes = self._core.nodes
         self.local_rank = self._core.local_rank
         self.devices = tuple(self._core.devices)
-
-    def _refuse_to_be_alone_among_pytorchs(self) -> None:
-        """torch.multiprocessing sets no variable, so only its process group shows the others."""
-        group = sys.modules.get("torch.distributed")
-        if group and group.is_available() and group.is_initialized() and group.get_world_size() > 1:
-            self.close()
-            raise ArgumentError(
-                f"this process is one of {group.get_world_size()} in PyTorch's process group, but "
-                "MPI makes it a job of one rank. Start the job with mpirun or repliq-run; or ask "
-                "for one rank on purpose, with alone=True"
-            )
 
     @property
     def failed(self) -> bool:
@@ -135,6 +160,13 @@ class Context:
         if device is None or (isinstance(device, int) and 0 <= device < len(self.devices)):
             return self.devices[device or 0]
         raise ArgumentError(f"{device!r} is not among this rank's devices, {list(self.devices)}")
+
+    def all_gather(self, data: bytes) -> list[bytes]:
+        """Collective. Returns every rank's bytes. It is meant for small records."""
+        with self._input_to("all_gather"):
+            if not isinstance(data, bytes):
+                raise ArgumentError(f"all_gather takes bytes, not {type(data).__name__}")
+        return self._core.all_gather(data)
 
     def counters(self) -> dict[str, Any]:
         """What this rank has moved, by transport, and what deltas and laziness have saved it."""

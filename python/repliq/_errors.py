@@ -93,7 +93,7 @@ class TimedOutError(Error, TimeoutError):
 
 
 class TransportError(Error):
-    """MPI or NCCL failed."""
+    """MPI, TCP or NCCL failed, or a rank was lost."""
 
     code = "transport"
 

@@ -1,5 +1,6 @@
 #include "api/access.hpp"
 #include "core/abandon.hpp"
+#include "core/launch.hpp"
 #include "module.hpp"
 #include "net/mpi/library.hpp"
 
@@ -22,6 +23,7 @@ void bind_options(nb::module_& module) {
       .value("error", LogLevel::error)
       .value("off", LogLevel::off);
 
+  using PythonAllGather = std::function<std::vector<nb::bytes>(nb::bytes)>;
   using PythonLogger = std::function<void(LogLevel, int, std::string_view, std::string_view)>;
   nb::class_<Options>(module, "Options")
       .def(nb::init<>())
@@ -42,7 +44,32 @@ void bind_options(nb::module_& module) {
       .def_rw("alone", &Options::alone)
       .def_rw("one_gpu", &Options::one_gpu)
       .def_rw("preferred_gpu", &Options::preferred_gpu)
-      .def("wants_to_be_alone", detail::wants_to_be_alone)
+      .def_rw("rendezvous", &Options::rendezvous)
+      .def_rw("rank", &Options::rank)
+      .def_rw("world_size", &Options::world_size)
+      .def_rw("token", &Options::token)
+      .def_rw("interface", &Options::interface)
+      .def_rw("start_timeout", &Options::start_timeout)
+      .def("leaves_it_to_mpi",
+           [](const Options& options) {
+             const detail::Launch launch = detail::resolve_launch(options);
+             return !launch.alone && !launch.uses_tcp;
+           })
+      .def("start_timeout_over_tcp",
+           [](Options options) {
+             options.all_gather = [](const std::string& own) { return std::vector{own}; };
+             return detail::resolve_launch(options).start_timeout;
+           })
+      .def("set_all_gather",
+           [](Options& options, PythonAllGather all_gather) {
+             options.all_gather = [all_gather = std::move(all_gather)](const std::string& own) {
+               const nb::gil_scoped_acquire gil;
+               std::vector<std::string> all;
+               for (const nb::bytes& part : all_gather(nb::bytes(own.data(), own.size())))
+                 all.emplace_back(part.c_str(), part.size());
+               return all;
+             };
+           })
       .def("set_logger", [](Options& options, PythonLogger logger) {
         options.logger = [logger = std::move(logger)](const LogLine& line) {
           if (nb::is_alive()) logger(line.level, line.rank, line.device, line.message);
@@ -113,6 +140,19 @@ void bind_context(nb::module_& module) {
       .def(
           "memory_stats",
           [](Self self, Device device) { return self.open()->memory().stats(device); }, Brief())
+      .def("all_gather",
+           [](Self self, const nb::bytes& own) {
+             const std::shared_ptr<Context> context = self.open();
+             const std::string_view bytes(own.c_str(), own.size());
+             std::vector<std::string> gathered;
+             {
+               const WithoutGil blocking;
+               gathered = context->all_gather(bytes);
+             }
+             std::vector<nb::bytes> all;
+             for (const std::string& part : gathered) all.emplace_back(part.data(), part.size());
+             return all;
+           })
       .def("reclaim",
            [](Self self) {
              const std::shared_ptr<Context> context = self.open();

@@ -44,6 +44,15 @@ MemoryManager& Context::memory() const noexcept { return *state_->local->memory;
 
 Workspaces& Context::workspaces() const noexcept { return *state_->local->workspaces; }
 
+std::vector<std::string> Context::all_gather(std::string_view bytes) {
+  std::vector<std::string> all;
+  state_->group->run("all_gather", [&](detail::Call& call) {
+    call.agree();
+    all = call.all_gather(std::string(bytes));
+  });
+  return all;
+}
+
 Counters Context::counters() const { return state_->local->traffic().read(); }
 
 bool Context::failed() const noexcept { return state_->group->failed(); }

@@ -7,8 +7,7 @@
 
 #include "core/abandon.hpp"
 #include "group/device_choice.hpp"
-#include "net/launchers.hpp"
-#include "net/mpi/endpoint.hpp"
+#include "net/open_endpoint.hpp"
 
 namespace repliq::detail {
 
@@ -23,32 +22,14 @@ std::shared_ptr<SharedArena> lone_arena() try {
   return nullptr;
 }
 
-MPI_Comm communicator_for(std::optional<MPI_Comm> given, const Options& options) {
-  if (given && options.alone.value_or(false)) reject("give a communicator or `alone`, not both");
-  return given.value_or(!given && wants_to_be_alone(options) ? MPI_COMM_SELF : MPI_COMM_WORLD);
-}
-
-void refuse_to_be_alone_by_accident() {
-  const std::optional<LaunchOfSeveral> launch = find_launch_of_several();
-  if (!launch) return;
-  reject(
-      "this process was started as one of several ({}), but MPI makes it a job of one rank. {}; or "
-      "ask for one rank on purpose, with the option `alone` or REPLIQ_ALONE=1",
-      launch->evidence, launch->remedy);
-}
-
 }  // namespace
 
 ContextState::ContextState(std::optional<MPI_Comm> communicator, const Options& options,
                            bool always_in_arena) {
-  group = std::make_shared<Group>(make_mpi_endpoint(communicator_for(communicator, options)),
-                                  telemetry_);
+  group = std::make_shared<Group>(open_endpoint(communicator, options), telemetry_);
   try {
-    group->run("the context's constructor", [&](Call& call) {
-      if (!communicator && call.ranks() == 1 && !wants_to_be_alone(options))
-        call.attempt([] { refuse_to_be_alone_by_accident(); });
-      start(call, options, always_in_arena);
-    });
+    group->run("the context's constructor",
+               [&](Call& call) { start(call, options, always_in_arena); });
   } catch (...) {
     close();
     throw;

@@ -9,14 +9,6 @@
 namespace repliq::cli {
 namespace {
 
-bool mpi_is_running() {
-  int initialized = 0;
-  int finalized = 0;
-  MPI_Initialized(&initialized);
-  MPI_Finalized(&finalized);
-  return initialized != 0 && finalized == 0;
-}
-
 /// This process's rank according to its launcher, or null. Asking MPI would mean starting it.
 const char* launched_rank() {
   for (const char* variable : {"PMIX_RANK", "PMI_RANK"}) {
@@ -28,6 +20,14 @@ const char* launched_rank() {
 void print_error(std::string_view message) { fmt::print(stderr, "repliq: {}\n", message); }
 
 }  // namespace
+
+bool mpi_is_running() {
+  int initialized = 0;
+  int finalized = 0;
+  MPI_Initialized(&initialized);
+  MPI_Finalized(&finalized);
+  return initialized != 0 && finalized == 0;
+}
 
 bool speaks_for_job() {
   if (!mpi_is_running())

@@ -7,7 +7,10 @@
 // A job of many ranks should say each thing once.
 namespace repliq::cli {
 
-/// Whether this process prints results: it is rank 0, or runs alone.
+bool mpi_is_running();
+
+/// Whether this process prints what all have to say: it is rank 0 of an MPI job, or in none. Ranks
+/// that meet over TCP may each have a log of their own.
 bool speaks_for_job();
 
 /// For an error that every rank has. Prints it once, and holds the other ranks until then, since

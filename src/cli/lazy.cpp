@@ -24,8 +24,8 @@ std::vector<std::string> transports_used(const Context& context) {
   const auto count = [](const TransportCounters& way) {
     return static_cast<double>(way.transfers);
   };
-  constexpr std::array ways{"NCCL", "MPI", "shared memory", "exported GPU memory"};
-  std::array moved{count(own.nccl), count(own.mpi), count(own.shared_memory),
+  constexpr std::array ways{"NCCL", "MPI", "TCP", "shared memory", "exported GPU memory"};
+  std::array moved{count(own.nccl), count(own.mpi), count(own.tcp), count(own.shared_memory),
                    count(own.exported_memory)};
 
   // Through the library, where a wait has a deadline.

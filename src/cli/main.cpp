@@ -11,7 +11,7 @@ namespace {
 using namespace repliq::cli;
 
 ExitStatus run(int argc, char** argv) {
-  CLI::App app("Keeps named arrays replicated on every device of an MPI job.", "repliq");
+  CLI::App app("Keeps named arrays replicated on every device of a job.", "repliq");
   app.set_version_flag("--version", "repliq " REPLIQ_VERSION);
   app.require_subcommand(1);
   const std::string checkpoint_help =

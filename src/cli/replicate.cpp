@@ -121,7 +121,7 @@ ExitStatus replicate(const ReplicateArguments& arguments) {
     if (!outcome.verified.mismatches.empty()) {
       return fail_together(describe_mismatches(outcome.verified), exit_failed);
     }
-    if (speaks_for_job())
+    if (context->rank() == 0)
       (arguments.json ? report_in_json : report_in_text)(*context, arguments, outcome);
     return exit_done;
   } catch (const FatalError& error) {

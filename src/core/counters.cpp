@@ -11,11 +11,11 @@ std::string to_json(const Counters& counters) {
                        transport.seconds);
   };
   return fmt::format(
-      R"({{"mpi":{},"nccl":{},"shared_memory":{},"exported_memory":{},)"
+      R"({{"mpi":{},"tcp":{},"nccl":{},"shared_memory":{},"exported_memory":{},)"
       R"("bytes_saved_by_deltas":{},"bytes_saved_by_laziness":{},"deltas_rejected":{}}})",
-      object(counters.mpi), object(counters.nccl), object(counters.shared_memory),
-      object(counters.exported_memory), counters.bytes_saved_by_deltas,
-      counters.bytes_saved_by_laziness, counters.deltas_rejected);
+      object(counters.mpi), object(counters.tcp), object(counters.nccl),
+      object(counters.shared_memory), object(counters.exported_memory),
+      counters.bytes_saved_by_deltas, counters.bytes_saved_by_laziness, counters.deltas_rejected);
 }
 
 }  // namespace repliq

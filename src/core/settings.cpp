@@ -1,9 +1,6 @@
 #include "core/settings.hpp"
 
 #include <algorithm>
-#include <cctype>
-#include <charconv>
-#include <cstdlib>
 #include <optional>
 
 #include <fmt/format.h>
@@ -12,31 +9,12 @@
 
 #include "core/cgroups.hpp"
 #include "core/fail.hpp"
+#include "core/variables.hpp"
 
 namespace repliq::detail {
 namespace {
 
 constexpr int most_devices = 64;
-
-std::optional<int> to_int(std::string_view text) {
-  int value = 0;
-  const auto [rest, error] = std::from_chars(text.begin(), text.end(), value);
-  if (error != std::errc{} || rest != text.end()) return std::nullopt;
-  return value;
-}
-
-int parse_count(std::string_view text) {
-  const auto value = to_int(text);
-  if (value.value_or(-1) < 0) reject("{} is not a whole number", quote(text));
-  return *value;
-}
-
-bool parse_switch(const char* text) {
-  const auto is = [&](const char* word) { return strcasecmp(text, word) == 0; };
-  if (is("1") || is("on") || is("true") || is("yes")) return true;
-  if (is("0") || is("off") || is("false") || is("no")) return false;
-  reject("{} is neither on nor off", quote(text));
-}
 
 /// `words` name the enumerators, in order.
 template <class Enum>
@@ -48,8 +26,6 @@ auto one_of(std::vector<const char*> words) {
     reject("{} is not one of {}", quote(text), fmt::join(words, ", "));
   };
 }
-
-std::string as_text(const char* text) { return text; }
 
 int default_threads() {
   constexpr int most = 16;
@@ -69,11 +45,6 @@ auto size_within(std::size_t least, std::size_t most) {
   };
 }
 
-std::chrono::milliseconds checked_timeout(std::chrono::milliseconds timeout) {
-  if (timeout.count() <= 0) reject("the timeout must be positive");
-  return std::min(timeout, longest_duration);
-}
-
 std::chrono::milliseconds checked_stall_warning(std::chrono::milliseconds time) {
   if (time.count() <= 0) reject("the time before a stall warning must be positive");
   return std::min(time, longest_duration);
@@ -87,25 +58,6 @@ LogLevel parse_log_level(const char* text) {
 int checked_threads(int threads) {
   if (threads < 1 || threads > 256) reject("{} is not between 1 and 256", threads);
   return threads;
-}
-
-std::string option_for(std::string_view variable) {
-  std::string name(variable.substr(variable.find('_') + 1));
-  std::ranges::transform(name, name.begin(), tolower);
-  return "option " + name;
-}
-
-/// Sets `setting` from the option if that is set, or else from the variable if that is.
-template <class Setting, class Value, class Parse, class Check = std::identity>
-void choose(Setting& setting, const std::optional<Value>& option, const char* variable,
-            const Parse& parse, Check check = {}) {
-  const char* text = std::getenv(variable);  // NOLINT(concurrency-mt-unsafe): we never set any.
-  if (!option && (text == nullptr || *text == '\0')) return;
-  try {
-    setting = option ? check(*option) : check(parse(text));
-  } catch (const Error& error) {
-    reject("{}: {}", option ? option_for(variable) : variable, error.what());
-  }
 }
 
 }  // namespace
@@ -178,12 +130,6 @@ Settings resolve(const Options& options) {
   choose(settings.workspace_debug, options.workspace_debug, "REPLIQ_WORKSPACE_DEBUG",
          one_of<WorkspaceDebug>({"off", "spill", "bypass"}));
   return settings;
-}
-
-bool wants_to_be_alone(const Options& options) {
-  bool alone = false;
-  choose(alone, options.alone, "REPLIQ_ALONE", parse_switch);
-  return alone;
 }
 
 }  // namespace repliq::detail

@@ -57,7 +57,5 @@ struct Settings {
 
 /// Throws, naming the option or variable, if a value does not parse or is out of range.
 Settings resolve(const Options& options);
-/// Apart from the rest, since it decides which ranks there are to agree on those.
-bool wants_to_be_alone(const Options& options);
 
 }  // namespace repliq::detail

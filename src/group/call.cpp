@@ -117,14 +117,14 @@ void Call::wait(std::string_view what, FunctionRef<bool()> done) {
   // Notices cost a probe, which a short wait can do without.
   constexpr auto notice_period = std::chrono::milliseconds(1);
   Clock::time_point next_notices = Clock::now() + notice_period;
-  while (!done()) {
+  for (std::uint64_t progress = 0; !done();) {
     if (Clock::now() >= next_notices) {
       roll_call_.serve();
       stop_if_interrupted();
       roll_call_.enforce(awaited);
       next_notices = Clock::now() + notice_period;
     }
-    back_off(roll_call_.idle());
+    endpoint().pause(roll_call_.idle(), progress);
   }
   roll_call_.restart();
 }

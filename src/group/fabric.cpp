@@ -13,7 +13,7 @@ Fabric::Fabric(Call& call, SharedMemory arenas, Pools& pools, const Settings& se
                const std::vector<std::string>& own_gpus)
     : shared(std::move(arenas)),
       topology(call.peers().node_of(), shared.domain_of),
-      network(call.group().traffic().mpi),
+      network(call.endpoint().meter_in(call.group().traffic())),
       chunk_bytes(settings.chunk_bytes),
       bucket_bytes(settings.bucket_bytes),
       rank_(call.rank()) {

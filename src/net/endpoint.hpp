@@ -8,8 +8,10 @@
 #include <span>
 #include <string>
 
+#include "core/backoff.hpp"
 #include "core/wire.hpp"
 #include "net/peers.hpp"
+#include "telemetry/traffic.hpp"
 
 namespace repliq::detail {
 
@@ -46,7 +48,7 @@ struct Request {
   bool test();
 };
 
-/// Ordered messages and payload to each of a set of peers, and word when one is lost. Nothing here
+/// Ordered messages and payload to each of a set of peers, and word when one is lost. No call
 /// waits for a peer, and any thread may call it if allows_threads says so.
 class Endpoint {
  public:
@@ -64,6 +66,8 @@ class Endpoint {
   virtual ~Endpoint() = default;
 
   virtual const Peers& peers() const noexcept = 0;
+  /// The meter that counts its payload.
+  virtual Meter& meter_in(Traffic& traffic) const noexcept = 0;
 
   virtual Request send(std::span<const std::byte> bytes, int to, Tag tag) = 0;
   /// `bytes` must have the size of the matching send.
@@ -72,6 +76,10 @@ class Endpoint {
   virtual std::optional<Incoming> next_message(Tag tag) = 0;
   /// Drives the transfers, and marks those of `requests` that have finished.
   virtual void poll(std::span<Request> requests) = 0;
+
+  /// Pauses a polling loop that has been idle for `idle`, for a millisecond at most. The loop keeps
+  /// `progress`, by which the endpoint knows whether anything has finished since the last pause.
+  virtual void pause(Clock::duration idle, std::uint64_t& /*progress*/) { back_off(idle); }
 
   /// The first peer that this one can no longer reach. Requests with it never finish.
   virtual std::optional<Loss> lost_peer() const { return std::nullopt; }

@@ -11,7 +11,9 @@ namespace repliq::detail {
 using namespace std::chrono_literals;
 
 ProgressThread::ProgressThread(Endpoint& endpoint, std::function<bool()> step)
-    : step_(std::move(step)), finalize_hook_(endpoint.before_finalize([this] { stop(); })) {
+    : endpoint_(endpoint),
+      step_(std::move(step)),
+      finalize_hook_(endpoint.before_finalize([this] { stop(); })) {
   thread_ = std::thread([this] { run(); });
   pthread_setname_np(thread_.native_handle(), "repliq-progress");
 }
@@ -39,12 +41,13 @@ void ProgressThread::pause_for_fork() {
 }
 
 void ProgressThread::run() {
+  std::uint64_t progress = 0;
   for (Clock::time_point last_work = Clock::now();;) {
     stepping_ = true;
     if (!forking_ && step_()) last_work = Clock::now();
     stepping_ = false;
     const Clock::duration idle = Clock::now() - last_work;
-    if (idle < 1ms) std::this_thread::yield();
+    if (idle < 1ms) endpoint_.pause(idle, progress);
     std::unique_lock lock(mutex_);
     if (idle >= 1ms) woken_.wait_for(lock, idle < 100ms ? 100us : 3000us, [&] { return awake_; });
     if (stopping_) return;

@@ -29,6 +29,7 @@ class ProgressThread {
   void run();
   void pause_for_fork();
 
+  Endpoint& endpoint_;
   std::function<bool()> step_;
   std::mutex mutex_;
   std::condition_variable woken_;

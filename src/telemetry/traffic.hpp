@@ -66,11 +66,13 @@ class Meter {
 struct Traffic {
   explicit Traffic(Trace& trace)
       : mpi(trace, "MPI"),
+        tcp(trace, "TCP"),
         nccl(trace, "NCCL"),
         shared_memory(trace, "shared memory"),
         exported_memory(trace, "exported GPU memory") {}
 
   Meter mpi;
+  Meter tcp;
   Meter nccl;
   Meter shared_memory;
   Meter exported_memory;
@@ -93,7 +95,8 @@ struct Traffic {
             .bytes_saved_by_deltas = bytes_saved_by_deltas,
             .bytes_saved_by_laziness =
                 static_cast<std::uint64_t>(std::max<std::int64_t>(unfetched_bytes, 0)),
-            .deltas_rejected = deltas_rejected};
+            .deltas_rejected = deltas_rejected,
+            .tcp = tcp.read()};
   }
 };
 

@@ -8,7 +8,7 @@ import shutil
 
 import pytest
 import yaml
-from conftest import ROOT, on_hosts, run, succeeded
+from conftest import REPLIQ, ROOT, on_hosts, run, succeeded
 
 DOCKER = ROOT / "docker"
 
@@ -20,6 +20,41 @@ def test_compose_accepts_its_file():
     services = yaml.safe_load(succeeded(run(*config, env={"CHECKPOINT": "/models"})))["services"]
     assert [service["hostname"] for service in services.values()] == ["host1", "host2"]
     assert "set CHECKPOINT" in run(*config, env={"CHECKPOINT": ""}).stderr
+
+
+def test_the_settings_of_the_compose_file_without_ssh_make_a_job(small_model, tmp_path):
+    if not shutil.which("docker-compose"):
+        pytest.skip("needs docker-compose")
+    (token := tmp_path / "token").write_text("a secret\n")
+    config = ["docker-compose", "--file", DOCKER / "compose-tcp.yaml", "config"]
+    paths = {"CHECKPOINT": str(small_model.parent), "TOKEN_FILE": str(token)}
+    services = yaml.safe_load(succeeded(run(*config, env=paths)))["services"]
+    # Virtual hosts stand in for the containers, and so for their names and mounts.
+    here = {"rank0:": "host1:", "/run/secrets/token": token, "/checkpoint": small_model.parent}
+    lines = []
+    for service in services.values():
+        variables = [f"{name}={value}" for name, value in service["environment"].items()]
+        lines.append(
+            shlex.join(["env", *variables, str(REPLIQ), *service["command"][1:], "--json"])
+        )
+    script = f"$AGENT host2 {lines[1]} & {lines[0]} && wait $!"
+    for inside, outside in here.items():
+        script = script.replace(inside, str(outside))
+    assert json.loads(succeeded(on_hosts(2, 0, "sh", "-c", script)))["transports"] == ["TCP"]
+
+
+def test_the_parts_of_the_kubernetes_job_agree():
+    service, job = yaml.safe_load_all((DOCKER / "job.yaml").read_text())
+    name, pod = job["metadata"]["name"], job["spec"]["template"]["spec"]
+    (container,) = pod["containers"]
+    variables = {each["name"]: each.get("value") for each in container["env"]}
+    assert service["spec"]["selector"] == {"job-name": name}
+    assert pod["subdomain"] == service["metadata"]["name"]
+    assert variables["REPLIQ_RENDEZVOUS"].startswith(f"{name}-0.{pod['subdomain']}:")
+    assert int(variables["WORLD_SIZE"]) == job["spec"]["completions"] == job["spec"]["parallelism"]
+    mounts = {mount["name"]: mount["mountPath"] for mount in container["volumeMounts"]}
+    assert variables["REPLIQ_TOKEN_FILE"] == mounts["token"] + "/token"
+    assert set(mounts) == {volume["name"] for volume in pod["volumes"]}
 
 
 def test_the_mpijob_agrees_with_the_image():

@@ -109,7 +109,7 @@ TEST(Packing, AlignsSmallArraysAndSplitsLargeOnes) {
         0);
   }
   const Counters counters = context.counters();
-  EXPECT_LE(counters.mpi.bytes_sent, 1000 * counters.mpi.transfers);
+  EXPECT_LE(network(counters).bytes_sent, 1000 * network(counters).transfers);
   EXPECT_LE(both_ways(counters.nccl), 4096 * counters.nccl.transfers);
 }
 
@@ -126,7 +126,7 @@ TEST(Packing, MakesCallsGrowWithBytesAndNotWithArrays) {
     const Counters before = context.counters();
     store.broadcast(arrays, 0);
     EXPECT_TRUE(holds(context, store, arrays.back().name, arrays.back().value));
-    return Counters{.mpi = {context.counters().mpi.transfers - before.mpi.transfers},
+    return Counters{.mpi = {network(context.counters()).transfers - network(before).transfers},
                     .nccl = {context.counters().nccl.transfers - before.nccl.transfers}};
   };
   const Counters one = calls_for(1, 4 * mebibyte);
@@ -177,7 +177,7 @@ TEST_F(Broadcasts, TakeTheExpectedTransportAndMakeOneCopyPerHolder) {
       sum_over_ranks(counters.shared_memory.bytes_received) / values.size();
   EXPECT_EQ(sharers > 0, uses("shared memory"));
   EXPECT_EQ(both_ways(counters.nccl), uses("NCCL") ? values.size() : 0);
-  EXPECT_EQ(sum_over_ranks(counters.mpi.bytes_received),
+  EXPECT_EQ(sum_over_ranks(network(counters).bytes_received),
             uses("NCCL") ? 0 : (context.ranks() - sharers - 1) * values.size());
   if (sharers > 0 && !uses("pinned staging")) {
     EXPECT_EQ(context.ranks() - sharers, context.nodes());

@@ -35,6 +35,33 @@ TEST_F(Contexts, CopyBetweenAllTheirDevices) {
               HasSubstr("cannot copy U8[1] into U8[5242886]"));
 }
 
+TEST_F(Contexts, GatherBytesOfAnySizeFromEveryRank) {
+  const auto bytes_of = [](int rank) {
+    return std::string(rank % 3 * 100'000, static_cast<char>(rank));
+  };
+  const std::vector<std::string> all = context.all_gather(bytes_of(context.rank()));
+  ASSERT_EQ(all.size(), context.ranks());
+  for (int rank = 0; rank < context.ranks(); ++rank) EXPECT_TRUE(all[rank] == bytes_of(rank));
+}
+
+TEST_F(Contexts, AWarmBroadcastStartsNoThread) {
+  const auto newest_thread = [] {
+    int newest = 0;
+    for (const auto& entry : std::filesystem::directory_iterator("/proc/self/task")) {
+      std::string name;
+      std::ifstream(entry.path() / "comm") >> name;
+      if (name == "repliq-pool") newest = std::max(newest, std::stoi(entry.path().filename()));
+    }
+    return newest;
+  };
+  const Bytes values = pattern(16 * mebibyte, 1);
+  for (int round = 0; round < 3; ++round) store.broadcast({{"w", Array::borrow(values)}}, 0);
+  const int warm = newest_thread();
+  for (int round = 0; round < 3; ++round) store.broadcast({{"w", Array::borrow(values)}}, 0);
+  EXPECT_EQ(newest_thread(), warm);
+  if (context.rank() == 0) EXPECT_GT(warm, 0);
+}
+
 TEST(OwnCommunicator, SplitsTheJobAndIsLeftAlone) {
   MPI_Comm half = MPI_COMM_NULL;
   MPI_Comm_split(MPI_COMM_WORLD, world_rank() % 2, -world_rank(), &half);

@@ -31,7 +31,7 @@ TEST_F(AgreedErrors, NameTheArrayAndBothShapes) {
   const Array as_ints = Array::borrow(values.data(), DType::i32, whole.shape());
   EXPECT_THAT(agreed([&] { array.broadcast(context.rank() == 1 ? as_ints : whole); }).what(),
               HasSubstr("is I32[409600] here, but F32[409600]"));
-  EXPECT_EQ(context.counters().mpi.bytes_sent + both_ways(context.counters().nccl), 0);
+  EXPECT_EQ(network(context.counters()).bytes_sent + both_ways(context.counters().nccl), 0);
   EXPECT_EQ(store.version(), 0);
 
   array.broadcast(whole);
@@ -134,7 +134,11 @@ TEST(Interrupts, EndALocalWaitAloneAndACollectiveOneEverywhere) {
   if (world_size() == 1) stop = false;
   NEEDS_RANKS(2);
   if (!stop) barrier();
-  const auto error = thrown_by<FatalError>([&] { store.sync(); });
+  // Rank 0 may have done its part of the first call before it was interrupted.
+  const auto error = thrown_by<FatalError>([&] {
+    store.sync();
+    store.sync();
+  });
   EXPECT_EQ(error.code(), ErrorCode::interrupted);
   EXPECT_THAT(error.what(), HasSubstr("was interrupted on rank 0"));
   if (stop) barrier();

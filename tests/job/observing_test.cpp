@@ -72,7 +72,7 @@ TEST_F(Counting, GivesTimeToTheTransportsThatMovedBytes) {
   const Counters counters = context.counters();
   std::uint64_t received = 0;
   for (const TransportCounters& transport :
-       {counters.mpi, counters.nccl, counters.shared_memory, counters.exported_memory}) {
+       {network(counters), counters.nccl, counters.shared_memory, counters.exported_memory}) {
     EXPECT_EQ(transport.seconds > 0, both_ways(transport) > 0);
     EXPECT_LE(transport.seconds, took.count());
     received += transport.bytes_received;

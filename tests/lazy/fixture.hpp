@@ -18,7 +18,7 @@ inline bool eventually(const std::function<bool()>& test) {
 /// The payload that has come to this rank, or left it by NCCL.
 inline std::uint64_t payload(const Context& context) {
   const Counters counters = context.counters();
-  return counters.mpi.bytes_received + both_ways(counters.nccl) +
+  return network(counters).bytes_received + both_ways(counters.nccl) +
          counters.shared_memory.bytes_received + counters.exported_memory.bytes_received;
 }
 

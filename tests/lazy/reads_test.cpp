@@ -45,7 +45,7 @@ TEST_F(LazyReads, TakeTheExpectedPath) {
   const std::map<std::string, std::uint64_t> paths{
       {"loan", counters.shared_memory.bytes_received},
       {"exported", counters.exported_memory.bytes_received},
-      {"mpi", counters.mpi.bytes_received},
+      {"network", network(counters).bytes_received},
       {"nccl", both_ways(counters.nccl)}};
   if (is_last()) EXPECT_GE(paths.at(expected), values.size());
 }
@@ -69,9 +69,9 @@ TEST_F(LazyReads, CauseOneTransferIntoEachNodeAndOneOutOfTheWriters) {
   const bool by_mpi_alone = sum_over_ranks(context.counters().shared_memory.bytes_received +
                                            context.counters().exported_memory.bytes_received) == 0;
   const std::size_t copies = by_mpi_alone ? context.ranks() - 1 : context.nodes() - 1;
-  EXPECT_EQ(sum_over_ranks(context.counters().mpi.bytes_received), copies * 2 * values.size());
+  EXPECT_EQ(sum_over_ranks(network(context.counters()).bytes_received), copies * 2 * values.size());
   if (is_writer() && (!by_mpi_alone || context.ranks() == context.nodes())) {
-    EXPECT_EQ(context.counters().mpi.bytes_sent, 2 * values.size());
+    EXPECT_EQ(network(context.counters()).bytes_sent, 2 * values.size());
   }
 }
 
@@ -105,7 +105,7 @@ TEST_F(LazyReads, PrefetchManyArraysInFewMessages) {
   EXPECT_EQ(snapshot.is_resident("left out", context.device(0)), is_writer());
   EXPECT_EQ(read(snapshot.get("1999", device)), values);
   EXPECT_EQ(snapshot.get("empty").elements(), 0);
-  EXPECT_LE(sum_over_ranks(context.counters().mpi.transfers), 8 * (context.ranks() - 1));
+  EXPECT_LE(sum_over_ranks(network(context.counters()).transfers), 8 * (context.ranks() - 1));
 }
 
 TEST_F(LazyReads, AreSparedByASyncOfTheStaleArraysAmongSome) {

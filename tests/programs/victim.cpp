@@ -48,8 +48,8 @@ class Victim {
   }
   std::uint64_t bytes_moved() const {
     const Counters counters = context_.counters();
-    return counters.mpi.bytes_sent + counters.mpi.bytes_received +
-           counters.shared_memory.bytes_received;
+    return counters.mpi.bytes_sent + counters.mpi.bytes_received + counters.tcp.bytes_sent +
+           counters.tcp.bytes_received + counters.shared_memory.bytes_received;
   }
 
   void strike() {

@@ -1,8 +1,11 @@
 #include "support/job.hpp"
 
 #include <algorithm>
+#include <array>
 #include <iostream>
 
+#include <netinet/in.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 namespace repliq::test {
@@ -68,6 +71,35 @@ std::vector<std::string> SharedFolder::names() const {
   return names;
 }
 
+// NOLINTBEGIN(concurrency-mt-unsafe)
+/// Makes every context of this process meet the others over TCP, at a port that rank 0 reserves.
+void meet_over_tcp() {
+  std::array<char, 128> address{};
+  if (world_rank() == 0) {
+    // While this socket is bound, the port goes to no other program. It never listens.
+    const int reservation = socket(AF_INET, SOCK_STREAM, 0);
+    const int on = 1;
+    sockaddr_in place{};
+    place.sin_family = AF_INET;
+    socklen_t size = sizeof place;
+    auto* generic = reinterpret_cast<sockaddr*>(&place);
+    if (setsockopt(reservation, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) != 0 ||
+        bind(reservation, generic, size) != 0 || getsockname(reservation, generic, &size) != 0)
+      throw std::runtime_error("cannot reserve a port");
+    const std::string host = std::getenv("TEST_OVER_TCP_AT");
+    (host + ":" + std::to_string(ntohs(place.sin_port))).copy(address.data(), address.size() - 1);
+  }
+  MPI_Bcast(address.data(), address.size(), MPI_CHAR, 0, MPI_COMM_WORLD);
+  setenv("REPLIQ_RENDEZVOUS", address.data(), 1);
+  setenv("RANK", std::to_string(world_rank()).c_str(), 1);
+  setenv("WORLD_SIZE", std::to_string(world_size()).c_str(), 1);
+  setenv("REPLIQ_TOKEN", "for the tests", 1);
+  setenv("REPLIQ_START_TIMEOUT", "60", 1);
+}
+
+bool over_tcp() { return std::getenv("TEST_OVER_TCP_AT") != nullptr; }
+// NOLINTEND(concurrency-mt-unsafe)
+
 /// Stands in for the usual printer on every rank but the first.
 class FailurePrinter : public ::testing::EmptyTestEventListener {
   void OnTestPartResult(const ::testing::TestPartResult& result) override {
@@ -92,6 +124,7 @@ int main(int argc, char** argv) {
   if_present(__lsan_disable);
   MPI_Init_thread(&argc, &argv, MPI_THREAD_MULTIPLE, &provided);
   if_present(__lsan_enable);
+  if (repliq::test::over_tcp()) repliq::test::meet_over_tcp();
   ::testing::InitGoogleMock(&argc, argv);
   if (repliq::test::world_rank() != 0) {
     auto& listeners = ::testing::UnitTest::GetInstance()->listeners();

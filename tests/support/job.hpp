@@ -16,6 +16,13 @@ inline int last_rank() { return world_size() - 1; }
 inline void barrier() { MPI_Barrier(MPI_COMM_WORLD); }
 std::uint64_t sum_over_ranks(std::uint64_t value);
 
+/// Whether contexts talk over TCP. The tests themselves use MPI either way.
+bool over_tcp();
+/// The counters of the endpoint that contexts use.
+inline TransportCounters network(const Counters& counters) {
+  return over_tcp() ? counters.tcp : counters.mpi;
+}
+
 template <class T = std::uint8_t>
 std::vector<T> read_back(Context& context, const Array& array, Stream stream = {}) {
   std::vector<T> values(array.bytes() / sizeof(T));

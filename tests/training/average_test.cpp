@@ -183,6 +183,7 @@ TEST_P(Averages, TakeNoMemoryOnceWarmAndLittleBefore) {
 
 TEST_P(Averages, TakeNothingFromTheHeapOnceWarm) {
   if (!last_device().is_host()) GTEST_SKIP() << "on GPUs each event has a handle on the heap";
+  if (over_tcp()) GTEST_SKIP() << "over TCP, the queues of transfers are on the heap";
   const auto step = [&] {
     ++parts.front().weight;
     average(parts);

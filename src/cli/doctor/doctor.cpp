@@ -24,13 +24,12 @@ std::vector<Trial> examine(const Options& options, DoctorReport& report) {
   listening.log_level = LogLevel::warn;
   listening.logger = [&](const LogLine& line) { warnings.emplace_back(line.message); };
   listening.stall_warning = std::chrono::hours(24);
-  const Context context(MPI_COMM_WORLD, listening);
+  Context context = join_job(listening);
+  report.is_rank_0 = context.rank() == 0;
   report.ranks = survey_job(context, warnings);
   report.problems = find_problems(report.ranks);
 
-  int has_gpus = context.device(0).is_host() ? 0 : 1;
-  MPI_Allreduce(MPI_IN_PLACE, &has_gpus, 1, MPI_INT, MPI_MAX, MPI_COMM_WORLD);
-  return plan_trials(options, has_gpus != 0, context.ranks());
+  return plan_trials(options, report.ranks);
 }
 
 std::vector<Trial> examine_on_any_devices(Options options, DoctorReport& report) try {
@@ -82,19 +81,16 @@ ExitStatus doctor(const DoctorArguments& arguments) {
   }
 
   const bool connected = try_transfers(trials, report);
-  if (speaks_for_job()) {
+  if (report.is_rank_0) {
     arguments.json ? report.print_json() : report.print_text();
     static_cast<void>(std::fflush(stdout));
   }
   if (!connected) {
     // The first rank to exit ends the job, so the report gets a head start.
-    if (!speaks_for_job()) std::this_thread::sleep_for(*options.timeout + std::chrono::seconds(2));
+    if (!report.is_rank_0) std::this_thread::sleep_for(*options.timeout + std::chrono::seconds(2));
     abort_job(report.problems.back().text);
   }
-  const Watchdog watchdog(*options.timeout * timeouts_per_step, "a rank stopped before the report");
-  int status = report.fit() ? exit_done : exit_failed;
-  MPI_Bcast(&status, 1, MPI_INT, 0, MPI_COMM_WORLD);
-  return static_cast<ExitStatus>(status);
+  return report.fit() ? exit_done : exit_failed;
 }
 
 }  // namespace repliq::cli

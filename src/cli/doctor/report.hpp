@@ -9,6 +9,8 @@
 namespace repliq::cli {
 
 struct DoctorReport {
+  /// Every rank has the report, and only that one prints it.
+  bool is_rank_0 = true;
   std::vector<Survey> ranks;
   std::vector<TrialResult> transfers;
   std::vector<Problem> problems;

@@ -1,6 +1,7 @@
 #include "cli/doctor/survey.hpp"
 
 #include <array>
+#include <climits>
 #include <filesystem>
 #include <fstream>
 
@@ -12,6 +13,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "cli/job.hpp"
 #include "core/wire.hpp"
 #include "group/nccl_version.hpp"
 
@@ -59,13 +61,15 @@ std::vector<int> allowed_cores() {
 }
 
 Survey survey_rank(const Context& context) {
-  std::array<char, MPI_MAX_PROCESSOR_NAME> host{};
-  std::array<char, MPI_MAX_LIBRARY_VERSION_STRING> library{};
+  std::array<char, HOST_NAME_MAX + 1> host{};
+  gethostname(host.data(), HOST_NAME_MAX);
+  std::array<char, MPI_MAX_LIBRARY_VERSION_STRING> library{"no MPI"};
   int length = 0;
-  int thread_level = 0;
-  MPI_Get_processor_name(host.data(), &length);
-  MPI_Get_library_version(library.data(), &length);
-  MPI_Query_thread(&thread_level);
+  int thread_level = MPI_THREAD_MULTIPLE;
+  if (mpi_is_running()) {
+    MPI_Get_library_version(library.data(), &length);
+    MPI_Query_thread(&thread_level);
+  }
   const std::string_view mpi = library.data();
   std::error_code absent;
   const std::size_t free_shm = std::filesystem::space("/dev/shm", absent).available;
@@ -121,19 +125,18 @@ Survey decode(MessageReader reader) {
 
 }  // namespace
 
-std::vector<Survey> survey_job(const Context& context, std::vector<std::string> warnings) {
+Context join_job(const Options& options) {
+  const char* rendezvous = std::getenv("REPLIQ_RENDEZVOUS");  // NOLINT(concurrency-mt-unsafe)
+  return rendezvous != nullptr && *rendezvous != '\0' ? Context(options)
+                                                      : Context(MPI_COMM_WORLD, options);
+}
+
+std::vector<Survey> survey_job(Context& context, std::vector<std::string> warnings) {
   Survey own = survey_rank(context);
   own.warnings = std::move(warnings);
-  Message message = MessageWriter().put_text(encode(own)).take();
-  auto each = static_cast<int>(message.size());
-  MPI_Allreduce(MPI_IN_PLACE, &each, 1, MPI_INT, MPI_MAX, MPI_COMM_WORLD);
-  message.resize(each);
-  Message all(context.rank() == 0 ? message.size() * context.ranks() : 0, '\0');
-  MPI_Gather(message.data(), each, MPI_BYTE, all.data(), each, MPI_BYTE, 0, MPI_COMM_WORLD);
-
   std::vector<Survey> surveys;
-  for (MessageReader slots(all); !slots.done();)
-    surveys.push_back(decode(MessageReader(MessageReader(slots.get_bytes(each)).get_text())));
+  for (const Message& message : context.all_gather(encode(own)))
+    surveys.push_back(decode(MessageReader(message)));
   return surveys;
 }
 

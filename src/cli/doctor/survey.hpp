@@ -38,8 +38,12 @@ struct Survey {
   std::vector<std::string> warnings;
 };
 
-/// Collective. Rank 0 gets every rank's, and the others none.
-std::vector<Survey> survey_job(const Context& context, std::vector<std::string> warnings);
+/// Collective. The context that a job would get, but also where that would be refused for being
+/// alone by accident, which the doctor reports as a problem.
+Context join_job(const Options& options);
+
+/// Collective. Returns every rank's.
+std::vector<Survey> survey_job(Context& context, std::vector<std::string> warnings);
 
 using detail::cuda_version_text;
 /// Such as "2.28.3", or "none".

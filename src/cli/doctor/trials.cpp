@@ -1,19 +1,29 @@
 #include "cli/doctor/trials.hpp"
 
+#include <algorithm>
 #include <chrono>
 
 #include <fmt/core.h>
 
 #include <repliq/repliq.hpp>
 
+#include "cli/job.hpp"
 #include "cli/lazy.hpp"
 
 namespace repliq::cli {
 
-std::vector<Trial> plan_trials(const Options& options, bool has_gpus, int ranks) {
+std::vector<Trial> plan_trials(const Options& options, const std::vector<Survey>& job) {
+  const std::size_t ranks = job.size();
+  const bool has_gpus =
+      std::ranges::any_of(job, [](const Survey& rank) { return !rank.ordinals.empty(); });
+  const bool has_threads = std::ranges::all_of(
+      job, [](const Survey& rank) { return rank.numbers.thread_level == MPI_THREAD_MULTIPLE; });
   const std::string network_fix =
-      "Name a network that joins all hosts, as in --mca btl_tcp_if_include eth0. With several "
-      "containers on one host, add --mca btl_vader_single_copy_mechanism none.";
+      !mpi_is_running() ? "Name a network that joins all hosts, as in REPLIQ_INTERFACE=eth0, and "
+                          "let all its TCP ports through between them."
+                        : "Name a network that joins all hosts, as in --mca btl_tcp_if_include "
+                          "eth0. With several "
+                          "containers on one host, add --mca btl_vader_single_copy_mechanism none.";
   const std::string gpu_fix =
       "Run again with NCCL_DEBUG=INFO, and check NCCL_SOCKET_IFNAME and `nvidia-smi -q`.";
   Options given = options;
@@ -32,23 +42,21 @@ std::vector<Trial> plan_trials(const Options& options, bool has_gpus, int ranks)
     trials.push_back({"GPU", given, Sync::immediate, gpu_fix});
     trials.push_back({"GPU, without NCCL", staged, Sync::immediate, gpu_fix});
   }
-  int thread_level = 0;
-  MPI_Query_thread(&thread_level);
-  if (ranks > 1 && thread_level == MPI_THREAD_MULTIPLE)
+  if (ranks > 1 && has_threads)
     trials.push_back({"lazy fetch", staged, Sync::lazy, has_gpus ? gpu_fix : network_fix});
   return trials;
 }
 
 TrialResult run_trial(const Trial& trial) {
   using Clock = std::chrono::steady_clock;
-  Context context(MPI_COMM_WORLD, trial.options);
+  Context context = join_job(trial.options);
   Store store(context, "trial", {.mode = trial.mode});
   std::vector<std::uint64_t> sent(4 << 20);
   std::vector<std::uint64_t> arrived(sent.size());
   TrialResult result{trial.name, {}, Array::borrow(sent).bytes(), 0};
 
   // The first two rounds make connections, and fill the caches with two versions' memory.
-  int wrong_rank = -1;
+  bool is_right = true;
   for (std::uint64_t round = 1; round <= 3; ++round) {
     for (std::size_t i = 0; i < sent.size(); ++i) sent[i] = (i + round) * 0x9e3779b97f4a7c15;
     store.sync();
@@ -58,13 +66,14 @@ TrialResult run_trial(const Trial& trial) {
     result.seconds = std::chrono::duration<double>(Clock::now() - start).count();
     for (const Device device : context.devices()) {
       context.memory().copy(Array::borrow(arrived), store.get("pattern", device));
-      if (arrived != sent) wrong_rank = context.rank();
+      is_right &= arrived == sent;
     }
   }
   if (trial.mode == Sync::lazy) result.transports = transports_used(context);
-  MPI_Allreduce(MPI_IN_PLACE, &wrong_rank, 1, MPI_INT, MPI_MAX, MPI_COMM_WORLD);
-  if (wrong_rank >= 0)
-    throw Error(ErrorCode::transport, fmt::format("rank {} got the wrong bytes", wrong_rank));
+  const std::vector<std::string> verdicts = context.all_gather(is_right ? "right" : "wrong");
+  if (const auto wrong = std::ranges::find(verdicts, "wrong"); wrong != verdicts.end())
+    throw Error(ErrorCode::transport,
+                fmt::format("rank {} got the wrong bytes", wrong - verdicts.begin()));
   return result;
 }
 

@@ -7,6 +7,7 @@
 #include <repliq/store.hpp>
 
 #include "cli/doctor/problems.hpp"
+#include "cli/doctor/survey.hpp"
 
 namespace repliq::cli {
 
@@ -27,7 +28,7 @@ struct TrialResult {
 };
 
 /// Those that this job can run. `options` are the user's.
-std::vector<Trial> plan_trials(const Options& options, bool has_gpus, int ranks);
+std::vector<Trial> plan_trials(const Options& options, const std::vector<Survey>& job);
 
 /// Collective. Every rank throws if any got other bytes than were sent.
 TrialResult run_trial(const Trial& trial);

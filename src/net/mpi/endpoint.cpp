@@ -52,6 +52,7 @@ class MpiEndpoint final : public Endpoint {
   }
 
   const Peers& peers() const noexcept override { return peers_; }
+  Meter& meter_in(Traffic& traffic) const noexcept override { return traffic.mpi; }
 
   Request send(std::span<const std::byte> bytes, int to, Tag tag) override {
     MPI_Request handle = MPI_REQUEST_NULL;

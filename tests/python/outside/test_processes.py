@@ -158,18 +158,6 @@ def test_one_rank_can_be_asked_for_under_any_launcher():
         passes(code, ranks, env={"WORLD_SIZE": "2"})
 
 
-def test_a_process_group_of_pytorchs_shows_that_there_are_others():
-    code = """
-        import pytest, torch.distributed
-        from torch.testing._internal.distributed.fake_pg import FakeStore
-        torch.distributed.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
-        with pytest.raises(repliq.ArgumentError, match="one of 2 in PyTorch's process group"):
-            repliq.Context()
-        assert repliq.Context(alone=True).ranks == 1
-    """
-    passes(code)
-
-
 def test_the_one_process_of_a_batch_script_or_of_torchrun_runs(small_model):
     variables = {"SLURM_NTASKS": "8", "SLURM_PROCID": "0", "WORLD_SIZE": "1", "RANK": "0"}
     succeeded(run(REPLIQ, "replicate", small_model, env=variables))

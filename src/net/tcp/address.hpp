@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include <asio/ip/address.hpp>
+
+namespace repliq::detail {
+
+struct Address {
+  /// A name, or a numeric address.
+  std::string host;
+  std::uint16_t port = 0;
+
+  /// Reads HOST:PORT, with an IPv6 host in brackets. Throws if it is not that.
+  static Address parse(std::string_view text);
+  std::string to_string() const;
+};
+
+/// Where a rank listens, and the host under which the others are to reach it there.
+struct Binding {
+  asio::ip::address local;
+  std::string advertised;
+};
+
+/// The address of a network interface: the one named, or else the first that leads off the machine.
+Binding bind_to_interface(const std::string& name);
+/// The address from which this machine reaches `host`. It sends nothing there. Throws a
+/// std::system_error if the name is unknown, or there is no route.
+Binding bind_towards(const std::string& host);
+
+}  // namespace repliq::detail
