@@ -73,8 +73,7 @@ Launch resolve_launch(const Options& options) {
     if (launch.token.empty()) {
       reject(
           "with a rendezvous address, every rank needs the job's token: set REPLIQ_TOKEN or "
-          "REPLIQ_TOKEN_FILE "
-          "to one secret, such as the output of `openssl rand -hex 32`");
+          "REPLIQ_TOKEN_FILE to one secret, such as the output of `openssl rand -hex 32`");
     }
   }
   choose(launch.interface, options.interface, "REPLIQ_INTERFACE", as_text);

@@ -135,9 +135,9 @@ void Group::close(std::chrono::milliseconds patience, FunctionRef<void(Call&)> l
       run_here("the context's destructor", [&](Call& call) {
         if (Clock::now() > give_up) detail::fail(ErrorCode::timeout, "other ranks went on");
         call.agree();
+        last_step(call);
         all_are_closing_ = true;
         call.agree();  // No rank leaves before all expect it to.
-        last_step(call);
         timeline_.write(call);
       });
       closed_in_order_ = true;

@@ -79,9 +79,10 @@ std::map<std::string, std::string> checkpoints_in(const Path& folder) {
   for (const auto& [index, files] : indexes_in(folder)) {
     const bool of_safetensors = index.find(extension) != std::string::npos ||
                                 (!files.empty() && files.begin()->ends_with(extension));
-    if (index.starts_with('.') || !of_safetensors) continue;
-    found.emplace(parse_index_name(index).value_or(IndexName{}).checkpoint, index);
+    if (index.starts_with('.')) continue;
     indexed.insert(files.begin(), files.end());
+    if (of_safetensors)
+      found.emplace(parse_index_name(index).value_or(IndexName{}).checkpoint, index);
   }
   // Where one checkpoint goes without the extension, as ckpt.1000 does, others may too.
   const bool any_name =

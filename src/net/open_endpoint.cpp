@@ -19,9 +19,12 @@ std::unique_ptr<Endpoint> open_endpoint(std::optional<MPI_Comm> communicator,
     if (given && !first.empty()) reject("give {} or {}, not both", first, name);
     if (given) first = name;
   }
-  if (communicator) return make_mpi_endpoint(*communicator);
+  const Launch launch = communicator ? Launch{} : resolve_launch(options);
+  if ((options.rank || options.world_size) && launch.rendezvous.empty())
+    reject(
+        "the options `rank` and `world_size` need a rendezvous address, at which the ranks meet");
 
-  const Launch launch = resolve_launch(options);
+  if (communicator) return make_mpi_endpoint(*communicator);
   if (launch.alone) return make_mpi_endpoint(MPI_COMM_SELF);
   if (launch.uses_tcp) return join_over_tcp(launch, options);
 
@@ -32,8 +35,8 @@ std::unique_ptr<Endpoint> open_endpoint(std::optional<MPI_Comm> communicator,
   reject(
       "this process was started as one of several ({}), but MPI makes it a job of one rank. {}; or "
       "let the ranks meet over TCP, with REPLIQ_RENDEZVOUS=HOST:PORT, RANK, WORLD_SIZE and "
-      "REPLIQ_TOKEN; or "
-      "ask for one rank on purpose, with the option `alone` or REPLIQ_ALONE=1",
+      "REPLIQ_TOKEN; or in Python, make PyTorch's process group first; or ask for one rank on "
+      "purpose, with the option `alone` or REPLIQ_ALONE=1",
       several->evidence, several->remedy);
 }
 

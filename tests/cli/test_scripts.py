@@ -80,7 +80,7 @@ def test_the_demos_comparison_finds_one_changed_bit(small_model):
     [
         (["replicate"], {}, 0, "replicate +passed"),
         (["replicate", "two_gpus"], {}, 3, "two_gpus +skipped: there is one GPU"),
-        (["streams"], {"GTEST_TOTAL_SHARDS": "999", "GTEST_SHARD_INDEX": "998"}, 3, "ran no test"),
+        (["streams"], {"GTEST_REPEAT": "0"}, 3, "ran no test"),
         (["--seconds", 1, "stores", "memory"], {}, 3, "memory +skipped: no time was left"),
         (["replicate", "two_gpus"], {"REPLIQ_NCCL": "off"}, 1, "replicate +failed"),
     ],

@@ -93,8 +93,9 @@ void check_limits(const Patient& rank, Problems& found) {
                      "In Kubernetes, give the container runtime LimitMEMLOCK=infinity or, as root, "
                      "add the capability IPC_LOCK."});
   }
-  // MPI over TCP may open a socket to every rank.
-  if (const std::size_t wanted = 128 + 2 * rank.job.size(); numbers.open_files < wanted) {
+  // MPI may open a socket to every rank, and repliq's own TCP one for each tag and direction.
+  const std::size_t per_rank = rank.own.mpi_version == "no MPI" ? 10 : 2;
+  if (const std::size_t wanted = 128 + per_rank * rank.job.size(); numbers.open_files < wanted) {
     found.push_back({"open-files", false,
                      fmt::format("it may open only {} files", numbers.open_files),
                      fmt::format("Run `ulimit -n {}` or more, or start the container with --ulimit "

@@ -42,9 +42,10 @@ Binding bind_to_interface(const std::string& name) {
       if (entry->ifa_addr == nullptr || entry->ifa_addr->sa_family != family ||
           (entry->ifa_flags & IFF_UP) == 0)
         continue;
-      const bool is_internal = (entry->ifa_flags & IFF_LOOPBACK) != 0 ||
-                               std::string_view(entry->ifa_name).starts_with("docker");
-      if (name.empty() ? is_internal : name != entry->ifa_name) continue;
+      const std::string_view own_name = entry->ifa_name;
+      const bool leads_outside = (entry->ifa_flags & (IFF_LOOPBACK | IFF_RUNNING)) == IFF_RUNNING &&
+                                 !own_name.starts_with("docker") && !own_name.starts_with("br-");
+      if (name.empty() ? !leads_outside : name != own_name) continue;
       asio::ip::udp::endpoint place;
       std::memcpy(place.data(), entry->ifa_addr,
                   family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6));
@@ -64,14 +65,15 @@ Binding bind_towards(const std::string& host) {
     const asio::ip::address target = entry.endpoint().address();
     if (target.is_unspecified()) return {target, bind_to_interface("").advertised};
     udp::socket probe(io);
-    if (probe.connect(entry.endpoint(), error)) continue;
-    const asio::ip::address local =
-        target.is_loopback() ? target : probe.local_endpoint().address();
+    if (probe.open(entry.endpoint().protocol(), error)) continue;
+    // Binding succeeds only if the target is one of this machine's own addresses.
+    if (probe.bind({target, 0}, error) && probe.connect(entry.endpoint(), error)) continue;
+    const asio::ip::address local = probe.local_endpoint().address();
     // Debian maps a machine's own name to the loopback, while other machines know its real address.
     const bool others_differ =
-        local.is_loopback() && host != "localhost" && host != local.to_string() && local.is_v4();
-    return others_differ ? Binding{asio::ip::address_v4::any(), host}
-                         : Binding{local, local.to_string()};
+        local.is_loopback() && host != "localhost" && host != local.to_string();
+    if (!others_differ) return {local, local.to_string()};
+    return {udp::endpoint(entry.endpoint().protocol(), 0).address(), host};
   }
   throw std::system_error(error);
 }

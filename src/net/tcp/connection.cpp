@@ -4,6 +4,7 @@
 #include <array>
 
 #include <asio/use_awaitable.hpp>
+#include <netinet/tcp.h>
 #include <openssl/err.h>
 
 #include <repliq/options.hpp>
@@ -21,6 +22,11 @@ Connection::Connection(tcp::socket socket, const TlsContext& tls, bool is_server
       session_(tls.start_session(socket_.native_handle(), is_server)) {
   socket_.non_blocking(true);
   socket_.set_option(tcp::no_delay(true));
+  // A machine that vanishes closes nothing. Its silence ends the connection after a minute.
+  socket_.set_option(tcp::socket::keep_alive(true));
+  for (const auto& [option, value] :
+       {std::pair{TCP_KEEPIDLE, 30}, {TCP_KEEPINTVL, 5}, {TCP_KEEPCNT, 6}})
+    setsockopt(socket_.native_handle(), IPPROTO_TCP, option, &value, sizeof value);
 }
 
 awaitable<void> Connection::wait_to_retry(int result) {

@@ -182,6 +182,19 @@ class TcpEndpoint final : public Endpoint {
     if (bytes >= 64 << 10) co_await asio::post(network_->io(), use_awaitable);
   }
 
+  /// A refusal means that the peer has gone. A route or a name may be missing for only a moment.
+  awaitable<Network::Answered> call_patiently(Address address, Hello hello) {
+    for (const Clock::time_point give_up = Clock::now() + std::chrono::seconds(10);;) {
+      try {
+        awaitable<Network::Answered> calling = network_->call(address, hello);
+        co_return co_await std::move(calling);
+      } catch (const std::system_error& error) {
+        if (error.code() == asio::error::connection_refused || Clock::now() > give_up) throw;
+      }
+      co_await network_->sleep(std::chrono::milliseconds(200));
+    }
+  }
+
   awaitable<void> write_to(int peer, Tag tag, Channel* channel) {
     const Address address{cards_[peer].address, cards_[peer].port};
     Hello hello;
@@ -191,7 +204,7 @@ class TcpEndpoint final : public Endpoint {
     hello.group = peers_.id();
     hello.tag = static_cast<std::uint8_t>(tag);
     try {
-      awaitable<Network::Answered> calling = network_->call(address, hello);
+      awaitable<Network::Answered> calling = call_patiently(address, hello);
       const Network::Answered answered = co_await std::move(calling);
       if (answered.reply.verdict != Verdict::accepted)
         fail(ErrorCode::transport, "another job listens at its address, {}", address.to_string());
@@ -203,8 +216,10 @@ class TcpEndpoint final : public Endpoint {
         co_await give_way_after(bytes.size());
       }
     } catch (const std::system_error& error) {
+      const bool own_fault = error.code() == asio::error::no_descriptors;
       lose(peer, *channel,
-           fmt::format("cannot reach it at {}: {}", address.to_string(), error.code().message()));
+           fmt::format("cannot reach it at {}: {}{}", address.to_string(), error.code().message(),
+                       own_fault ? " in this process; raise `ulimit -n`" : ""));
     } catch (const std::exception& error) {
       lose(peer, *channel, error.what());
     }

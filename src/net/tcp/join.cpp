@@ -109,9 +109,10 @@ std::unique_ptr<Endpoint> join_by_all_gather(const Launch& launch, const AllGath
   const bool one_node =
       std::ranges::count(cards, own.node_key, &Card::node_key) == std::ssize(cards);
   const std::string guide = one_node ? "127.0.0.1" : launch.master_address;
-  const Binding binding = launch.interface.empty() && !guide.empty()
-                              ? bind_once_known(guide, clock)
-                              : bind_to_interface(launch.interface);
+  const bool is_guided = launch.interface.empty() && !guide.empty();
+  Binding binding = is_guided ? bind_once_known(guide, clock) : bind_to_interface(launch.interface);
+  // Scripts often leave MASTER_ADDR at localhost, which other nodes cannot reach.
+  if (is_guided && !one_node && binding.local.is_loopback()) binding = bind_to_interface("");
   return listen_and_gather(own, launch.token.empty() ? cards[0].proposed_token : launch.token,
                            binding, [&](const Card& card) { return all_gather(encode(card)); });
 }

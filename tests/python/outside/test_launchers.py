@@ -110,6 +110,9 @@ def test_mpi_stays_the_engine_unless_the_caller_supplies_an_all_gather():
             repliq.Context(all_gather=lambda own: 1 / 0)
         with pytest.raises(repliq.ArgumentError, match="not both"):
             repliq.Context(all_gather=world.allgather, rendezvous="127.0.0.1:9")
+        for meeting in [{}, {"alone": True}, {"all_gather": world.allgather}]:
+            with pytest.raises(repliq.ArgumentError, match="need a rendezvous address"):
+                repliq.Context(rank=world.rank, world_size=3, **meeting)
         print("passed")
     """
     result = on_ranks(3, sys.executable, "-c", CHECK + textwrap.dedent(code))
