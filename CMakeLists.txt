@@ -6,6 +6,7 @@ set(REPLIQ_CUDA AUTO CACHE STRING "Build the CUDA backend: AUTO, ON or OFF")
 set(REPLIQ_NCCL AUTO CACHE STRING "Build the NCCL transport: AUTO, ON or OFF")
 option(REPLIQ_WERROR "Treat warnings as errors" OFF)
 option(REPLIQ_PYTHON "Build the Python package, as pip does" OFF)
+option(REPLIQ_WHEEL "Build that package for any machine, as launch/wheel.sh does" OFF)
 option(REPLIQ_FUZZERS "Build the fuzzers, as the fuzz preset does" OFF)
 option(REPLIQ_TESTS "Build the tests, examples and benchmarks" ${PROJECT_IS_TOP_LEVEL})
 

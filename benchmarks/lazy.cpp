@@ -15,12 +15,12 @@ namespace {
 using namespace std::chrono_literals;
 using repliq::Sync;
 
-/// GPT-2 on rank 0, and ways to get its newest values to the other ranks.
+/// A model on rank 0, and ways to get its newest values to the other ranks.
 class Follow {
  public:
-  Follow(repliq::DType dtype, Sync mode, repliq::Deltas deltas = repliq::Deltas::automatic)
-      : model(Model::gpt2(dtype)),
-        context_({.devices = "host", .deltas = deltas}),
+  Follow(Model shapes, Sync mode)
+      : model(std::move(shapes)),
+        context_({.devices = "host"}),
         store_(context_, "weights", {.mode = mode}) {
     change_all();
   }
@@ -194,7 +194,7 @@ void commit_cost() {
 }
 
 void reads() {
-  Follow work(repliq::DType::f32, Sync::lazy);
+  Follow work(Model::gpt2(repliq::DType::f32), Sync::lazy);
   const auto change = [&] { work.change_all(); };
   const auto timings = race(3, change, {work.ours("h.5."), work.ours(), work.flat()});
   report("lazy.partial.2hosts", {timings[0], timings[2]});
@@ -203,7 +203,7 @@ void reads() {
 
 void deltas() {
   for (const Sync mode : {Sync::lazy, Sync::immediate}) {
-    Follow work(repliq::DType::bf16, mode);
+    Follow work(Model::gpt2(repliq::DType::bf16), mode);
     const std::string group = mode == Sync::lazy ? "delta" : "delta.immediate";
     report(group + ".time.2hosts", race(3, [&] { work.change_few(); }, {work.ours(), work.flat()}));
     work.ours().run();
@@ -214,8 +214,21 @@ void deltas() {
   }
 }
 
+void small() {
+  const Model model = Model::uniform(check_only() ? 100 : 10'000, 256);
+  Follow lazy(model, Sync::lazy);
+  Follow immediate(model, Sync::immediate);
+  Contender pushed = immediate.ours();
+  pushed.name = "immediate mode";
+  const auto change = [&] {
+    lazy.change_all();
+    immediate.change_all();
+  };
+  report("lazy.small.2hosts", race(15, change, {lazy.ours(), pushed}));
+}
+
 void relay() {
-  Follow work(repliq::DType::f32, Sync::lazy);
+  Follow work(Model::gpt2(repliq::DType::f32), Sync::lazy);
   report({"relay.egress.4hosts", work.megabytes_sent(), work.megabytes(), "one model", "MB"});
 }
 
@@ -230,6 +243,7 @@ int main(int argc, char** argv) {
                    {"commit", commit_cost},
                    {"reads", reads},
                    {"deltas", deltas},
+                   {"small", small},
                    {"relay", relay}},
                   MPI_THREAD_MULTIPLE);
 }

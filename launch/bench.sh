@@ -75,6 +75,7 @@ group_lazy() {
   done
   on_hosts 2 1 "$bin/bench_lazy" reads
   on_hosts 2 1 "$bin/bench_lazy" deltas
+  on_hosts 2 1 "$bin/bench_lazy" small
   on_hosts 4 1 "$bin/bench_lazy" relay
   on_one_gpu bench_gpu_delta kernels
 }

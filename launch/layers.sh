@@ -25,6 +25,7 @@ forbid "MPI is called only in net/mpi/ and by the command" '\bMPI_[A-Z][a-z_0-9]
 forbid "only src/model and later layers include a store's headers" \
   '#include <repliq/(repliq|context|store|snapshot|transaction|working_copy|average)\.hpp>' \
   src/{core,device,memory,telemetry,net,group}
+forbid "the bindings use the public headers alone" '#include "[a-z]+/|detail::' python/src
 forbid "CUDA is called only in device/cuda/" '\b(cuda[A-Z]|cu[A-Z][a-z]|nvtx[A-Z])\w+\(' \
   --exclude-dir=cuda src python/src
 forbid "NCCL is called only in group/nccl/" '\bnccl[A-Z]\w+\(' --exclude-dir=nccl src python/src

@@ -15,10 +15,11 @@ set(sources
   src/workspaces.cpp
 )
 
-# The library's objects are linked in, so that the package is one file and can reach their insides.
+# The library's objects are linked in, so that the extension is one file.
 function(add_extension name folder)
   nanobind_add_module(${name} NB_SUPPRESS_WARNINGS ${ARGN} ${sources})
   target_link_libraries(${name} PRIVATE repliq_objects)
+  target_include_directories(${name} SYSTEM PRIVATE ${PROJECT_SOURCE_DIR}/third_party)
   target_compile_definitions(${name} PRIVATE REPLIQ_VERSION="${PROJECT_VERSION}")
   target_link_options(${name} PRIVATE LINKER:-Bsymbolic-functions)
   set_target_properties(${name} PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${folder}
@@ -52,7 +53,17 @@ endforeach()
 nanobind_add_stub(_core_stub MODULE _core OUTPUT ${package}/_core.pyi PYTHON_PATH ${package}
                   DEPENDS _core)
 
-if(SKBUILD)
+if(REPLIQ_WHEEL OR REPLIQ_TESTS)
+  add_library(absent_mpi OBJECT ${PROJECT_SOURCE_DIR}/src/net/no_mpi.cpp)
+  target_link_libraries(absent_mpi PRIVATE repliq_objects)
+  set_target_properties(absent_mpi PROPERTIES POSITION_INDEPENDENT_CODE ON UNITY_BUILD OFF)
+endif()
+
+if(REPLIQ_WHEEL)
+  add_subdirectory(wheel)
+elseif(SKBUILD)
   install(TARGETS _core LIBRARY DESTINATION repliq COMPONENT python)
+endif()
+if(SKBUILD)
   install(FILES ${package}/_core.pyi DESTINATION repliq COMPONENT python)
 endif()

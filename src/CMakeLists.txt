@@ -86,7 +86,7 @@ add_library(repliq_objects OBJECT
   model/pack.cpp
   model/packer.cpp
   model/source_reader.cpp
-  codec/coder.cpp
+  codec/chunk.cpp
   replication/broadcast.cpp
   replication/digest_vote.cpp
   replication/fetch/fetcher.cpp
@@ -94,12 +94,12 @@ add_library(repliq_objects OBJECT
   replication/fetch/queue_requests.cpp
   replication/fetch/server.cpp
   replication/fetch/server_paths.cpp
-  replication/immediate_store.cpp
-  replication/lazy_store.cpp
   replication/log/history.cpp
   replication/log/version_log.cpp
+  replication/messages.cpp
   replication/push/patches.cpp
   replication/push/push.cpp
+  replication/rejoin.cpp
   replication/replicator.cpp
   replication/residency.cpp
   replication/service.cpp
@@ -117,10 +117,12 @@ add_library(repliq_objects OBJECT
   reduce/plan.cpp
   reduce/reductions.cpp
   reduce/weighted_sum.cpp
+  api/adopt.cpp
   api/average.cpp
   api/context.cpp
   api/context_state.cpp
   api/device_local_array.cpp
+  api/export.cpp
   api/snapshot.cpp
   api/store.cpp
   api/transaction.cpp
@@ -146,10 +148,13 @@ set_target_properties(repliq_objects PROPERTIES POSITION_INDEPENDENT_CODE ON
   CXX_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
 
 set(generated ${CMAKE_CURRENT_BINARY_DIR}/generated)
-add_custom_command(OUTPUT ${generated}/handshake_generated.h DEPENDS net/tcp/handshake.fbs
-  COMMAND ${FLATC} --cpp --scoped-enums --gen-object-api -o ${generated}
-          ${CMAKE_CURRENT_SOURCE_DIR}/net/tcp/handshake.fbs)
-target_sources(repliq_objects PRIVATE ${generated}/handshake_generated.h)
+foreach(schema net/tcp/handshake model/manifest replication/messages)
+  cmake_path(GET schema FILENAME name)
+  add_custom_command(OUTPUT ${generated}/${name}_generated.h DEPENDS ${schema}.fbs
+    COMMAND ${FLATC} --cpp --scoped-enums --gen-object-api -o ${generated}
+            ${CMAKE_CURRENT_SOURCE_DIR}/${schema}.fbs)
+  target_sources(repliq_objects PRIVATE ${generated}/${name}_generated.h)
+endforeach()
 target_include_directories(repliq_objects SYSTEM PUBLIC ${generated} ${FLATBUFFERS_INCLUDE_DIR}
                                                  PRIVATE ${ASIO_INCLUDE_DIR})
 # Asio 1.22 does not know that Clang has the standard's coroutines.
@@ -191,12 +196,16 @@ else()
 endif()
 
 # In a unity build, each top folder is one unit, but for large subfolders and small neighbours.
-# Highway needs its file to itself.
+# Highway needs its file to itself, and the wheel needs apart what it may leave out.
+set(subfolders "fetch|tcp|workspace")
+if(REPLIQ_WHEEL)
+  string(APPEND subfolders "|cuda|nccl|mpi")
+endif()
 get_target_property(sources repliq_objects SOURCES)
 list(FILTER sources INCLUDE REGEX "^[a-z]+/")
 list(REMOVE_ITEM sources device/host/vector_kernels.cpp device/cuda/kernels.cu)
 foreach(source IN LISTS sources)
-  string(REGEX MATCH "^[a-z]+/(fetch|tcp|workspace)?" folder ${source})
+  string(REGEX MATCH "^[a-z]+/(${subfolders})?" folder ${source})
   string(REPLACE / "" folder ${folder})
   string(REGEX REPLACE "^(telemetry|codec|working)$" "model" folder ${folder})
   set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder})

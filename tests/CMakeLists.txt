@@ -9,7 +9,7 @@ set(on_request ${CMAKE_CURRENT_SOURCE_DIR}/support/on-request.sh)
 
 add_executable(unit_tests unit/allocator_test.cpp unit/array_test.cpp unit/catalog_test.cpp
   unit/host_limits_test.cpp  unit/combination_test.cpp unit/delta_test.cpp unit/elements_test.cpp unit/host_kernels_test.cpp
-  unit/descriptor_socket_test.cpp unit/manifest_test.cpp unit/settings_test.cpp unit/tcp_test.cpp
+  unit/descriptor_socket_test.cpp unit/manifest_test.cpp unit/messages_test.cpp unit/settings_test.cpp unit/tcp_test.cpp
   unit/thread_pool_test.cpp unit/topology_test.cpp)
 target_link_libraries(unit_tests PRIVATE repliq_objects hwy::hwy GTest::gmock GTest::gtest_main)
 add_test(NAME unit COMMAND unit_tests)
@@ -38,6 +38,11 @@ target_link_libraries(lazy_tests PRIVATE job_support)
 add_executable(training_tests training/arithmetic_test.cpp training/average_test.cpp training/faults_test.cpp
   training/working_copy_test.cpp support/heap.cpp)
 target_link_libraries(training_tests PRIVATE job_support)
+
+# No public call makes a group anew, so these link the library's insides.
+add_executable(regroup_tests job/regroup_test.cpp $<TARGET_OBJECTS:job_support>)
+target_link_libraries(regroup_tests PRIVATE repliq_objects GTest::gmock GTest::gtest)
+add_dependencies(regroup_tests job_support)
 
 add_executable(protocol_tests protocol/protocol_test.cpp protocol/world.cpp)
 target_link_libraries(protocol_tests PRIVATE repliq_objects GTest::gtest_main)
@@ -133,6 +138,8 @@ add_job_test(host.training.2hosts PROGRAM training_tests HOSTS 2 RANKS 2 DEVICES
 add_job_test(host.tcp.2hosts HOSTS 2 RANKS 2 DEVICES host USES "TCP+shared memory")
 add_lazy_test(host.tcp.lazy network RANKS 3 DEVICES host ENVIRONMENT ${no_sharing})
 add_job_test(host.tcp.training PROGRAM training_tests RANKS 2 DEVICES host ENVIRONMENT ${no_sharing})
+add_job_test(host.regroup PROGRAM regroup_tests RANKS 3 DEVICES host)
+add_job_test(host.regroup.3hosts PROGRAM regroup_tests HOSTS 3 RANKS 1 DEVICES host)
 add_job_test(host.huge RANKS 2 DEVICES host FILTER Huge.*)
 add_job_test(host.huge.unshared RANKS 2 DEVICES host FILTER Huge* ENVIRONMENT ${no_sharing})
 
@@ -189,6 +196,7 @@ if(REPLIQ_HAS_NCCL)
   add_job_test(sim.tcp.2ranks RANKS 2 DEVICES cuda USES NCCL ENVIRONMENT SIM_GPUS=2)
   add_lazy_test(sim.tcp.lazy nccl HOSTS 2 RANKS 1 DEVICES cuda:1 ENVIRONMENT REPLIQ_NCCL_FETCH=on)
   add_job_test(sim.tcp.training PROGRAM training_tests RANKS 2 DEVICES cuda ENVIRONMENT SIM_GPUS=2)
+  add_job_test(sim.regroup PROGRAM regroup_tests RANKS 3 DEVICES cuda ENVIRONMENT SIM_GPUS=3)
   add_job_test(sim.faults PROGRAM sim_tests RANKS 2 DEVICES cuda FILTER SimulatedFaults.*)
   add_job_test(sim.faults.2hosts PROGRAM sim_tests HOSTS 2 RANKS 1 DEVICES cuda:0 FILTER *.AReceive*)
   add_job_test(sim.order.memory PROGRAM sim_tests RANKS 1 DEVICES cuda:0,1 FILTER StrictMemory.*)
@@ -250,7 +258,7 @@ add_program_test(bench.tracing 1 bench_tracing commit)
 foreach(case resnet50 lent)
   add_program_test(bench.average.${case} 2 bench_average ${case})
 endforeach()
-foreach(case deltas relay)
+foreach(case deltas relay small)
   add_job_test(bench.lazy.${case} PROGRAM bench_lazy HOSTS 2 RANKS 1 DEVICES host ARGUMENTS ${case}
                ENVIRONMENT BENCH_CHECK_ONLY=1)
 endforeach()
@@ -268,7 +276,8 @@ endif()
 
 add_test(NAME package COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/package/check.sh ${PROJECT_BINARY_DIR})
 add_test(NAME package.fetch COMMAND ${on_request} ${CMAKE_CURRENT_SOURCE_DIR}/package/fetch.sh)
-set_tests_properties(package package.fetch PROPERTIES TIMEOUT 1500 SKIP_RETURN_CODE 77)
+add_test(NAME package.wheel COMMAND ${on_request} ${CMAKE_CURRENT_SOURCE_DIR}/package/wheel.sh)
+set_tests_properties(package package.fetch package.wheel PROPERTIES TIMEOUT 1500 SKIP_RETURN_CODE 77)
 
 # launch/python.sh makes this environment.
 set(python ${PROJECT_SOURCE_DIR}/build/venv/bin/python)

@@ -36,11 +36,14 @@ class REPLIQ_API Context {
   explicit Context(const Options& options = {});
   /// Runs on a duplicate of `communicator`, which the caller may free afterwards.
   explicit Context(MPI_Comm communicator, const Options& options = {});
-  /// Waits for the other ranks until the deadline, which their fetches put off, and after which the
-  /// job has failed. Resident arrays stay readable afterwards.
+  /// Closes it, in haste if an exception is unwinding.
   ~Context();
   Context(const Context&) = delete;
   Context& operator=(const Context&) = delete;
+
+  /// Collective. Waits for the other ranks until the deadline, which their fetches put off, and
+  /// after which the job has failed. In haste that is 5 s. Resident arrays stay readable.
+  void close(bool in_haste = false) noexcept;
 
   int rank() const noexcept;
   int ranks() const noexcept;
@@ -56,8 +59,9 @@ class REPLIQ_API Context {
   /// The calling thread's device: device 0 unless a DeviceScope is open.
   Device current_device() const;
 
-  MemoryManager& memory() const noexcept;
-  Workspaces& workspaces() const noexcept;
+  /// These two throw once it has closed.
+  MemoryManager& memory() const;
+  Workspaces& workspaces() const;
   /// Collective. Returns every rank's `bytes`, of up to 2 GiB in all. It is meant for small
   /// records.
   std::vector<std::string> all_gather(std::string_view bytes);
@@ -65,13 +69,17 @@ class REPLIQ_API Context {
   Counters counters() const;
   /// Whether a FatalError has ended this context's collective calls.
   bool failed() const noexcept;
+  /// Ends them now, on any thread. The other ranks get a FatalError with `cause`.
+  void fail(std::string_view cause);
+  /// In place of a collective `call`, such as "all_gather", for which this rank has bad input.
+  /// Throws an AgreedError with `cause` on every rank.
+  void refuse(std::string_view call, std::string_view cause);
 
  private:
   friend struct detail::Access;
   friend class DeviceScope;
   template <class T>
   friend class DeviceLocal;
-  explicit Context(std::shared_ptr<detail::ContextState> state);
   /// Throws if it is not one of devices().
   std::size_t index_of(Device device) const;
 

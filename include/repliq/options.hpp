@@ -112,6 +112,10 @@ struct Options {
   std::optional<std::string> interface {};
   /// How long to wait for all ranks to come to the rendezvous. REPLIQ_START_TIMEOUT, the timeout.
   std::optional<std::chrono::milliseconds> start_timeout{};
+
+  /// Keeps host replicas in shared memory even where no other rank reads them, so that export_array
+  /// can map them.
+  bool mappable_replicas = false;
 };
 
 /// Reads a size such as "4096", "512MiB" or "1.5GB". Throws if it is not one.

@@ -11,6 +11,7 @@
 #include <repliq/device_local_array.hpp>
 #include <repliq/dtype.hpp>
 #include <repliq/error.hpp>
+#include <repliq/interop.hpp>
 #include <repliq/log.hpp>
 #include <repliq/memory.hpp>
 #include <repliq/options.hpp>

@@ -63,6 +63,8 @@ class REPLIQ_API Store {
   /// Says whether this rank has that version, or a later one, within `timeout`. Throws a
   /// FatalError if none can come any more.
   bool wait_for(std::uint64_t version, std::chrono::milliseconds timeout) const;
+  /// Throws that error without waiting, on a lazy store's reader.
+  void require_live_writer() const;
 
   /// The replica on the thread's current device, or on `device`, fetched first if need be. Its
   /// bytes are there on return, and only repair changes them. Keep the array until GPU work on it
@@ -100,6 +102,8 @@ class REPLIQ_API Store {
   VerifyReport verify();
   /// Collective. The same, and rewrites in place those that differ, from a copy that does not.
   VerifyReport repair();
+  /// As Context::refuse, for a call on this store, such as "sync" or "broadcast from rank 0".
+  void refuse(std::string_view call, std::string_view cause);
 
  private:
   friend class DeviceLocalArray;

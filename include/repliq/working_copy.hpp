@@ -68,6 +68,8 @@ class REPLIQ_API WorkingCopy {
   /// would read an invalid working copy throw.
   bool valid() const noexcept;
   void zero(Stream stream = {});
+  /// Makes the next pull write every array, as it must if they were changed since the last.
+  void forget_origins() noexcept;
 
   /// Gives every array its bytes in the version, and returns that. Everything is fetched and
   /// checked before anything is written. The version must have every array but unsaved ones, in its

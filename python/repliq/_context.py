@@ -10,7 +10,7 @@ from typing import Any, Literal, Protocol, TypeVar
 
 from . import _core
 from ._arguments import Size, current_gpu, to_bytes, to_choice, to_duration
-from ._errors import ArgumentError, errors_for_all
+from ._errors import ArgumentError, errors_for_all, make_error
 from ._reports import PathLike
 from ._torch_launch import StoreAllGather, is_launched_by_pytorch, process_group_size
 
@@ -49,6 +49,18 @@ def _checked(all_gather: Callable[[bytes], Iterable[bytes]]) -> Callable[[bytes]
         return parts
 
     return gather
+
+
+def _require_cuda_unless_on_host(devices: str | None) -> None:
+    """A machine with a GPU must not work on the host in silence, for want of a library."""
+    wanted = devices or os.environ.get("REPLIQ_DEVICES") or "auto"
+    has_gpu = os.path.exists("/dev/nvidiactl")
+    if _core.why_no_cuda and (wanted.startswith("cuda") or (wanted == "auto" and has_gpu)):
+        message = (
+            f"cannot use GPUs: {_core.why_no_cuda}. Install that with PyTorch for the same CUDA, "
+            'or build repliq from source, or ask for devices "host"'
+        )
+        raise make_error("local", _core.ErrorCode.device, message, [])
 
 
 class Context:
@@ -92,6 +104,7 @@ class Context:
     ) -> None:
         if comm is not None and not hasattr(comm, "py2f"):
             raise ArgumentError(f"{comm!r} is not an mpi4py communicator")
+        _require_cuda_unless_on_host(devices)
         options = _core.Options()
         options.alone = alone
         options.rendezvous = rendezvous

@@ -1,5 +1,6 @@
 """Finding the other ranks through PyTorch's store, under torchrun or in a process group."""
 
+import importlib
 import json
 import os
 import secrets
@@ -43,14 +44,14 @@ class StoreAllGather:
     """
 
     def __init__(self, timeout: timedelta) -> None:
-        import torch.distributed as dist
+        dist: Any = importlib.import_module("torch.distributed")
 
         self._timeout = timeout
         self._start = time.monotonic()
         if _torchrun_serves_a_store():
             self._rank, self._ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
             address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-            store: Any = dist.TCPStore(*address, is_master=False, timeout=self._timeout)
+            store = dist.TCPStore(*address, is_master=False, timeout=self._timeout)
         else:
             self._rank, self._ranks = dist.get_rank(), dist.get_world_size()
             store = dist.distributed_c10d._get_default_store()

@@ -25,9 +25,7 @@ void bind_arrays(nb::module_& module) {
   nb::class_<Stream>(module, "Stream").def("__init__", [](Stream* self, std::uintptr_t handle) {
     new (self) Stream(reinterpret_cast<CUstream_st*>(handle));  // NOLINT(*-no-int-to-ptr)
   });
-  nb::class_<Mark>(module, "Mark")
-      .def(
-          "wait", [](const Mark& self) { wait(self.event); }, Blocking());
+  nb::class_<Mark>(module, "Mark").def("wait", &Mark::wait, Blocking());
 
   nb::class_<Array>(module, "Array")
       .def_prop_ro("dtype", &Array::dtype)

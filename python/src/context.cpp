@@ -1,15 +1,7 @@
-#include "api/access.hpp"
-#include "core/abandon.hpp"
-#include "core/launch.hpp"
 #include "module.hpp"
-#include "net/mpi/library.hpp"
 
 namespace repliq::python {
 namespace {
-
-std::optional<MPI_Comm> communicator_of(std::optional<MPI_Fint> handle) {
-  return handle ? std::optional(detail::communicator_from_fortran(*handle)) : std::nullopt;
-}
 
 void bind_options(nb::module_& module) {
   nb::enum_<Deltas>(module, "Deltas")
@@ -50,16 +42,8 @@ void bind_options(nb::module_& module) {
       .def_rw("token", &Options::token)
       .def_rw("interface", &Options::interface)
       .def_rw("start_timeout", &Options::start_timeout)
-      .def("leaves_it_to_mpi",
-           [](const Options& options) {
-             const detail::Launch launch = detail::resolve_launch(options);
-             return !launch.alone && !launch.uses_tcp;
-           })
-      .def("start_timeout_over_tcp",
-           [](Options options) {
-             options.all_gather = [](const std::string& own) { return std::vector{own}; };
-             return detail::resolve_launch(options).start_timeout;
-           })
+      .def("leaves_it_to_mpi", leaves_ranks_to_mpi)
+      .def("start_timeout_over_tcp", start_timeout_of)
       .def("set_all_gather",
            [](Options& options, PythonAllGather all_gather) {
              options.all_gather = [all_gather = std::move(all_gather)](const std::string& own) {
@@ -82,25 +66,30 @@ void bind_options(nb::module_& module) {
 
 ContextHandle::ContextHandle(Options options, std::optional<MPI_Fint> communicator) {
   options.interrupt = python_was_interrupted;
+  options.mappable_replicas = true;
   const WithoutGil blocking;
-  state_ = std::make_shared<detail::ContextState>(communicator_of(communicator), options, true);
-  context_ = detail::Access::context(state_);
+  context_ = communicator
+                 ? std::make_shared<Context>(communicator_from_fortran(*communicator), options)
+                 : std::make_shared<Context>(options);
+  open_ = {context_.get(),
+           [context = context_, in_haste = in_haste_](Context*) { context->close(*in_haste); }};
 }
 
 ContextHandle::~ContextHandle() {
-  if (context_) detail::abandon(std::move(context_));
+  static auto* const never_closed = new std::vector<std::shared_ptr<Context>>;
+  if (open_) never_closed->push_back(std::move(open_));
 }
 
 std::shared_ptr<Context> ContextHandle::open() const {
-  if (!context_) detail::reject("the context has been closed");
-  return context_;
+  if (!open_) reject("the context has been closed");
+  return open_;
 }
 
 void ContextHandle::close(bool in_haste) {
-  std::shared_ptr<Context> last = std::move(context_);
+  std::shared_ptr<Context> last = std::move(open_);
   {
     const WithoutGil blocking;
-    if (last && in_haste) state_->leave_in_haste();
+    if (last) *in_haste_ = in_haste;
     last = nullptr;
   }
   raise_pending_interrupt();
@@ -122,21 +111,21 @@ void bind_context(nb::module_& module) {
   nb::class_<ContextHandle>(module, "Context")
       .def(nb::init<Options, std::optional<MPI_Fint>>(), nb::arg(), nb::arg().none())
       .def("close", &ContextHandle::close)
-      .def("fail",
-           [](Self self, const std::string& cause) {
-             self.state().group->fail_later(ErrorCode::other, cause);
-           })
+      .def("fail", [](Self self, const std::string& cause) { self.context().fail(cause); })
       .def_prop_ro("closed", &ContextHandle::closed)
-      .def_prop_ro("failed", [](Self self) { return self.state().group->failed(); })
+      .def_prop_ro("failed", [](Self self) { return self.context().failed(); })
       .def_prop_ro("rank", [](Self self) { return self.open()->rank(); })
       .def_prop_ro("ranks", [](Self self) { return self.open()->ranks(); })
       .def_prop_ro("node", [](Self self) { return self.open()->node(); })
       .def_prop_ro("nodes", [](Self self) { return self.open()->nodes(); })
       .def_prop_ro("local_rank", [](Self self) { return self.open()->local_rank(); })
-      .def_prop_ro("devices", [](Self self) { return self.state().local->backend().devices(); })
+      .def_prop_ro("devices",
+                   [](Self self) {
+                     const std::span devices = self.context().devices();
+                     return std::vector(devices.begin(), devices.end());
+                   })
       .def(
-          "counters_json", [](Self self) { return to_json(self.state().local->traffic().read()); },
-          Brief())
+          "counters_json", [](Self self) { return to_json(self.context().counters()); }, Brief())
       .def(
           "memory_stats",
           [](Self self, Device device) { return self.open()->memory().stats(device); }, Brief())
@@ -162,18 +151,17 @@ void bind_context(nb::module_& module) {
       .def(
           "mark",
           [](Self self, Device device, Stream stream) {
-            return Mark{self.state().local->backend().record({device, stream})};
+            return Mark(self.context(), device, stream);
           },
           Brief())
       .def(
           "refuse",
           [](Self self, std::string_view call, std::string_view cause) {
-            self.state().group->run(call, [&](detail::Call& refused) { refused.refuse(cause); });
+            self.context().refuse(call, cause);
           },
           Blocking());
 
-  // MPI_Finalize would wait for ranks that may never come.
-  module.def("skip_mpi_finalize", detail::skip_mpi_finalize);
+  module.def("skip_mpi_finalize", skip_mpi_finalize);
 }
 
 }  // namespace repliq::python

@@ -3,42 +3,19 @@
 #include <array>
 #include <cstdint>
 
-#include <nanobind/ndarray.h>
+#include <dlpack/dlpack.h>
 
 #include <repliq/dtype.hpp>
 
-// The binary interface of DLPack 1. nanobind's own exchange takes no stream, and gives no say over
-// the flags.
+// nanobind's own exchange of arrays takes no stream, and gives no say over the flags.
 namespace repliq::python::dlpack {
 
-using Tensor = nanobind::dlpack::dltensor;
-
-enum DeviceType : std::int32_t { cpu = 1, cuda = 2, cuda_host = 3, cuda_managed = 13 };
-inline constexpr std::uint64_t read_only = 1;
-inline constexpr std::uint64_t is_copy = 2;
-inline constexpr std::uint64_t padded = 4;
-
-struct Managed {
-  static constexpr const char* name = "dltensor_versioned";
-  static constexpr const char* used_name = "used_dltensor_versioned";
-
-  std::uint32_t major = 1;
-  std::uint32_t minor = 1;
-  void* owner = nullptr;
-  void (*deleter)(Managed*) = nullptr;
-  std::uint64_t flags = 0;
-  Tensor tensor{};
-};
-
-/// From before version 1.
-struct LegacyManaged {
-  static constexpr const char* name = "dltensor";
-  static constexpr const char* used_name = "used_dltensor";
-
-  Tensor tensor{};
-  void* owner = nullptr;
-  void (*deleter)(LegacyManaged*) = nullptr;
-};
+/// What a capsule of that kind of tensor is called, before and after a consumer has taken it.
+template <class Managed>
+inline constexpr std::array<const char*, 2> capsule_names{"dltensor", "used_dltensor"};
+template <>
+inline constexpr std::array<const char*, 2> capsule_names<DLManagedTensorVersioned>{
+    "dltensor_versioned", "used_dltensor_versioned"};
 
 struct Type {
   DType dtype;
@@ -48,29 +25,29 @@ struct Type {
 };
 
 /// In the order of DType.
-inline constexpr std::array<Type, detail::dtype_count> types{{
-    {DType::boolean, "bool", 6},
-    {DType::f4, "float4_e2m1fn", 17},
-    {DType::f6_e2m3, "float6_e2m3fn", 15},
-    {DType::f6_e3m2, "float6_e3m2fn", 16},
-    {DType::u8, "uint8", 1},
-    {DType::i8, "int8", 0},
-    {DType::f8_e5m2, "float8_e5m2", 12},
-    {DType::f8_e4m3, "float8_e4m3fn", 10},
-    {DType::f8_e8m0, "float8_e8m0fnu", 14},
-    {DType::f8_e4m3fnuz, "float8_e4m3fnuz", 11},
-    {DType::f8_e5m2fnuz, "float8_e5m2fnuz", 13},
-    {DType::i16, "int16", 0},
-    {DType::u16, "uint16", 1},
-    {DType::f16, "float16", 2},
-    {DType::bf16, "bfloat16", 4},
-    {DType::i32, "int32", 0},
-    {DType::u32, "uint32", 1},
-    {DType::f32, "float32", 2},
-    {DType::c64, "complex64", 5},
-    {DType::f64, "float64", 2},
-    {DType::i64, "int64", 0},
-    {DType::u64, "uint64", 1},
-}};
+inline constexpr auto types = std::to_array<Type>({
+    {DType::boolean, "bool", kDLBool},
+    {DType::f4, "float4_e2m1fn", kDLFloat4_e2m1fn},
+    {DType::f6_e2m3, "float6_e2m3fn", kDLFloat6_e2m3fn},
+    {DType::f6_e3m2, "float6_e3m2fn", kDLFloat6_e3m2fn},
+    {DType::u8, "uint8", kDLUInt},
+    {DType::i8, "int8", kDLInt},
+    {DType::f8_e5m2, "float8_e5m2", kDLFloat8_e5m2},
+    {DType::f8_e4m3, "float8_e4m3fn", kDLFloat8_e4m3fn},
+    {DType::f8_e8m0, "float8_e8m0fnu", kDLFloat8_e8m0fnu},
+    {DType::f8_e4m3fnuz, "float8_e4m3fnuz", kDLFloat8_e4m3fnuz},
+    {DType::f8_e5m2fnuz, "float8_e5m2fnuz", kDLFloat8_e5m2fnuz},
+    {DType::i16, "int16", kDLInt},
+    {DType::u16, "uint16", kDLUInt},
+    {DType::f16, "float16", kDLFloat},
+    {DType::bf16, "bfloat16", kDLBfloat},
+    {DType::i32, "int32", kDLInt},
+    {DType::u32, "uint32", kDLUInt},
+    {DType::f32, "float32", kDLFloat},
+    {DType::c64, "complex64", kDLComplex},
+    {DType::f64, "float64", kDLFloat},
+    {DType::i64, "int64", kDLInt},
+    {DType::u64, "uint64", kDLUInt},
+});
 
 }  // namespace repliq::python::dlpack

@@ -1,7 +1,6 @@
 #include <exception>
 #include <utility>
 
-#include "core/text.hpp"
 #include "module.hpp"
 
 namespace repliq::python {
@@ -14,7 +13,9 @@ thread_local std::exception_ptr pending_interrupt;
 void set_error(const char* kind, ErrorCode code, std::string_view message,
                const std::vector<int>& ranks = {}) {
   raise_pending_interrupt();
-  const nb::tuple arguments = nb::make_tuple(kind, code, detail::as_utf8(message), ranks);
+  const nb::object text =
+      nb::steal(PyUnicode_DecodeUTF8(message.data(), std::ssize(message), "replace"));
+  const nb::tuple arguments = nb::make_tuple(kind, code, text, ranks);
   PyObject* made = nullptr;
   enter_python([&] {
     PyObject* module = PyImport_ImportModule("repliq._errors");

@@ -5,6 +5,8 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   // Arrays may be alive at exit, in the hands of other libraries.
   nb::set_leak_warnings(false);
   module.attr("version") = REPLIQ_VERSION;
+  // The wheel sets this if it has CUDA, but the machine lacks a library for it.
+  module.attr("why_no_cuda") = "";
   bind_errors(module);
   bind_arrays(module);
   bind_context(module);

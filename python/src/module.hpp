@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 
 #include <nanobind/nanobind.h>
@@ -17,8 +18,6 @@
 
 #include <repliq/repliq.hpp>
 
-#include "api/context_state.hpp"
-
 // repliq._core: the C++ API as it is. The Python modules beside it give it Python's habits.
 namespace repliq::python {
 
@@ -27,7 +26,7 @@ namespace nb = nanobind;
 /// Makes a call of Python's C interface that may wait for the GIL. An exiting interpreter ends its
 /// daemon threads there, and to unwind one through C++ would abort, so it sleeps instead.
 /// Not inlined, as a noexcept caller would let the compiler drop the guard.
-[[gnu::noinline]] inline void enter_python(detail::FunctionRef<void()> call) {
+[[gnu::noinline]] inline void enter_python(const std::function<void()>& call) {
   struct Guard {
     bool returned = false;
     ~Guard() {
@@ -38,8 +37,9 @@ namespace nb = nanobind;
   guard.returned = true;
 }
 
-/// Lets go of the tensors that were kept for GPU work which has ended since. Needs the GIL.
-void release_finished_imports() noexcept;
+[[noreturn]] inline void reject(const std::string& message) {
+  throw Error(ErrorCode::invalid_argument, message);
+}
 
 /// Releases the GIL for its scope.
 class WithoutGil {
@@ -47,7 +47,7 @@ class WithoutGil {
   WithoutGil() = default;
   ~WithoutGil() {
     enter_python([&] { PyEval_RestoreThread(state_); });
-    release_finished_imports();
+    release_adopted();
   }
   WithoutGil(const WithoutGil&) = delete;
   WithoutGil& operator=(const WithoutGil&) = delete;
@@ -57,7 +57,7 @@ class WithoutGil {
 };
 
 struct ReleaseImports {
-  ReleaseImports() noexcept { release_finished_imports(); }
+  ReleaseImports() noexcept { release_adopted(); }
 };
 
 /// For calls that may wait, and for those that do not. Both release finished imports.
@@ -75,18 +75,15 @@ class ContextHandle {
   /// Throws once it is closed. The result keeps it from closing under another thread's call.
   std::shared_ptr<Context> open() const;
   /// This outlives the close, as replicas do.
-  detail::ContextState& state() const noexcept { return *state_; }
-  bool closed() const noexcept { return !context_; }
+  Context& context() const noexcept { return *context_; }
+  bool closed() const noexcept { return !open_; }
   void close(bool in_haste);
 
  private:
-  std::shared_ptr<detail::ContextState> state_;
   std::shared_ptr<Context> context_;
-};
-
-/// The end of the work that repliq has queued on some arrays.
-struct Mark {
-  detail::Event event;
+  /// The same, and its last copy closes it.
+  std::shared_ptr<Context> open_;
+  std::shared_ptr<bool> in_haste_ = std::make_shared<bool>(false);
 };
 
 /// For Options::interrupt: runs Python's signal handlers, and says whether one raised.

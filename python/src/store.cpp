@@ -1,6 +1,4 @@
-#include "api/access.hpp"
 #include "module.hpp"
-#include "replication/store_state.hpp"
 
 namespace repliq::python {
 namespace {
@@ -89,8 +87,7 @@ void bind_store(nb::module_& module) {
       .def_prop_ro("writer", &Store::writer)
       .def_prop_ro("version", &Store::version, Brief())
       .def("snapshot", &Store::snapshot, Brief())
-      .def("require_live_writer",
-           [](const Store& self) { detail::Access::state(self).require_live_writer(); })
+      .def("require_live_writer", &Store::require_live_writer)
       .def("wait_for", &Store::wait_for, Blocking())
       .def("get", nb::overload_cast<std::string_view, Device>(&Store::get, nb::const_), Blocking())
       .def("begin", &Store::begin, Brief())
@@ -113,13 +110,7 @@ void bind_store(nb::module_& module) {
           },
           Blocking())
       .def("checkout", &Store::checkout, Blocking())
-      .def(
-          "refuse",
-          [](Store& self, std::string_view action, std::string_view cause) {
-            detail::Access::state(self).run(action,
-                                            [&](detail::Call& call) { call.refuse(cause); });
-          },
-          Blocking());
+      .def("refuse", &Store::refuse, Blocking());
 }
 
 }  // namespace repliq::python

@@ -1,5 +1,4 @@
 #include "module.hpp"
-#include "working/state.hpp"
 
 namespace repliq::python {
 namespace {
@@ -14,7 +13,7 @@ class PendingReduction {
   ~PendingReduction() { drop(); }
 
   Reduction& get() {
-    if (!reduction_) detail::reject("this reduction has been dropped");
+    if (!reduction_) reject("this reduction has been dropped");
     return *reduction_;
   }
   void drop() {
@@ -68,8 +67,7 @@ void bind_working_copy(nb::module_& module) {
       .def_prop_ro("device", &WorkingCopy::device)
       .def_prop_ro("valid", &WorkingCopy::valid)
       .def("arrays", &WorkingCopy::arrays)
-      .def("forget_origins",
-           [](WorkingCopy& self) { detail::WorkingState::of(self)->forget_origins(); })
+      .def("forget_origins", &WorkingCopy::forget_origins)
       .def("zero", &WorkingCopy::zero, Blocking())
       .def(
           "pull",

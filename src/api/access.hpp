@@ -4,6 +4,7 @@
 
 #include <repliq/average.hpp>
 #include <repliq/context.hpp>
+#include <repliq/interop.hpp>
 #include <repliq/snapshot.hpp>
 #include <repliq/store.hpp>
 
@@ -14,9 +15,7 @@ struct Access {
   static const std::shared_ptr<ContextState>& state(const Context& context) {
     return context.state_;
   }
-  static std::shared_ptr<Context> context(std::shared_ptr<ContextState> state) {
-    return std::shared_ptr<Context>(new Context(std::move(state)));
-  }
+  static const auto& event(const Mark& mark) { return mark.event_; }
 
   static const std::shared_ptr<Replicator>& replicator(const Snapshot& snapshot) {
     return snapshot.replicator_;

@@ -13,9 +13,9 @@ Context::Context(const Options& options)
 Context::Context(MPI_Comm communicator, const Options& options)
     : state_(std::make_shared<detail::ContextState>(communicator, options)) {}
 
-Context::Context(std::shared_ptr<detail::ContextState> state) : state_(std::move(state)) {}
+Context::~Context() { close(std::uncaught_exceptions() > state_->exceptions_at_start); }
 
-Context::~Context() { state_->close(); }
+void Context::close(bool in_haste) noexcept { state_->close(in_haste); }
 
 int Context::rank() const noexcept { return state_->group->rank(); }
 int Context::ranks() const noexcept { return state_->group->peers().ranks(); }
@@ -40,9 +40,15 @@ std::size_t Context::index_of(Device device) const {
 
 Device Context::current_device() const { return state_->local->current_device(); }
 
-MemoryManager& Context::memory() const noexcept { return *state_->local->memory; }
+MemoryManager& Context::memory() const {
+  if (!state_->local->memory) detail::reject("the context has been closed");
+  return *state_->local->memory;
+}
 
-Workspaces& Context::workspaces() const noexcept { return *state_->local->workspaces; }
+Workspaces& Context::workspaces() const {
+  if (!state_->local->workspaces) detail::reject("the context has been closed");
+  return *state_->local->workspaces;
+}
 
 std::vector<std::string> Context::all_gather(std::string_view bytes) {
   std::vector<std::string> all;
@@ -56,6 +62,14 @@ std::vector<std::string> Context::all_gather(std::string_view bytes) {
 Counters Context::counters() const { return state_->local->traffic().read(); }
 
 bool Context::failed() const noexcept { return state_->group->failed(); }
+
+void Context::fail(std::string_view cause) {
+  state_->group->fail_later(ErrorCode::other, std::string(cause));
+}
+
+void Context::refuse(std::string_view call, std::string_view cause) {
+  state_->group->run(call, [&](detail::Call& refused) { refused.refuse(cause); });
+}
 
 DeviceScope::DeviceScope(const Context& context, Device device)
     : state_(detail::Access::state(context)) {

@@ -6,6 +6,7 @@
 
 #include <mpi.h>
 
+#include "group/device_choice.hpp"
 #include "reduce/reductions.hpp"
 #include "replication/replicator.hpp"
 
@@ -14,27 +15,30 @@ namespace repliq::detail {
 /// Makes the parts of a Context in order, and closes them. Only the public classes see it, and each
 /// part gets just the others that it needs.
 struct ContextState : std::enable_shared_from_this<ContextState> {
-  /// Collective. Without a communicator, the options and the launcher say who the ranks are. With
-  /// `always_in_arena`, host replicas lie in an arena even on a rank that shares with none, so that
-  /// they can be mapped privately.
-  ContextState(std::optional<MPI_Comm> communicator, const Options& options,
-               bool always_in_arena = false);
+  /// Collective. Without a communicator, the options and the launcher say who the ranks are.
+  ContextState(std::optional<MPI_Comm> communicator, const Options& options) {
+    join(communicator, options);
+  }
 
+  /// Leaves the group, as closing would, and makes one with the ranks that the arguments name. New
+  /// ones make a context meanwhile. Memory and settings stay, and each store that is to go on must
+  /// then join the new replicator. No other thread may use the context during it.
+  void regroup(std::optional<MPI_Comm> communicator, const Options& options);
   /// Collective. Ends all communication, and leaves the replicas.
-  void close() noexcept;
-  /// Makes close wait as briefly as it does while an exception unwinds.
-  void leave_in_haste() noexcept { exceptions_at_start_ = -1; }
+  void close(bool in_haste) noexcept;
 
   std::shared_ptr<LocalState> local;
   std::shared_ptr<Group> group;
   std::shared_ptr<Replicator> replicator;
   std::unique_ptr<Reductions> reductions;
+  const int exceptions_at_start = std::uncaught_exceptions();
 
  private:
-  void start(Call& call, const Options& options, bool always_in_arena);
+  void join(std::optional<MPI_Comm> communicator, const Options& options);
+  void start(Call& call, const Options& options);
 
+  DeviceChoice devices_;
   std::shared_ptr<Telemetry> telemetry_ = std::make_shared<Telemetry>();
-  int exceptions_at_start_ = std::uncaught_exceptions();
 };
 
 }  // namespace repliq::detail

@@ -38,7 +38,7 @@ std::string summarize(const std::vector<std::string>& names) {
 
 Store::Store(Context& context, std::string_view name, const StoreOptions& options)
     : context_(detail::Access::state(context)),
-      state_(detail::StoreState::make(context_->replicator, name, options)) {}
+      state_(std::make_shared<detail::StoreState>(context_->replicator, name, options)) {}
 
 const std::string& Store::name() const noexcept { return state_->name(); }
 
@@ -67,6 +67,10 @@ bool Store::wait_for(std::uint64_t version, std::chrono::milliseconds timeout) c
     left -= 100ms;
   }
   return true;
+}
+
+void Store::require_live_writer() const {
+  if (state_->ask_after_writer()) state_->group().require_sound();
 }
 
 Array Store::get(std::string_view name) const {
@@ -126,8 +130,10 @@ SyncReport Store::sync(const std::vector<std::string>& names) {
   state_->run(
       "sync of " + summarize(names), [&](Call& call) { synced = state_->sync(call); },
       [&](Call& call) {
+        detail::Revisions wanted;
+        call.attempt([&] { wanted = revisions_of(*synced.version, names); });
         SyncReport moved =
-            make_resident_everywhere(*state_->replicator(), call, synced.version, names);
+            make_resident_everywhere(*state_->replicator(), call, synced.version, wanted);
         if (mode() == Sync::lazy) synced.report = std::move(moved);
       });
   return synced.report;
@@ -145,6 +151,10 @@ void Store::hand_over(int rank) {
 VerifyReport Store::verify() { return compare(false); }
 
 VerifyReport Store::repair() { return compare(true); }
+
+void Store::refuse(std::string_view call, std::string_view cause) {
+  state_->run(call, [&](Call& refused) { refused.refuse(cause); });
+}
 
 VerifyReport Store::compare(bool repair) {
   VerifyReport report;

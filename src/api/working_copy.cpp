@@ -111,8 +111,10 @@ bool WorkingCopy::valid() const noexcept { return state_->valid; }
 
 void WorkingCopy::zero(Stream stream) { state_->zero(stream); }
 
+void WorkingCopy::forget_origins() noexcept { state_->forget_origins(); }
+
 std::uint64_t WorkingCopy::pull(const Store& store, Stream stream, const PullOptions& options) {
-  detail::Access::state(store).require_live_writer();
+  store.require_live_writer();
   return pull(store.snapshot(), stream, options);
 }
 

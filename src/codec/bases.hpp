@@ -20,7 +20,7 @@ class Bases final : public Reclaimable {
   /// `rank` has received `pack`, and so has no more use for what it had before.
   void note(int rank, const std::shared_ptr<Pack>& pack) {
     const std::lock_guard lock(mutex_);
-    const auto found = kept_.find(pack->lineage);
+    const auto found = kept_.find(pack->lineage());
     if (found == kept_.end()) return;
     Kept& kept = found->second;
     if (rank == rank_) {
@@ -43,14 +43,14 @@ class Bases final : public Reclaimable {
   /// The newest version has gained a name for `pack`. Only such lineages have bases.
   void note_added(const Pack& pack) {
     const std::lock_guard lock(mutex_);
-    Kept& kept = kept_[pack.lineage];
+    Kept& kept = kept_[pack.lineage()];
     ++kept.names;
-    kept.writer = pack.owner();
+    kept.writer = pack.owner;
   }
   /// It has lost one. Call this after note_added.
   void note_dropped(Pack& pack) {
     const std::lock_guard lock(mutex_);
-    const auto found = kept_.find(pack.lineage);
+    const auto found = kept_.find(pack.lineage());
     if (found == kept_.end()) return;
     Kept& kept = found->second;
     if (--kept.names == 0) {
@@ -58,7 +58,7 @@ class Bases final : public Reclaimable {
     } else if (kept.writer != rank_) {
       kept.others.clear();
       // A former writer starts from what it wrote.
-      if (pack.owner() == rank_) kept.own = pack.shared_from_this();
+      if (pack.owner == rank_) kept.own = pack.shared_from_this();
     }
   }
   void forget_store(std::uint64_t store) {

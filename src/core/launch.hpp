@@ -7,7 +7,6 @@
 
 namespace repliq::detail {
 
-/// The id of a pack has room for this many owners.
 inline constexpr int most_ranks = 1 << 20;
 
 /// The settings that decide which ranks there are to agree on all the others.

@@ -30,7 +30,8 @@ std::vector<int> form_domains(const std::vector<std::vector<int>>& readable) {
 
 }  // namespace
 
-SharedMemory exchange_arenas(Call& call, const Log& log, bool willing) {
+SharedMemory exchange_arenas(Call& call, const Log& log, bool willing,
+                             std::shared_ptr<SharedArena> own) {
   const std::vector<int>& node_ranks = call.peers().node_ranks();
   std::string obstacle;
   const auto tolerate = [&](const auto& step) {
@@ -45,7 +46,7 @@ SharedMemory exchange_arenas(Call& call, const Log& log, bool willing) {
   std::optional<DescriptorSocket> socket;
   if (willing && node_ranks.size() > 1) {
     tolerate([&] {
-      shared.own = SharedArena::create(node_ranks.size());
+      shared.own = own ? std::move(own) : SharedArena::create(node_ranks.size());
       socket.emplace();
     });
   }

@@ -18,9 +18,10 @@ struct SharedMemory {
   std::map<int, std::shared_ptr<SharedArena>> others;
 };
 
-/// Collective. Each rank that is `willing` makes an arena, and passes its descriptor to the others
-/// of its node over a Unix socket. Where that fails, as between containers, it logs why and leaves
-/// those ranks in different domains.
-SharedMemory exchange_arenas(Call& call, const Log& log, bool willing);
+/// Collective. Each rank that is `willing` makes an arena unless it has its `own`, and passes its
+/// descriptor to the others of its node over a Unix socket. Where that fails, as between
+/// containers, it logs why and leaves those ranks in different domains.
+SharedMemory exchange_arenas(Call& call, const Log& log, bool willing,
+                             std::shared_ptr<SharedArena> own);
 
 }  // namespace repliq::detail

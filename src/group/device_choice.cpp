@@ -15,7 +15,8 @@ std::vector<int> share_out_gpus(int gpus, int ranks, int position) {
   return ordinals;
 }
 
-DeviceChoice choose_devices(Call& call, const Log& log, const DeviceRequest& request) {
+DeviceChoice choose_devices(Call& call, const Log& log, const DeviceRequest& request,
+                            DeviceChoice choice) {
   using Kind = DeviceRequest::Kind;
   VisibleGpus visible;
   call.attempt([&] {
@@ -50,8 +51,8 @@ DeviceChoice choose_devices(Call& call, const Log& log, const DeviceRequest& req
   const bool has_chosen =
       request.preferred_gpu && (request.preferred_gpu != 0 || rivals_on_first_gpu == 1);
 
-  DeviceChoice choice;
   call.attempt([&] {
+    if (choice.backend) return;
     const int count = static_cast<int>(visible.uuids.size());
     if (count == 0) {
       if (request.kind != Kind::host)

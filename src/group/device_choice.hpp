@@ -20,7 +20,8 @@ struct DeviceChoice {
   std::vector<std::string> gpus;
 };
 
-/// Collective.
-DeviceChoice choose_devices(Call& call, const Log& log, const DeviceRequest& request);
+/// Collective. A rank that has a `choice` from an earlier group keeps it.
+DeviceChoice choose_devices(Call& call, const Log& log, const DeviceRequest& request,
+                            DeviceChoice choice);
 
 }  // namespace repliq::detail

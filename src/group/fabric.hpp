@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -21,6 +22,14 @@ struct Fabric {
   /// The arena of a rank that shares memory with this one, or this rank's own.
   SharedArena& arena_of(int owner) const {
     return owner == rank_ ? *shared.own : *shared.others.at(owner);
+  }
+  /// The rank whose arena, among those, has `address`.
+  std::optional<int> owner_of_arena(const std::byte* address) const {
+    if (shared.own && shared.own->contains(address)) return rank_;
+    for (const auto& [rank, arena] : shared.others) {
+      if (arena->contains(address)) return rank;
+    }
+    return std::nullopt;
   }
 
   const SharedMemory shared;

@@ -25,7 +25,7 @@ class Relay final : public Transfer {
     std::size_t largest = 0;
     for (const Slice& slice : slices_) largest = std::max(largest, slice.bytes);
     for (std::size_t i = 0; i < std::min(window, slices_.size()); ++i) {
-      stages_[i].pinned = PinnedSlot(setup.pools.pinned().allocate(largest));
+      stages_[i].pinned = PinnedSlot(setup.pools, largest);
     }
   }
 
@@ -58,7 +58,7 @@ class Relay final : public Transfer {
 
  private:
   struct Stage {
-    Bytes buffer;
+    ConstBytes buffer;
     PinnedSlot pinned;
     Request arrival;
     std::vector<Request> departures;
@@ -70,20 +70,17 @@ class Relay final : public Transfer {
     Stage& stage = stages_[index % window];
     const Bytes replica((route_.parent ? extent.targets[0] : extent.source) + slice.offset,
                         slice.bytes);
-    stage.buffer = backend_.is_host() ? replica : stage.pinned.bytes().first(slice.bytes);
     if (route_.parent) {
-      stage.arrival = call.endpoint().receive(stage.buffer, *route_.parent, Tag::payload);
+      stage.buffer = stage.pinned.room_for(replica);
+      stage.arrival =
+          call.endpoint().receive(stage.pinned.room_for(replica), *route_.parent, Tag::payload);
       network_.count({.bytes_received = slice.bytes});
       return true;
     }
 
     const Queue queue = backend_.queue(backend_.devices()[extent.origin], Lane::download);
     if (!supply.ready(slice, queue)) return false;
-    if (!backend_.is_host()) {
-      stage.pinned.use(backend_, queue, [&] {
-        backend_.copy(stage.buffer.data(), Device{}, replica, queue.device, queue);
-      });
-    }
+    stage.buffer = stage.pinned.download(replica, queue);
     return true;
   }
 
@@ -100,12 +97,9 @@ class Relay final : public Transfer {
       stage.departures.push_back(call.endpoint().send(stage.buffer, child, Tag::payload));
       network_.count({.transfers = 1, .bytes_sent = slice.bytes});
     }
-    if (backend_.is_host() || !route_.parent) return;
-    const Queue queue = backend_.queue(backend_.devices().front(), Lane::upload);
-    stage.pinned.use(backend_, queue, [&] {
-      backend_.copy(extents_[slice.extent].targets[0] + slice.offset, queue.device, stage.buffer,
-                    Device{}, queue);
-    });
+    if (!route_.parent) return;
+    stage.pinned.upload({extents_[slice.extent].targets[0] + slice.offset, slice.bytes},
+                        backend_.queue(backend_.devices().front(), Lane::upload));
   }
 
   bool has_left(std::size_t index) {

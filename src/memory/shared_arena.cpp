@@ -164,14 +164,14 @@ Event SharedArena::returned(const std::byte* block) {
 }
 
 std::shared_ptr<std::byte> SharedArena::borrow(std::size_t offset, std::size_t bytes) {
-  if (offset >= capacity_ || bytes > capacity_ - offset) {
-    fail(ErrorCode::transport, "a block lies outside its rank's shared memory");
-  }
+  std::shared_ptr<std::byte> loan = accept(offset, bytes);
   lend(offset);
-  return accept(offset);
+  return loan;
 }
 
-std::shared_ptr<std::byte> SharedArena::accept(std::size_t offset) {
+std::shared_ptr<std::byte> SharedArena::accept(std::size_t offset, std::size_t bytes) {
+  if (offset >= capacity_ || bytes > capacity_ - offset)
+    fail(ErrorCode::transport, "a block lies outside its rank's shared memory");
   // A forked child, such as a data loader, must not return its parent's loan.
   return {range_.data() + offset,
           [arena = shared_from_this(), offset, home = HomeProcess()](auto*) {

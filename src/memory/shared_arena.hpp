@@ -42,7 +42,7 @@ class SharedArena : public std::enable_shared_from_this<SharedArena> {
   /// The same in two steps, for an owner that does not wait: any rank that holds the block lends
   /// it, and the one that it tells accepts.
   void lend(std::size_t offset) { borrowers(offset).fetch_add(1, std::memory_order_acquire); }
-  std::shared_ptr<std::byte> accept(std::size_t offset);
+  std::shared_ptr<std::byte> accept(std::size_t offset, std::size_t bytes);
 
   bool contains(const std::byte* address) const noexcept {
     return reinterpret_cast<std::uintptr_t>(address) -

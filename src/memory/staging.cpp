@@ -5,10 +5,22 @@
 
 namespace repliq::detail {
 
-void PinnedSlot::use(Backend& backend, Queue queue, const std::function<void()>& enqueue) {
+ConstBytes PinnedSlot::download(ConstBytes source, Queue queue, std::size_t offset) {
+  if (!block_) return source;
+  copy(block_.data() + offset, Device{}, source, queue.device, queue);
+  return bytes().subspan(offset, source.size());
+}
+
+void PinnedSlot::upload(Bytes target, Queue queue, std::size_t offset) {
+  if (block_) copy(target.data(), queue.device, bytes().subspan(offset, target.size()), {}, queue);
+}
+
+void PinnedSlot::copy(std::byte* target, Device to, ConstBytes source, Device from, Queue queue) {
+  // One event must cover all the copies.
+  if (std::exchange(last_queue_, queue) != queue && !idle()) backend_->order_after(queue, busy_);
   busy_ = never();  // Stays so if anything below throws.
-  enqueue();
-  busy_ = backend.record(queue);
+  backend_->copy(target, to, source, from, queue);
+  busy_ = backend_->record(queue);
 }
 
 Uploader::Uploader(Pools& pools, Device device)
@@ -44,8 +56,7 @@ Bytes Uploader::next_room(std::size_t bytes) {
 
 void download(Pools& pools, ConstBytes source, Device device,
               const std::function<void(ConstBytes)>& consume) {
-  Backend& backend = pools.backend();
-  const Queue queue = backend.queue(device, Lane::download);
+  const Queue queue = pools.backend().queue(device, Lane::download);
   const std::size_t parts = ceil_div(source.size(), staging_bytes);
   const auto part = [&](std::size_t index) {
     const ConstBytes rest = source.subspan(index * staging_bytes);
@@ -55,10 +66,8 @@ void download(Pools& pools, ConstBytes source, Device device,
   std::array<PinnedSlot, 2> slots;
   for (std::size_t index = 0; index <= parts; ++index) {
     if (index < parts) {
-      PinnedSlot& slot = slots[index % 2];
-      if (index < 2) slot = PinnedSlot(pools.pinned().allocate(part(index).size()));
-      slot.use(backend, queue,
-               [&] { backend.copy(slot.bytes().data(), Device{}, part(index), device, queue); });
+      if (index < 2) slots[index] = PinnedSlot(pools, part(index).size());
+      slots[index % 2].download(part(index), queue);
     }
     if (index > 0) {
       const PinnedSlot& slot = slots[(index - 1) % 2];

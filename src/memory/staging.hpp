@@ -13,23 +13,34 @@ namespace repliq::detail {
 
 inline constexpr std::size_t staging_bytes = 2 * mib;
 
-/// Pinned memory that queued copies use. It is not reused, by anyone, before they are done.
+/// Where a chunk lies between a device and a file or a network: pinned memory, which is not reused
+/// by anyone before the copies that were queued on it are done. A slot without memory leaves the
+/// chunk in its place, as is right for the host.
 class PinnedSlot {
  public:
   PinnedSlot() = default;
-  explicit PinnedSlot(Block block) : block_(std::move(block)) {}
+  PinnedSlot(Pools& pools, std::size_t bytes)
+      : backend_(&pools.backend()), block_(pools.pinned().allocate(bytes)) {}
   PinnedSlot(PinnedSlot&&) = default;
   PinnedSlot& operator=(PinnedSlot&&) = default;
   ~PinnedSlot() { block_.hold_until(busy_); }
 
   Bytes bytes() const noexcept { return block_.bytes(); }
-  /// Queues copies by calling `enqueue`, and marks the slot busy until they are done.
-  void use(Backend& backend, Queue queue, const std::function<void()>& enqueue);
+  /// Queues a copy to `offset` here. Returns where the bytes are to be read once the slot is idle.
+  ConstBytes download(ConstBytes source, Queue queue, std::size_t offset = 0);
+  /// Where the bytes for `target` are to be written, before they are uploaded.
+  Bytes room_for(Bytes target) const { return block_ ? bytes().first(target.size()) : target; }
+  /// Queues a copy from `offset` here.
+  void upload(Bytes target, Queue queue, std::size_t offset = 0);
   bool idle() const { return done(busy_); }
   void wait_until_idle() const { wait(busy_); }
 
  private:
+  void copy(std::byte* target, Device to, ConstBytes source, Device from, Queue queue);
+
+  Backend* backend_ = nullptr;
   Block block_;
+  Queue last_queue_;
   Event busy_;
 };
 

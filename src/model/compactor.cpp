@@ -4,16 +4,14 @@
 #include <map>
 #include <unordered_map>
 
-#include "model/packer.hpp"
-
 namespace repliq::detail {
 namespace {
 
 using SmallArrays = std::vector<const Revision*>;
 
-/// The small arrays of old packs that are more than half dead. `kept_bytes` gets the size of all
-/// small arrays.
-SmallArrays find_stragglers(const Version& version, const Packs& new_packs,
+/// The small arrays of old packs that are more than half dead, and that this rank surely has.
+/// `kept_bytes` gets the size of all small arrays.
+SmallArrays find_stragglers(const Version& version, const Packs& new_packs, int rank,
                             std::size_t& kept_bytes) {
   SmallArrays arrays = version.arrays.set_after(0);
   std::erase_if(arrays, [](const Revision* array) { return array->bytes >= small_array_bytes; });
@@ -26,14 +24,16 @@ SmallArrays find_stragglers(const Version& version, const Packs& new_packs,
     kept_bytes += room;
   }
   std::erase_if(arrays, [&](const Revision* array) {
-    return 2 * live_bytes[array->pack] >= array->pack->bytes;
+    const Pack& pack = *array->pack;
+    return 2 * live_bytes[&pack] >= pack.bytes || (!pack.replicated && pack.owner != rank);
   });
   return arrays;
 }
 
-void move_to_new_packs(LocalState& local, Version& next, const SmallArrays& arrays) {
+void move_to_new_packs(LocalState& local, Version& next, const SmallArrays& arrays,
+                       const Packing& packing) {
   const Queue queue = local.backend().queue(local.current_device(), Lane::peer);
-  Packer packer(local, 0, std::nullopt);
+  Packer packer(local, {packing.store, packing.owner, 0, false});
   SmallArrays moved;
   // Tied names stay tied. An empty array has the place of its neighbour, and so counts its bytes.
   std::map<std::pair<ValueId, std::size_t>, const Revision*> copies;
@@ -44,19 +44,26 @@ void move_to_new_packs(LocalState& local, Version& next, const SmallArrays& arra
           &copy->pack->add_revision(old->name, old->shape, old->dtype, copy->offset, old->bytes));
       continue;
     }
+    old->pack->copy_to(local.replica_of(queue.device));
     const Array value = read_revision(*local.pools, *old, old->pack->shared_from_this(),
                                       queue.device, &queue.stream);
     copy = moved.emplace_back(&packer.copy_in(old->name, value, queue.stream));
-    if (old->bytes > 0) copy->pack->moved_values[copy->offset] = id_of(*old);
+    if (old->bytes == 0) continue;
+    copy->pack->moved_values[copy->offset] = id_of(*old);
+    if (packing.takes_digests)
+      copy->pack->values.push_back({copy->offset, old->bytes, old->pack->digest_at_commit(*old)});
   }
-  for (const auto& pack : packer.seal()) pack->fill_remaining_replicas();
+  for (const auto& pack : packer.seal()) {
+    pack->fill_remaining_replicas();
+    next.bytes_written += pack->bytes;
+  }
   for (const Revision* array : moved) next.arrays.set(*array, array->pack->shared_from_this());
 }
 
 }  // namespace
 
-void Compactor::tidy(LocalState& local, Version& next, const Packs& new_packs) try {
-  for (const auto& pack : new_packs) {
+void Compactor::tidy(Version& next, const Packer& packer) try {
+  for (const auto& pack : packer.packs()) {
     if (pack->bytes <= shared_pack_bytes) packed_bytes_ += pack->bytes;
   }
   // A search visits every array, so it waits until enough may have died to pay for that.
@@ -70,7 +77,9 @@ void Compactor::tidy(LocalState& local, Version& next, const Packs& new_packs) t
   versions_ = 0;
   packed_bytes_ = 0;
   most_arrays_ = next.arrays.size();
-  move_to_new_packs(local, next, find_stragglers(next, new_packs, kept_bytes_));
+  move_to_new_packs(packer.local(), next,
+                    find_stragglers(next, packer.packs(), packer.packing().owner, kept_bytes_),
+                    packer.packing());
 } catch (const std::bad_alloc&) {
   // The old packs still serve.
 }

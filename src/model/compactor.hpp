@@ -2,19 +2,19 @@
 
 #include <cstddef>
 
-#include "model/local_state.hpp"
+#include "model/packer.hpp"
 #include "model/version.hpp"
 
 namespace repliq::detail {
 
-/// Keeps an immediate store's memory in proportion to its arrays. A small array that outlives those
+/// Keeps a store's memory in proportion to its arrays. A small array that outlives those
 /// it shares a pack with would keep all of that pack, so now and then the writer copies such arrays
 /// into new packs, which travel with the version that it is making.
 class Compactor {
  public:
   /// For each version that this rank makes, before anyone can read it. Most calls only count. It
   /// leaves the version as it is if memory is short.
-  void tidy(LocalState& local, Version& next, const Packs& new_packs);
+  void tidy(Version& next, const Packer& packer);
 
  private:
   /// Since the last search.

@@ -4,21 +4,19 @@
 
 namespace repliq::detail {
 
-Proposal Draft::apply_to(const Version& base) const {
+Proposal Draft::apply_to(const Version& base, Compactor& compactor) const {
   const std::shared_ptr<Version> next = base.successor(base.number() + 1);
   Proposal proposal{next};
   Catalog& arrays = next->arrays;
   std::optional<Metadata> metadata;
+  for (const auto& pack : packer_.packs()) next->bytes_written += pack->bytes;
 
   std::size_t applied = 0;
   Keeper keeper;
   const auto apply_sets = [&](std::size_t until) {
     for (; applied < until; ++applied) {
       const Revision& revision = *sets_[applied];
-      if (keeper.get() != revision.pack) {
-        keeper = revision.pack->shared_from_this();
-        next->bytes_written += keeper->bytes;
-      }
+      if (keeper.get() != revision.pack) keeper = revision.pack->shared_from_this();
       arrays.set(revision, keeper);
     }
   };
@@ -71,6 +69,7 @@ Proposal Draft::apply_to(const Version& base) const {
     next->metadata = std::make_shared<Metadata>(std::move(*metadata));
     next->metadata_version = next->number();
   }
+  compactor.tidy(*next, packer_);
   return proposal;
 }
 

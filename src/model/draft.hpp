@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "model/compactor.hpp"
 #include "model/packer.hpp"
 #include "model/version.hpp"
 
@@ -15,15 +16,14 @@ namespace repliq::detail {
 
 /// A version that is not the store's yet, and the names that it dropped on the way.
 struct Proposal {
-  std::shared_ptr<Version> version;
+  VersionRef version;
   std::vector<std::string> erased{};
 };
 
 /// A list of changes that is tied to no version, so that it can be applied to whichever is newest.
 class Draft {
  public:
-  Draft(LocalState& local, std::size_t longest_extent, std::optional<std::uint64_t> lazy_store)
-      : packer_(local, longest_extent, lazy_store) {}
+  Draft(LocalState& local, const Packing& packing) : packer_(local, packing) {}
 
   Packer& packer() noexcept { return packer_; }
   /// Takes a revision from packer().
@@ -51,7 +51,7 @@ class Draft {
   }
 
   /// Throws if an erase or a rename does not fit.
-  Proposal apply_to(const Version& base) const;
+  Proposal apply_to(const Version& base, Compactor& compactor) const;
 
  private:
   struct Edit {

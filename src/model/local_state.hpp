@@ -8,6 +8,7 @@
 #include <repliq/workspaces.hpp>
 
 #include "core/forks.hpp"
+#include "core/random.hpp"
 #include "core/settings.hpp"
 #include "memory/pools.hpp"
 #include "model/pack_directory.hpp"
@@ -18,15 +19,13 @@ namespace repliq::detail {
 /// What one process has for itself: its devices, its memory, and the packs that lie there. It knows
 /// no other process, and lives for as long as any store, snapshot or working copy does.
 struct LocalState {
-  /// `owner` goes into the id of each pack that is made here.
   LocalState(Settings chosen, std::shared_ptr<Pools> allocators,
-             std::shared_ptr<Telemetry> telemetry, int owner)
+             std::shared_ptr<Telemetry> telemetry)
       : settings(std::move(chosen)),
         pools(std::move(allocators)),
         memory(new MemoryManager(pools, settings)),
         workspaces(new Workspaces(pools, settings.workspace_debug)),
-        telemetry_(std::move(telemetry)),
-        last_pack_id_(static_cast<std::uint64_t>(owner) << Pack::owner_shift) {}
+        telemetry_(std::move(telemetry)) {}
 
   Backend& backend() const noexcept { return pools->backend(); }
   const Device& current_device() const { return backend().current_device(); }
@@ -44,7 +43,8 @@ struct LocalState {
     const std::size_t index = backend().index_of(device);
     return device.is_host() ? 0 : index;
   }
-  std::uint64_t next_pack_id() noexcept { return ++last_pack_id_; }
+  /// For a pack or a store. No other process gets the same, whichever groups it joins.
+  std::uint64_t next_id() noexcept { return ++last_id_; }
 
   const Settings settings;
   const std::shared_ptr<Pools> pools;
@@ -55,7 +55,7 @@ struct LocalState {
 
  private:
   std::shared_ptr<Telemetry> telemetry_;
-  std::atomic<std::uint64_t> last_pack_id_;
+  std::atomic<std::uint64_t> last_id_ = unique_number() / 2;
   HomeProcess home_;
 };
 

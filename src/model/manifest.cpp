@@ -5,25 +5,16 @@
 #include <unordered_set>
 #include <utility>
 
+#include <manifest_generated.h>
+
+#include "core/schema.hpp"
+
 namespace repliq::detail {
 namespace {
 
-struct PackRecord {
-  std::uint64_t id;
-  std::uint64_t home;
-  std::size_t bytes;
-  std::size_t footprint;
-};
-
-/// Followed by the shape and the name.
-struct ArrayRecord {
-  std::uint64_t pack;
-  std::size_t offset;
-  std::size_t bytes;
-  std::size_t name_bytes;
-  std::uint32_t dimensions;
-  std::uint32_t dtype;
-};
+using schema::ArrayRecord;
+using schema::MoveRecord;
+using schema::PackRecord;
 
 void require_sound(bool holds, std::string_view fault) {
   if (!holds) fail(ErrorCode::transport, "a manifest is damaged: {}", fault);
@@ -39,115 +30,123 @@ bool can_join(const Pack& pack, const Pack& next) {
                     filled_alike);
 }
 
-struct PatchRecord {
-  PackRecord pack;
-  std::uint64_t base;
-  std::size_t width;
-};
-
-/// A value that lies at `offset` of a pack, and was first written elsewhere.
-struct MoveRecord {
-  std::size_t pack_position;
-  std::size_t offset;
-  std::uint64_t first_pack;
-  std::size_t first_offset;
-};
-
-std::vector<MoveRecord> moves_into(const Packs& packs) {
-  std::vector<MoveRecord> moves;
-  for (std::size_t position = 0; position < packs.size(); ++position) {
-    for (const auto& [offset, id] : packs[position]->moved_values)
-      moves.push_back({position, offset, id.first, id.second});
-  }
-  return moves;
-}
-
-PackRecord record_of(const Pack& pack) {
-  return {pack.id, static_cast<std::uint64_t>(pack.home), pack.bytes, pack.footprint};
-}
-
-std::shared_ptr<Pack> make_pack(const PackRecord& record, const std::shared_ptr<Pools>& pools) {
-  require_sound(record.bytes <= record.footprint, "a pack is larger than its block");
-  auto pack = std::make_shared<Pack>(pools, record.id, static_cast<int>(record.home));
-  pack->bytes = record.bytes;
-  pack->footprint = record.footprint;
-  return pack;
-}
-
-/// All but the arrays that were set.
-void write_opening(MessageWriter& writer, const Version& version, std::uint64_t base,
-                   const std::vector<std::string_view>& erased) {
-  writer.put(version.number()).put(version.metadata_version).put(version.bytes_written);
-  if (version.metadata_version > base) {
-    writer.put(version.metadata->size());
-    for (const auto& [key, value] : *version.metadata) writer.put_text(key).put_text(value);
-  }
-  writer.put(erased.size());
-  for (const std::string_view name : erased) writer.put_text(name);
-}
-
-std::shared_ptr<Version> read_opening(MessageReader& reader, const Version& base) {
-  std::shared_ptr<Version> next = base.successor(reader.get<std::uint64_t>());
-  require_sound(next->number() > base.number(), "its version does not follow this rank's");
-  next->metadata_version = reader.get<std::uint64_t>();
-  next->bytes_written = reader.get<std::uint64_t>();
-  if (next->metadata_version > base.number()) {
-    auto metadata = std::make_shared<Metadata>();
-    for (auto count = reader.get<std::size_t>(); count > 0; --count) {
-      const std::string_view key = reader.get_text();
-      metadata->emplace(key, reader.get_text());
+/// Builds a version from a manifest whose lists lie inside it, and checks what they say.
+class ManifestReader {
+ public:
+  ManifestReader(const schema::Manifest& manifest, const Version& base, PackDirectory& directory)
+      : manifest_(manifest), directory_(directory), next_(base.successor(manifest.version())) {
+    require_sound(next_->number() > base.number(), "its version does not follow this rank's");
+    next_->metadata_version = manifest.metadata_version();
+    next_->bytes_written = manifest.bytes_written();
+    if (next_->metadata_version > base.number()) {
+      auto metadata = std::make_shared<Metadata>();
+      for (auto count = manifest.metadata_entries(); count > 0; --count) {
+        const std::string_view key = next_text();
+        metadata->emplace(key, next_text());
+      }
+      next_->metadata = std::move(metadata);
     }
-    next->metadata = std::move(metadata);
+    for (auto count = manifest.erased_names(); count > 0; --count) next_->arrays.erase(next_text());
   }
-  for (auto count = reader.get<std::size_t>(); count > 0; --count)
-    next->arrays.erase(reader.get_text());
-  return next;
-}
 
-void write_array_records(MessageWriter& writer, const std::vector<const Revision*>& revisions) {
-  std::size_t bytes = 0;
-  for (const Revision* revision : revisions) {
-    bytes += sizeof(ArrayRecord) + revision->shape.size_bytes() + revision->name.size();
+  void read_packs(std::uint64_t store, int ranks, const std::shared_ptr<Pools>& pools) {
+    Packs listed;
+    for (const PackRecord* record : *manifest_.packs()) {
+      std::shared_ptr<Pack>& pack = listed.emplace_back(directory_.find(record->id()));
+      if (!pack) {
+        require_sound(record->bytes() <= record->footprint(), "a pack is larger than its block");
+        require_sound(record->owner() >= 0 && record->owner() < ranks, "a pack's owner is no rank");
+        const std::size_t width = record->element_bytes();
+        require_sound(std::has_single_bit(width) && width <= 8 && record->bytes() % width == 0,
+                      "a pack is not made of whole elements");
+        pack = std::make_shared<Pack>(pools, record->id(), record->home());
+        pack->owner = record->owner();
+        pack->store = store;
+        pack->bytes = record->bytes();
+        pack->footprint = record->footprint();
+        pack->element_bytes = width;
+        fresh_.insert(pack.get());
+        directory_.add(pack);
+      }
+      if (record->base() != 0) {
+        update_.patches.push_back({pack, directory_.at(record->base())});
+        require_sound(pack->bytes == update_.patches.back().base->bytes,
+                      "a patch does not fit its base");
+        continue;
+      }
+      if (!record->continues_extent() || update_.packs.empty()) update_.extent_sizes.push_back(0);
+      ++update_.extent_sizes.back();
+      update_.packs.push_back(pack);
+    }
+    for (const MoveRecord* move : *manifest_.moves()) {
+      require_sound(move->pack_position() < listed.size(), "a value has moved to no pack");
+      Pack& pack = *listed[move->pack_position()];
+      if (fresh_.contains(&pack))
+        pack.moved_values[move->offset()] = {move->first_pack(), move->first_offset()};
+    }
   }
-  writer.reserve(bytes);
-  for (const Revision* revision : revisions) {
-    writer.put(ArrayRecord{revision->pack->id, revision->offset, revision->bytes,
-                           revision->name.size(),
-                           static_cast<std::uint32_t>(revision->shape.size()),
-                           static_cast<std::uint32_t>(revision->dtype)});
-    writer.put_bytes(revision->shape.data(), revision->shape.size_bytes());
-    writer.put_bytes(revision->name.data(), revision->name.size());
+
+  Update read_arrays() {
+    MessageReader shapes({reinterpret_cast<const char*>(manifest_.shapes()->Data()),
+                          manifest_.shapes()->size() * sizeof(std::int64_t)});
+    std::vector<std::int64_t> shape;
+    std::shared_ptr<Pack> pack;
+    for (bool is_fresh = false; const ArrayRecord* record : *manifest_.arrays()) {
+      if (!pack || pack->id != record->pack())
+        is_fresh = fresh_.contains((pack = directory_.at(record->pack())).get());
+      shapes.get_into(shape, record->dimensions());
+      require_sound(record->dtype() < dtype_count, "an array has an unknown dtype");
+      const auto dtype = static_cast<DType>(record->dtype());
+      const std::size_t offset = record->offset();
+      const std::size_t bytes = byte_size(dtype, Shape(shape));
+      require_sound(offset <= pack->bytes && bytes <= pack->bytes - offset,
+                    "an array lies outside its pack");
+      if (is_fresh) {
+        next_->arrays.set(pack->add_revision(next_text(), shape, dtype, offset, bytes), pack);
+      } else {
+        const auto [alias, keeper] =
+            pack->alias({next_text(), shape, dtype, offset, bytes, nullptr});
+        next_->arrays.set(alias, keeper);
+      }
+      if (!pack->replicated) update_.bytes += bytes;
+    }
+    update_.arrays = manifest_.arrays()->size();
+    return std::move(update_);
   }
-}
 
-/// Calls `visit` with each array's pack id, and a revision that has no pack and lasts for the call.
-template <class Visit>
-void read_array_records(MessageReader& reader, Visit visit) {
-  for (std::vector<std::int64_t> shape; !reader.done();) {
-    const auto record = reader.get<ArrayRecord>();
-    reader.get_into(shape, record.dimensions);
-    require_sound(record.dtype < dtype_count, "an array has an unknown dtype");
-    require_sound(record.bytes == byte_size(static_cast<DType>(record.dtype), Shape(shape)),
-                  "an array's size does not fit its shape");
-    visit(record.pack,
-          Revision{reader.get_bytes(record.name_bytes), shape, static_cast<DType>(record.dtype),
-                   record.offset, record.bytes, nullptr});
+ private:
+  std::string_view next_text() {
+    require_sound(pieces_read_ < manifest_.lengths()->size(), "a name is missing");
+    return text_.get_bytes(manifest_.lengths()->Get(pieces_read_++));
   }
-}
 
-void require_inside(const Pack& pack, const Revision& array) {
-  require_sound(array.offset <= pack.bytes && array.bytes <= pack.bytes - array.offset,
-                "an array lies outside its pack");
-}
-
-/// For a pack that is in use already, under another name or in another version.
-void set_alias(Version& version, Pack& pack, const Revision& revision) {
-  require_inside(pack, revision);
-  const auto [alias, keeper] = pack.alias(revision);
-  version.arrays.set(alias, keeper);
-}
+  const schema::Manifest& manifest_;
+  PackDirectory& directory_;
+  const std::shared_ptr<Version> next_;
+  Update update_{next_};
+  MessageReader text_{manifest_.text()->string_view()};
+  std::uint32_t pieces_read_ = 0;
+  /// The packs that were made for this manifest. Other threads may be using the rest.
+  std::unordered_set<const Pack*> fresh_;
+};
 
 }  // namespace
+
+Update list_changes(VersionRef version, std::uint64_t base, PackDirectory& directory) {
+  Update update{.version = std::move(version), .base = base};
+  update.revisions = update.version->arrays.set_after(base);
+  update.arrays = update.revisions.size();
+  std::unordered_set<Pack*> listed;
+  for (const Pack* last_seen = nullptr; const Revision* revision : update.revisions) {
+    if (revision->pack->replicated && base > 0) continue;
+    update.bytes += revision->bytes;
+    if (std::exchange(last_seen, revision->pack) == revision->pack) continue;
+    if (listed.insert(revision->pack).second)
+      directory.add(update.packs.emplace_back(revision->pack->shared_from_this()));
+  }
+  sort_as_allocated(update.packs);
+  return update;
+}
 
 std::vector<std::size_t> group_into_extents(const Packs& packs, std::size_t longest) {
   std::vector<std::size_t> sizes;
@@ -163,108 +162,70 @@ std::vector<std::size_t> group_into_extents(const Packs& packs, std::size_t long
   return sizes;
 }
 
-std::pair<PushPlan, Message> write_manifest(const Changes& changes, std::size_t longest_extent,
-                                            PackDirectory& directory) {
-  const std::vector<const Revision*> revisions = changes.version->arrays.set_after(changes.base);
-  PushPlan plan{changes.version, {}, {}, revisions.size()};
-  std::unordered_set<Pack*> unsent;
-  const Pack* last_seen = nullptr;
-  for (const Revision* revision : revisions) {
-    if (revision->pack->replicated) continue;
-    plan.bytes += revision->bytes;
-    if (std::exchange(last_seen, revision->pack) == revision->pack) continue;
-    if (!unsent.insert(revision->pack).second) continue;
-    std::shared_ptr<Pack> pack = revision->pack->shared_from_this();
-    directory.add(pack);
-    if (std::shared_ptr<Pack> base = changes.patch ? changes.patch(*revision) : nullptr) {
-      plan.patches.push_back({std::move(pack), std::move(base), element_bytes(revision->dtype)});
-    } else {
-      plan.packs.push_back(std::move(pack));
+Message write_manifest(const Update& update) {
+  std::vector<PackRecord> packs;
+  std::vector<MoveRecord> moves;
+  const auto add_pack = [&](const Pack& pack, std::uint64_t base, bool continues_extent) {
+    for (const auto& [offset, id] : pack.moved_values)
+      moves.emplace_back(packs.size(), offset, id.first, id.second);
+    packs.emplace_back(pack.id, pack.bytes, pack.footprint, base, pack.owner, pack.home,
+                       pack.element_bytes, continues_extent);
+  };
+  for (std::size_t extent = 0; packs.size() < update.packs.size(); ++extent) {
+    const std::size_t size = update.extent_sizes.empty() ? 1 : update.extent_sizes[extent];
+    for (std::size_t i = 0; i < size; ++i) add_pack(*update.packs[packs.size()], 0, i > 0);
+  }
+  for (const auto& [pack, base] : update.patches) add_pack(*pack, base->id, false);
+
+  std::string text;
+  std::vector<std::uint32_t> lengths;
+  const auto add_text = [&](std::string_view piece) {
+    text += piece;
+    lengths.push_back(piece.size());
+  };
+  const Version& version = *update.version;
+  const bool has_metadata = version.metadata_version > update.base;
+  if (has_metadata) {
+    for (const auto& [key, value] : *version.metadata) {
+      add_text(key);
+      add_text(value);
     }
   }
-  sort_as_allocated(plan.packs);
-  plan.extent_sizes = group_into_extents(plan.packs, longest_extent);
+  std::ranges::for_each(update.erased, add_text);
+  std::vector<ArrayRecord> arrays;
+  std::vector<std::int64_t> shapes;
+  arrays.reserve(update.revisions.size());
+  for (const Revision* array : update.revisions) {
+    arrays.emplace_back(array->pack->id, array->offset, array->shape.size(),
+                        static_cast<std::uint32_t>(array->dtype));
+    shapes.insert(shapes.end(), array->shape.begin(), array->shape.end());
+    add_text(array->name);
+  }
 
-  MessageWriter writer;
-  write_opening(writer, *changes.version, changes.base, changes.erased);
-  writer.put_list(plan.extent_sizes).put(plan.packs.size());
-  for (const auto& pack : plan.packs) writer.put(record_of(*pack));
-  writer.put_list(moves_into(plan.packs)).put(plan.patches.size());
-  for (const auto& [pack, base, width] : plan.patches)
-    writer.put(PatchRecord{record_of(*pack), base->id, width});
-  write_array_records(writer, revisions);
-  return {std::move(plan), writer.take()};
+  const std::size_t size = text.size() + std::span(lengths).size_bytes() +
+                           std::span(packs).size_bytes() + std::span(moves).size_bytes() +
+                           std::span(arrays).size_bytes() + std::span(shapes).size_bytes() + 256;
+  if (size >= FLATBUFFERS_MAX_BUFFER_SIZE)
+    reject("the names, shapes and metadata of version {} take over 2 GiB", version.number());
+  flatbuffers::FlatBufferBuilder builder(size);
+  return finish(builder,
+                schema::CreateManifest(
+                    builder, version.number(), version.metadata_version, version.bytes_written,
+                    builder.CreateVectorOfStructs(packs), builder.CreateVectorOfStructs(moves),
+                    builder.CreateVectorOfStructs(arrays), builder.CreateVector(shapes),
+                    has_metadata ? version.metadata->size() : 0, update.erased.size(),
+                    builder.CreateString(text), builder.CreateVector(lengths)));
 }
 
-PushPlan read_manifest(std::string_view manifest, const Version& base,
-                       const std::shared_ptr<Pools>& pools, PackDirectory& directory) {
-  MessageReader reader(manifest);
-  const std::shared_ptr<Version> next = read_opening(reader, base);
-  PushPlan plan{next, {}, reader.get_list<std::size_t>()};
-  for (const PackRecord& record : reader.get_list<PackRecord>()) {
-    directory.add(plan.packs.emplace_back(make_pack(record, pools)));
-  }
-  std::size_t left = plan.packs.size();
-  const auto takes_packs = [&](std::size_t size) {
-    return size > 0 && size <= std::exchange(left, left - size);
-  };
-  require_sound(std::ranges::all_of(plan.extent_sizes, takes_packs) && left == 0,
-                "its extents are not made of its packs");
-  for (const MoveRecord& move : reader.get_list<MoveRecord>()) {
-    require_sound(move.pack_position < plan.packs.size(), "a value has moved to no pack");
-    plan.packs[move.pack_position]->moved_values[move.offset] = {move.first_pack,
-                                                                 move.first_offset};
-  }
-  for (const auto& [record, base_id, width] : reader.get_list<PatchRecord>()) {
-    const PushPlan::Patch& patch = plan.patches.emplace_back(
-        PushPlan::Patch{make_pack(record, pools), directory.at(base_id), width});
-    require_sound(record.bytes == patch.base->bytes && std::has_single_bit(width) && width <= 8 &&
-                      record.bytes % width == 0,
-                  "a patch does not fit its base");
-    directory.add(patch.pack);
-  }
-
-  std::shared_ptr<Pack> pack;
-  read_array_records(reader, [&](std::uint64_t id, const Revision& array) {
-    ++plan.arrays;
-    if (!pack || pack->id != id) pack = directory.at(id);
-    if (pack->replicated) return set_alias(*next, *pack, array);
-    require_inside(*pack, array);
-    next->arrays.set(
-        pack->add_revision(array.name, array.shape, array.dtype, array.offset, array.bytes), pack);
-    plan.bytes += array.bytes;
-  });
-  return plan;
-}
-
-Message write_description(const Version& version, const Version& base) {
-  std::vector<std::string_view> erased;
-  for (const Revision* revision : version.arrays.dropped_from(base.arrays)) {
-    if (version.arrays.find(revision->name) == nullptr) erased.push_back(revision->name);
-  }
-  MessageWriter writer;
-  write_opening(writer, version, base.number(), erased);
-  write_array_records(writer, version.arrays.set_after(base.number()));
-  return writer.take();
-}
-
-VersionRef read_description(std::string_view description, const Version& base, std::uint64_t store,
-                            const std::shared_ptr<Pools>& pools, PackDirectory& directory) {
-  MessageReader reader(description);
-  const std::shared_ptr<Version> next = read_opening(reader, base);
-  read_array_records(reader, [&](std::uint64_t id, const Revision& array) {
-    if (const std::shared_ptr<Pack> known = directory.find(id))
-      return set_alias(*next, *known, array);
-    const auto pack =
-        make_pack({id, 0, array.bytes, round_up(array.bytes, block_alignment)}, pools);
-    const Revision& revision =
-        pack->add_revision(array.name, array.shape, array.dtype, 0, array.bytes);
-    pack->dedicate(store, revision);
-    if (array.bytes == 0) pack->replicas[0].finish_writing(nullptr);
-    directory.add(pack);
-    next->arrays.set(revision, pack);
-  });
-  return next;
+Update read_manifest(const Message& manifest, const Version& base, std::uint64_t store, int ranks,
+                     const std::shared_ptr<Pools>& pools, PackDirectory& directory) {
+  const auto* table = verified<schema::Manifest>(manifest);
+  require_sound(table != nullptr && is_aligned(table->packs()) && is_aligned(table->moves()) &&
+                    is_aligned(table->arrays()),
+                "it does not follow its schema");
+  ManifestReader reader(*table, base, directory);
+  reader.read_packs(store, ranks, pools);
+  return reader.read_arrays();
 }
 
 }  // namespace repliq::detail

@@ -88,16 +88,17 @@ void Pack::fill_remaining_replicas() {
 
 std::shared_ptr<Pack> Pack::stand_in(int home_device) const {
   auto twin = std::make_shared<Pack>(pools_, id, home_device);
+  twin->owner = owner;
   twin->bytes = bytes;
   twin->footprint = footprint;
   twin->array_name = array_name;
   return twin;
 }
 
-void Pack::dedicate(std::uint64_t store, const Revision& revision) {
-  lineage = {store, std::hash<std::string_view>()(revision.name)};
-  array_name = revision.name;
-  element_bytes = detail::element_bytes(revision.dtype);
+std::optional<std::uint64_t> Pack::digest_at_commit(const Revision& revision) const {
+  const auto value = std::ranges::lower_bound(values, revision.offset, {}, &Value::offset);
+  if (revision.bytes == 0 || value == values.end()) return std::nullopt;
+  return queued_digest ? queued_digest(value - values.begin()) : value->digest;
 }
 
 const Pack::Replica* Pack::filled_replica(std::size_t preferred) const noexcept {
@@ -115,7 +116,6 @@ void Pack::offer(std::size_t replica, Replica& whole) noexcept {
   const std::lock_guard lock(offers_);
   if (own.filled) return;
   own.loan = std::move(whole.loan);
-  own.lender = whole.lender;
   if (!own.loan) own.block = std::move(whole.block);
   own.finish_writing(whole.ready);
 }

@@ -39,10 +39,10 @@ struct Revision {
 /// Names one value in a context's stores: the pack that it was written to, and its place there.
 using ValueId = std::pair<std::uint64_t, std::size_t>;
 
-/// The same for every value of one array of a lazy store: the store, and a hash of the name.
+/// The same for the successive packs of one array: its store, and a hash of its name.
 using Lineage = std::pair<std::uint64_t, std::uint64_t>;
 
-/// The bytes that a delta compares at a time.
+/// The bytes of one element, or 1 for a dtype of fewer bits.
 inline std::size_t element_bytes(DType dtype) { return std::max<std::size_t>(bits(dtype) / 8, 1); }
 
 /// Keeps a revision's record alive, and its pack.
@@ -51,7 +51,7 @@ using Keeper = std::shared_ptr<Pack>;
 /// The unit that is allocated, sent and freed: one large array, or several small ones. It has a
 /// replica on each of the rank's GPUs, or one that all its host devices read.
 ///
-/// In a lazy store it has one array, and its replicas are filled as they are needed.
+/// In a lazy store its replicas are filled as they are needed.
 ///
 /// One thread builds it. Once it is in a version, a replica that is filled never changes.
 class Pack final : public Storage, public std::enable_shared_from_this<Pack> {
@@ -60,7 +60,6 @@ class Pack final : public Storage, public std::enable_shared_from_this<Pack> {
     Block block;
     /// Instead of a block, for one in another rank's arena.
     std::shared_ptr<std::byte> loan;
-    int lender = 0;
     /// Set while writes may be queued that `ready` does not cover yet.
     std::optional<Queue> writer;
     /// Whether it has the bytes, or will have at `ready`.
@@ -84,17 +83,28 @@ class Pack final : public Storage, public std::enable_shared_from_this<Pack> {
     std::uint64_t position;
   };
 
+  /// The bytes of one value, and their digest at the commit if the host took that.
+  struct Value {
+    std::size_t offset;
+    std::size_t bytes;
+    std::optional<std::uint64_t> digest{};
+  };
+
   Pack(std::shared_ptr<Pools> pools, std::uint64_t id, int home);
   ~Pack() override;
 
-  /// Unique in the job, and rising with each pack that a rank makes.
+  /// Unique among all processes, and rising with each pack that one makes.
   const std::uint64_t id;
-  /// The device that it was written on, in the numbering of the rank that wrote it.
-  const int home;
+  /// The rank that answers for it, which wrote it unless the group has been made anew since.
+  int owner = 0;
+  /// The device of the owner's that has it.
+  int home;
+  /// The key of its store in this process. 0 in a stand-in.
+  std::uint64_t store = 0;
   std::size_t bytes = 0;
   /// The size of its blocks.
   std::size_t footprint = 0;
-  /// Whether every rank has it.
+  /// Whether a push has taken it to every rank.
   bool replicated = false;
   std::vector<Replica> replicas;
   /// In the order of their offsets.
@@ -104,17 +114,21 @@ class Pack final : public Storage, public std::enable_shared_from_this<Pack> {
   /// By offset, for the values that were moved here from older packs.
   std::map<std::size_t, ValueId> moved_values;
 
-  // In a lazy store.
-  Lineage lineage;
+  /// What a delta compares at a time.
   std::size_t element_bytes = 1;
-  /// On the owner. Copies are made from copies, at any time, so a vote cannot say which are right.
-  std::function<std::uint64_t()> digest_at_commit;
+
+  /// Those that are not empty, in the order of their offsets, if this rank wrote it to a lazy
+  /// store.
+  std::vector<Value> values;
+  /// Waits for the digest of the value at a position in that list, if a queue is taking them.
+  std::function<std::uint64_t(std::size_t)> queued_digest;
   /// The ranks that have asked for it, or null. Only the owner's progress thread uses this.
   std::shared_ptr<Holders> holders;
 
-  static constexpr int owner_shift = 44;
-  /// The rank that wrote it.
-  int owner() const noexcept { return static_cast<int>(id >> owner_shift); }
+  Lineage lineage() const { return {store, std::hash<std::string_view>()(array_name)}; }
+  /// None unless this rank wrote the value to a lazy store. Its copies are made from each other, at
+  /// any time, so a vote cannot say which are right.
+  std::optional<std::uint64_t> digest_at_commit(const Revision& revision) const;
   /// Small and large packs are never neighbours, or a small one would keep a large hole from reuse.
   bool is_small() const noexcept { return footprint <= small_block_bytes; }
   Device device_of(std::size_t replica) const { return pools_->backend().devices()[replica]; }
@@ -127,9 +141,6 @@ class Pack final : public Storage, public std::enable_shared_from_this<Pack> {
 
   /// An empty twin that no other thread knows, to receive the bytes in its place.
   std::shared_ptr<Pack> stand_in(int home_device) const;
-
-  /// Makes it the pack of `revision` alone, in a lazy store.
-  void dedicate(std::uint64_t store, const Revision& revision);
 
   // Any thread may call these three.
 

@@ -48,9 +48,9 @@ const Revision& Packer::copy_in(std::string_view name, const Array& value, Strea
   if (upload) {
     if (!line.uploader) line.uploader = std::make_unique<Uploader>(*local_.pools, queue.device);
     upload_values(*local_.pools, *line.uploader, target, value);
-  } else if (lazy_store_ && backend.is_host() && value.contiguous()) {
-    const std::uint64_t digest = copy_and_digest(target, {bytes_of(value), value.bytes()});
-    revision.pack->digest_at_commit = [digest] { return digest; };
+  } else if (packing_.takes_digests && backend.is_host() && value.contiguous() &&
+             value.bytes() > 0) {
+    revision.pack->values.back().digest = copy_and_digest(target, {bytes_of(value), value.bytes()});
   } else if (backend.is_host() && value.contiguous() && value.bytes() >= 2 * mib) {
     ParallelCopy copy;
     copy.add(target, {bytes_of(value), value.bytes()});
@@ -101,28 +101,32 @@ Packer::Line& Packer::line_for(const Queue& queue) {
 
 const Revision& Packer::place(Line& line, std::string_view name, DType dtype, const Shape& shape,
                               std::size_t bytes) {
-  if (bytes >= small_array_bytes || lazy_store_) {
-    const std::shared_ptr<Pack> pack = new_pack(line, bytes);
+  Pack* pack = nullptr;
+  std::size_t offset = 0;
+  if (bytes >= small_array_bytes) {
+    pack = new_pack(line, bytes, dtype).get();
     pack->bytes = bytes;
-    close(line, pack);
-    const Revision& revision = pack->add_revision(name, shape, dtype, 0, bytes);
-    if (lazy_store_) pack->dedicate(*lazy_store_, revision);
-    return revision;
+    close(line, pack->shared_from_this());
+  } else {
+    if (line.open && bytes > 0) offset = round_up(line.open->bytes, alignment_for(bytes));
+    if (!line.open || offset + bytes > shared_pack_bytes) {
+      std::shared_ptr<Pack> full =
+          std::exchange(line.open, new_pack(line, shared_pack_bytes, dtype));
+      if (full) close(line, std::move(full));
+      offset = 0;
+    }
+    pack = line.open.get();
+    pack->bytes = std::max(pack->bytes, offset + bytes);
   }
-  std::size_t offset =
-      line.open && bytes > 0 ? round_up(line.open->bytes, alignment_for(bytes)) : 0;
-  if (!line.open || offset + bytes > shared_pack_bytes) {
-    std::shared_ptr<Pack> full = std::exchange(line.open, new_pack(line, shared_pack_bytes));
-    if (full) close(line, std::move(full));
-    offset = 0;
-  }
-  line.open->bytes = std::max(line.open->bytes, offset + bytes);
-  return line.open->add_revision(name, shape, dtype, offset, bytes);
+  if (packing_.takes_digests && bytes > 0) pack->values.push_back({offset, bytes});
+  return pack->add_revision(name, shape, dtype, offset, bytes);
 }
 
-std::shared_ptr<Pack> Packer::new_pack(Line& line, std::size_t bytes) {
-  const Device device = line.queue.device;
-  auto pack = std::make_shared<Pack>(local_.pools, local_.next_pack_id(), device.index());
+std::shared_ptr<Pack> Packer::new_pack(Line& line, std::size_t bytes, DType dtype) {
+  auto pack = std::make_shared<Pack>(local_.pools, local_.next_id(), line.queue.device.index());
+  pack->owner = packing_.owner;
+  pack->store = packing_.store;
+  pack->element_bytes = element_bytes(dtype);
   pack->footprint = round_up(bytes, block_alignment);
   if (&line != deferred_) {
     pack->replicas[pack->home].block = carve(line, pack->footprint);
@@ -138,7 +142,7 @@ Block Packer::carve(Line& line, std::size_t bytes) {
   auto& [free, carved_bytes] = bytes <= small_block_bytes ? line.for_small : line.for_large;
   if (free.size() < bytes) {
     CachingAllocator& allocator = local_.pools->replicas(line.queue.device);
-    std::size_t slab = std::min({carved_bytes, longest_extent_, largest_slab});
+    std::size_t slab = std::min({carved_bytes, packing_.longest_extent, largest_slab});
     slab -= slab % bytes;
     free = {};
     if (slab >= 2 * bytes && !allocator.is_fragmented_for(slab))
@@ -151,6 +155,7 @@ Block Packer::carve(Line& line, std::size_t bytes) {
 }
 
 void Packer::close(Line& line, std::shared_ptr<Pack> pack) {
+  if (pack->bytes % pack->element_bytes != 0) pack->element_bytes = 1;
   line.closed_bytes += pack->bytes;
   line.closed.push_back(std::move(pack));
 }
@@ -158,7 +163,7 @@ void Packer::close(Line& line, std::shared_ptr<Pack> pack) {
 void Packer::mark_written(Line& line) {
   const Event written = local_.backend().record(line.queue);
   for (const auto& pack : line.closed) pack->replicas[pack->home].finish_writing(written);
-  if (lazy_store_) record_digests(*local_.pools, line.closed, line.queue);
+  record_digests(*local_.pools, line.closed, line.queue);
   line.closed.clear();
   line.closed_bytes = 0;
 }
@@ -169,7 +174,7 @@ void Packer::allocate_deferred(Line& line) {
   // With no holes to fill, one request lets several threads make the arena's pages.
   const bool is_cold = local_.pools->arena() != nullptr &&
                        local_.pools->host_replicas().stats().cached_bytes < 2 * huge_page_bytes;
-  const std::size_t longest = is_cold ? unlimited : longest_extent_;
+  const std::size_t longest = is_cold ? unlimited : packing_.longest_extent;
   for (auto first = packs.begin(); first != packs.end();) {
     auto last = first + 1;
     std::size_t bytes = (*first)->footprint;

@@ -5,7 +5,6 @@
 #include <cstddef>
 #include <deque>
 #include <memory>
-#include <optional>
 #include <string_view>
 #include <vector>
 
@@ -25,14 +24,21 @@ constexpr std::size_t alignment_for(std::size_t bytes) {
   return std::clamp<std::size_t>(std::bit_floor(bytes), 16, block_alignment);
 }
 
+/// How the packs of one store are made on one rank.
+struct Packing {
+  std::uint64_t store;
+  int owner;
+  /// Neighbouring packs are kept together in memory up to this size, to travel as one.
+  std::size_t longest_extent;
+  /// Whether to take each value's digest as it comes in.
+  bool takes_digests;
+};
+
 /// Lays new values out in packs, and gets their bytes onto one device. It keeps the packs, and
 /// so the revisions that it returns.
 class Packer {
  public:
-  /// Neighbouring packs are kept together in memory up to `longest_extent`, to travel as one. For a
-  /// lazy store, each array gets a pack of its own, so that it can be fetched alone.
-  Packer(LocalState& local, std::size_t longest_extent, std::optional<std::uint64_t> lazy_store)
-      : local_(local), longest_extent_(longest_extent), lazy_store_(lazy_store) {}
+  Packer(LocalState& local, const Packing& packing) : local_(local), packing_(packing) {}
   Packer(const Packer&) = delete;
   Packer& operator=(const Packer&) = delete;
 
@@ -44,6 +50,9 @@ class Packer {
 
   /// Gives every pack so far its memory and its ready event, and returns them all.
   const Packs& seal();
+  const Packs& packs() const noexcept { return packs_; }
+  LocalState& local() const noexcept { return local_; }
+  const Packing& packing() const noexcept { return packing_; }
 
  private:
   /// Memory for the next packs, and how much those before them took.
@@ -66,15 +75,14 @@ class Packer {
   Line& line_for(const Queue& queue);
   const Revision& place(Line& line, std::string_view name, DType dtype, const Shape& shape,
                         std::size_t bytes);
-  std::shared_ptr<Pack> new_pack(Line& line, std::size_t bytes);
+  std::shared_ptr<Pack> new_pack(Line& line, std::size_t bytes, DType dtype);
   Block carve(Line& line, std::size_t bytes);
   void close(Line& line, std::shared_ptr<Pack> pack);
   void mark_written(Line& line);
   void allocate_deferred(Line& line);
 
   LocalState& local_;
-  std::size_t longest_extent_;
-  std::optional<std::uint64_t> lazy_store_;
+  Packing packing_;
   std::deque<Line> lines_;
   /// The line of the packs that a SourceReader will fill.
   Line* deferred_ = nullptr;

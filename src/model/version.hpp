@@ -17,7 +17,7 @@ struct Version {
   /// The version that last changed the metadata.
   std::uint64_t metadata_version = 0;
   std::shared_ptr<const std::string> store_name{};
-  /// In a lazy store, the size of every value that was ever set, up to this version.
+  /// The size of every pack that was ever written, up to this version.
   std::uint64_t bytes_written = 0;
 
   std::uint64_t number() const noexcept { return arrays.version(); }
@@ -28,6 +28,10 @@ struct Version {
   std::shared_ptr<Version> successor(std::uint64_t number) const {
     return std::make_shared<Version>(
         Version{{arrays, number}, metadata, metadata_version, store_name, bytes_written});
+  }
+  /// Version 0 of the same store.
+  std::shared_ptr<Version> emptied() const {
+    return std::make_shared<Version>(Version{.arrays = {}, .store_name = store_name});
   }
   /// Throws if there is no such array.
   const Revision& at(std::string_view name) const {

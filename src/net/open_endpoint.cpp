@@ -1,5 +1,7 @@
 #include "net/open_endpoint.hpp"
 
+#include <repliq/interop.hpp>
+
 #include "core/fail.hpp"
 #include "core/launch.hpp"
 #include "net/launchers.hpp"
@@ -25,10 +27,10 @@ std::unique_ptr<Endpoint> open_endpoint(std::optional<MPI_Comm> communicator,
         "the options `rank` and `world_size` need a rendezvous address, at which the ranks meet");
 
   if (communicator) return make_mpi_endpoint(*communicator);
-  if (launch.alone) return make_mpi_endpoint(MPI_COMM_SELF);
+  if (launch.alone) return make_mpi_endpoint(MpiRanks::self);
   if (launch.uses_tcp) return join_over_tcp(launch, options);
 
-  std::unique_ptr<Endpoint> world = make_mpi_endpoint(MPI_COMM_WORLD);
+  std::unique_ptr<Endpoint> world = make_mpi_endpoint(MpiRanks::world);
   const std::optional<LaunchOfSeveral> several = find_launch_of_several();
   if (world->peers().ranks() > 1 || !several) return world;
   world->close(true);
@@ -41,3 +43,17 @@ std::unique_ptr<Endpoint> open_endpoint(std::optional<MPI_Comm> communicator,
 }
 
 }  // namespace repliq::detail
+
+namespace repliq {
+
+bool leaves_ranks_to_mpi(const Options& options) {
+  const detail::Launch launch = detail::resolve_launch(options);
+  return !launch.alone && !launch.uses_tcp;
+}
+
+std::chrono::milliseconds start_timeout_of(Options options) {
+  options.all_gather = [](const std::string& own) { return std::vector{own}; };
+  return detail::resolve_launch(options).start_timeout;
+}
+
+}  // namespace repliq

@@ -1,133 +1,60 @@
 #pragma once
 
 #include <cstdint>
-#include <string>
+#include <utility>
 #include <vector>
 
-#include "core/wire.hpp"
+#include <messages_generated.h>
 
-// What the replication services of a group say to each other.
+#include "core/schema.hpp"
+#include "core/units.hpp"
+
+// The messages of messages.fbs, and the checks of what a peer puts in them.
 namespace repliq::detail {
 
-enum class MessageKind : std::uint8_t {
-  announcement,  ///< Writer to reader.
-  report,        ///< Reader to writer.
-  locate,        ///< Reader to owner: who is to serve me these packs?
-  sources,       ///< The answer.
-  request,       ///< Reader to source.
-  reply,         ///< The answer, which payload may follow.
-  sent,          ///< Source to reader: NCCL has sent it all, and was not aborted.
-  patience,      ///< Source to reader: what you asked for is still on its way to me.
-  slot_free,     ///< Reader to source: I have copied out of your exported memory.
-  received,      ///< Reader to owner: these packs are now my bases for deltas.
-};
-
-inline MessageWriter begin_message(MessageKind kind) {
-  MessageWriter writer;
-  writer.put(kind);
-  return writer;
-}
+using FetchRequest = schema::FetchRequestT;
+using FetchReply = schema::FetchReplyT;
+using MessageBody = schema::BodyUnion;
+using schema::Outcome;
+using schema::Path;
+using schema::Query;
+using schema::ServedPart;
+using schema::WantedPart;
 
 inline constexpr std::uint64_t no_pack = 0;
-inline constexpr std::int64_t no_rank = -1;
-
-struct Query {
-  std::uint64_t pack;
-  std::uint64_t base;
-  /// A source that turned out not to have it.
-  std::int64_t avoid;
-};
-
-struct Assignment {
-  std::uint64_t pack;
-  std::int64_t source;
-};
-
-enum class Path : std::uint8_t {
-  network,   ///< Through the endpoint, whole or as deltas.
-  loan,      ///< Read in place, in a shared arena.
-  exported,  ///< Copied out of the source's exported GPU memory.
-  nccl,
-};
+inline constexpr int no_rank = -1;
+inline constexpr std::size_t most_parts = 4096;
+/// A source exports this many slots of its GPU's memory, and one request fills one at most.
+inline constexpr int exported_slots = 8;
+inline constexpr std::size_t slot_bytes = 8 * mib;
 
 template <class Part>
 std::size_t total_bytes(const std::vector<Part>& parts) {
   std::size_t total = 0;
-  for (const Part& part : parts) total += part.bytes;
+  for (const Part& part : parts) total += part.bytes();
   return total;
 }
 
-struct FetchRequest {
-  /// Either whole packs, or one chunk of one.
-  struct Part {
-    std::uint64_t pack;
-    std::uint64_t offset;
-    std::uint64_t bytes;
-    std::uint64_t base;
-  };
+inline ServedPart unserved(Outcome why) { return {why, no_rank, 0, 0, 0}; }
 
-  std::uint64_t ticket = 0;
-  Path path = Path::network;
-  /// Whether a thread is blocked on it.
-  bool urgent = false;
-  int device = 0;
-  std::vector<Part> parts{};
+template <class Body>
+Message write_message(Body body) {
+  schema::EnvelopeT envelope;
+  envelope.body.Set(std::move(body));
+  return encode(envelope);
+}
 
-  std::size_t bytes() const { return total_bytes(parts); }
-  Message write() const {
-    return begin_message(MessageKind::request)
-        .put(ticket)
-        .put(path)
-        .put(urgent)
-        .put(device)
-        .put_list(parts)
-        .take();
-  }
-  static FetchRequest read(MessageReader& reader) {
-    return {reader.get<std::uint64_t>(), reader.get<Path>(), reader.get<bool>(), reader.get<int>(),
-            reader.get_list<Part>()};
-  }
+/// What bounds the fields of one peer's messages.
+struct PeerLimits {
+  int ranks;
+  int devices;
+  /// For the parts of a request for the network together.
+  std::size_t chunk_bytes;
 };
 
-struct FetchReply {
-  enum class Form : std::uint64_t {
-    missing,   ///< The source does not have the pack.
-    declined,  ///< Not by this path, or not now.
-    failed,    ///< The source is out of memory, as `text` says.
-    whole,
-    delta,
-  };
-  struct Part {
-    Form form;
-    /// Where it lies in the payload, the exported memory or the arena.
-    std::uint64_t offset = 0;
-    std::uint64_t bytes = 0;
-    /// A delta's digest, or the rank whose arena it is.
-    std::uint64_t detail = 0;
-
-    bool came() const noexcept { return form == Form::whole || form == Form::delta; }
-  };
-
-  std::uint64_t ticket = 0;
-  /// The source's device for NCCL, or its slot of exported memory.
-  int place = 0;
-  /// The handle of that memory, or an error.
-  std::string text{};
-  std::vector<Part> parts{};
-
-  std::size_t bytes() const { return total_bytes(parts); }
-  Message write() const {
-    return begin_message(MessageKind::reply)
-        .put(ticket)
-        .put(place)
-        .put_text(text)
-        .put_list(parts)
-        .take();
-  }
-  static FetchReply read(MessageReader& reader) {
-    return {reader.get<std::uint64_t>(), reader.get<int>(), std::string(reader.get_text()),
-            reader.get_list<Part>()};
-  }
-};
+/// Throws unless it follows the schema, and each field is within its limits.
+MessageBody read_message(const Message& message, const PeerLimits& limits);
+/// Throws unless a reply that was read so fits the request that it answers.
+void check_reply(const FetchReply& reply, const FetchRequest& request);
 
 }  // namespace repliq::detail

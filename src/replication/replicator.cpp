@@ -19,7 +19,8 @@ void Replicator::start_service(std::string_view store_name) {
   if (group->ranks() == 1 || service) return;
   if (!group->endpoint().allows_threads()) {
     reject(
-        "store {} is lazy, which needs a progress thread: start MPI with MPI_Init_thread and "
+        "store {} is lazy or has outlived its group, which needs a progress thread: start MPI with "
+        "MPI_Init_thread and "
         "MPI_THREAD_MULTIPLE, or let the context start it",
         quote(store_name));
   }

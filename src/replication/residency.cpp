@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <numeric>
+#include <set>
 
 #include "replication/push/push.hpp"
 #include "replication/service.hpp"
@@ -50,20 +51,20 @@ void broadcast_packs(LocalState& local, Call& call, const Packs& packs, int owne
   }
   const Message message = call.broadcast(writer.take(), owner);
   MessageReader reader(message);
-  PushPlan plan{nullptr, {}, reader.get_list<std::size_t>()};
+  Update update{nullptr, {}, reader.get_list<std::size_t>()};
   for (const auto& pack : packs) {
-    Pack& twin = *plan.packs.emplace_back(pack->stand_in(reader.get<int>()));
+    Pack& twin = *update.packs.emplace_back(pack->stand_in(reader.get<int>()));
     if (call.rank() != owner) continue;
     const Pack::Replica& source = pack->replicas[pack->home];
     twin.replicas[twin.home].loan = {pack, source.data()};
     twin.replicas[twin.home].finish_writing(source.ready);
   }
-  Push(local, call, plan, owner, {}).run();
+  Push(local, call, update, owner, {}).run();
   for (std::size_t i = 0; i < packs.size(); ++i) {
     if (packs[i]->filled_replica(0) == nullptr)
       local.traffic().unfetched_bytes -= static_cast<std::int64_t>(packs[i]->bytes);
     for (std::size_t replica = 0; replica < packs[i]->replicas.size(); ++replica) {
-      packs[i]->offer(replica, plan.packs[i]->replicas[replica]);
+      packs[i]->offer(replica, update.packs[i]->replicas[replica]);
     }
   }
 }
@@ -84,7 +85,7 @@ std::shared_ptr<FetchOrder> order_replicas(const Replicator& replicator, const V
   for (const Revision* revision : revisions) {
     Pack& pack = *revision->pack;
     if (pack.filled_replica(replicas.front()) == nullptr) {
-      absent.push_back(pack.shared_from_this());
+      if (absent.empty() || absent.back().get() != &pack) absent.push_back(pack.shared_from_this());
     } else {
       for (const std::size_t replica : replicas) pack.copy_to(replica);
     }
@@ -109,17 +110,22 @@ void wait_for_order(const Replicator& replicator, const std::shared_ptr<FetchOrd
 }
 
 SyncReport make_resident_everywhere(const Replicator& replicator, Call& call,
-                                    const VersionRef& version, std::span<const std::string> names) {
-  Revisions revisions;
-  call.attempt([&] { revisions = revisions_of(*version, names); });
+                                    const VersionRef& version, const Revisions& revisions) {
   call.agree();
   const Packs stale = stale_anywhere(call, revisions);
-  SyncReport report{version->number(), stale.size(), 0, {}};
-  for (const auto& pack : stale) report.bytes += pack->bytes;
+  std::set<const Pack*> moving;
+  for (const auto& pack : stale) moving.insert(pack.get());
+  std::map<ValueId, std::size_t> sizes;
+  for (const Revision* revision : revisions) {
+    if (revision->bytes > 0 && moving.contains(revision->pack))
+      sizes[id_of(*revision)] = revision->bytes;
+  }
+  SyncReport report{version->number(), sizes.size(), 0, {}};
+  for (const auto& [value, bytes] : sizes) report.bytes += bytes;
 
   if (call.fabric().transport->gpu_links() != nullptr) {
     std::map<int, Packs> by_owner;
-    for (const auto& pack : stale) by_owner[pack->owner()].push_back(pack);
+    for (const auto& pack : stale) by_owner[pack->owner].push_back(pack);
     for (const auto& [owner, packs] : by_owner)
       broadcast_packs(*replicator.local, call, packs, owner);
   }

@@ -27,8 +27,9 @@ void wait_for_order(const Replicator& replicator, const std::shared_ptr<FetchOrd
 void wait_for_order(const Replicator& replicator, const std::shared_ptr<FetchOrder>& order,
                     Call& call);
 
-/// Collective, on a version that every rank has. Puts the arrays on every device of the job.
+/// Collective, on a version that every rank has. Puts the arrays on every device of the job. It
+/// starts with an agreement.
 SyncReport make_resident_everywhere(const Replicator& replicator, Call& call,
-                                    const VersionRef& version, std::span<const std::string> names);
+                                    const VersionRef& version, const Revisions& revisions);
 
 }  // namespace repliq::detail

@@ -101,7 +101,7 @@ bool ReplicationService::work() {
 
   // After the messages, so that a store which one of them is about is known by now.
   std::unique_lock lock(mutex_);
-  for (auto& history : std::exchange(new_histories_, {})) histories[history->store()] = history;
+  for (auto& history : std::exchange(new_histories_, {})) histories[history->id()] = history;
   changed.merge(std::exchange(changed_stores_, {}));
   const auto orders = std::exchange(new_orders_, {});
   const bool starts_closing = closing_ && !service.closing;
@@ -113,7 +113,7 @@ bool ReplicationService::work() {
     server.drop_requests();
     refuse_orders(context_has_gone());
   }
-  for (const auto& [from, text] : messages) deliver(from, MessageReader(text));
+  for (const auto& [from, text] : messages) deliver(from, text);
   const bool landed = fetcher.step();
   busy |= server.step(landed) || landed || !messages.empty();
   for (const std::uint64_t store : std::exchange(changed, {})) {
@@ -124,8 +124,8 @@ bool ReplicationService::work() {
     entry->second->detach();
     histories.erase(entry);
   }
-  const bool exchanging = service.nccl.poll(
-      [&](int reader) { engine_->service.send(reader, begin_message(MessageKind::sent).take()); });
+  const bool exchanging =
+      service.nccl.poll([&](int reader) { engine_->service.send(reader, schema::NcclDoneT{}); });
 
   if (service.closing) {
     lock.lock();
@@ -135,21 +135,20 @@ bool ReplicationService::work() {
   return busy;
 }
 
-void ReplicationService::deliver(int from, MessageReader reader) {
-  const auto kind = reader.get<MessageKind>();
-  if (engine_->service.closing && kind != MessageKind::reply) return;
-  if (kind == MessageKind::announcement || kind == MessageKind::report) {
-    const auto history = engine_->histories.find(reader.get<std::uint64_t>());
+void ReplicationService::deliver(int from, const Message& message) {
+  auto& [service, fetcher, server, histories, changed] = *engine_;
+  MessageBody body = read_message(
+      message, {group_.ranks(), service.fabric.devices_of_ranks[from], service.chunk_bytes()});
+  if (service.closing && body.AsFetchReply() == nullptr) return;
+  const auto hear = [&, this](const auto& about_store) {
+    const auto history = engine_->histories.find(about_store.store);
     if (history == engine_->histories.end()) return;
-    history->second->hear(engine_->service, from, kind, reader);
+    history->second->hear(from, about_store);
     engine_->changed.insert(history->first);
-  } else if (kind == MessageKind::sources || kind == MessageKind::reply ||
-             kind == MessageKind::sent || kind == MessageKind::patience) {
-    engine_->fetcher.hear(from, kind, reader);
-  } else {
-    group_.note_service();
-    engine_->server.hear(from, kind, reader);
-  }
+  };
+  if (const auto* announcement = body.AsAnnouncement()) return hear(*announcement);
+  if (const auto* report = body.AsReport()) return hear(*report);
+  server.hear(from, body) ? group_.note_service() : fetcher.hear(from, body);
 }
 
 void ReplicationService::refuse_orders(const std::exception_ptr& error) {

@@ -54,7 +54,7 @@ class ReplicationService {
 
   bool step() noexcept;
   bool work();
-  void deliver(int from, MessageReader reader);
+  void deliver(int from, const Message& message);
   void refuse_orders(const std::exception_ptr& error);
 
   Group& group_;

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "codec/bases.hpp"
-#include "codec/policy.hpp"
+#include "codec/chunk.hpp"
 #include "net/mailbox.hpp"
 #include "replication/fetch/nccl_launcher.hpp"
 #include "replication/messages.hpp"
@@ -15,9 +15,6 @@ namespace repliq::detail {
 /// What the parts of a replication service share: the fetcher, the server and the stores'
 /// histories. Only the service's thread uses it.
 struct ServiceContext {
-  /// The most that one request asks for from exported memory.
-  static constexpr std::size_t slot_bytes = 8 * mib;
-
   LocalState& local;
   Group& group;
   Bases& bases;
@@ -28,8 +25,9 @@ struct ServiceContext {
   /// From then on nothing is sent, so that the ranks can count what is still on its way.
   bool closing = false;
 
-  void send(int to, Message message) {
-    if (!closing) mailbox.send(to, std::move(message));
+  template <class Body>
+  void send(int to, Body body) {
+    if (!closing) mailbox.send(to, write_message(std::move(body)));
   }
   /// `memory` is kept until the bytes have left.
   void send_payload(int to, ConstBytes bytes, std::shared_ptr<const void> memory) {

@@ -2,45 +2,63 @@
 
 #include <utility>
 
-#include "replication/immediate_store.hpp"
-#include "replication/lazy_store.hpp"
+#include "model/commit_digests.hpp"
+#include "replication/log/history.hpp"
+#include "replication/push/patches.hpp"
+#include "replication/push/push.hpp"
+#include "replication/rejoin.hpp"
 #include "replication/service.hpp"
 
 namespace repliq::detail {
+namespace {
 
-std::shared_ptr<StoreState> StoreState::make(std::shared_ptr<Replicator> replicator,
-                                             std::string_view name, const StoreOptions& options) {
-  const bool lazy = options.mode == Sync::lazy;
-  const std::string limit =
-      options.pin_limit == unlimited ? "" : fmt::format(" and pin_limit {}", options.pin_limit);
-  std::shared_ptr<StoreState> store;
-  replicator->group->run(fmt::format("the making of {}store {} with writer {}{}",
-                                     lazy ? "lazy " : "", quote(name), options.writer, limit),
-                         [&](Call& call) {
-                           // Messages about a store that could not be made must not reach the next.
-                           call.agree();
-                           ++replicator->stores_made;
-                           call.attempt([&] {
-                             store = lazy ? make_lazy_store(replicator, name, options)
-                                          : make_immediate_store(replicator, name, options);
-                           });
-                           call.agree();
-                         });
-  return store;
+void require_rank(const Call& call, int rank, std::string_view role) {
+  if (rank < 0 || rank >= call.ranks())
+    reject("the {} cannot be rank {}: the job has ranks 0 to {}", role, rank, call.ranks() - 1);
 }
 
-StoreState::StoreState(std::shared_ptr<Replicator> replicator, std::string_view name,
+}  // namespace
+
+StoreState::StoreState(const std::shared_ptr<Replicator>& replicator, std::string_view name,
                        const StoreOptions& options)
-    : replicator_(std::move(replicator)),
-      local_(*replicator_->local),
-      name_(name),
-      options_(options),
-      id_(replicator_->stores_made),
-      writer_(options.writer) {
-  require_rank(options.writer, "writer");
-  if (options.mode != Sync::lazy && options.pin_limit != unlimited) {
-    reject("store {} has a pin_limit, which needs lazy mode", quote(name));
-  }
+    : local_(*replicator->local), name_(name), options_(options) {
+  join(replicator, options.writer);
+}
+
+StoreState::~StoreState() {
+  if (!local_.is_forked()) history_->leave();
+}
+
+void StoreState::join(const std::shared_ptr<Replicator>& replicator, int writer) {
+  const std::string limit =
+      options_.pin_limit == unlimited ? "" : fmt::format(" and pin_limit {}", options_.pin_limit);
+  const std::string description =
+      fmt::format("the making of {}store {} with writer {}{}", is_lazy() ? "lazy " : "",
+                  quote(name_), writer, limit);
+  replicator->group->run(description, [&](Call& call) {
+    const std::uint64_t newest = call.agree(head_->number());
+    // Messages about a store that could not be made must not reach the next.
+    ++replicator->stores_made;
+    std::shared_ptr<History> history;
+    call.attempt([&] {
+      require_rank(call, writer, "writer");
+      if (!is_lazy() && options_.pin_limit != unlimited)
+        reject("store {} has a pin_limit, which needs lazy mode", quote(name_));
+      if (is_lazy() || newest > 0) replicator->start_service(name_);
+      history = std::make_shared<History>(*replicator, key_, writer, is_lazy(), head_);
+    });
+    call.agree();
+    Inheritance inherited;
+    if (newest > 0)
+      inherited = inherit(*replicator, call, *history, *head_->get(), {writer, newest, is_lazy()});
+    history->start();
+    call.agree();  // No rank hears of the store before it has started.
+    if (inherited.version) history->resume(inherited.version, inherited.owners);
+    history_ = std::move(history);
+  });
+  replicator_ = replicator;
+  writer_ = writer;
+  pushed_ = nullptr;
 }
 
 void StoreState::require_writer() const {
@@ -52,72 +70,159 @@ void StoreState::require_writer() const {
 
 bool StoreState::ask_after_writer() const noexcept {
   const int rank = writer();
-  if (options_.mode != Sync::lazy || rank == group().rank()) return false;
+  if (!is_lazy() || rank == group().rank()) return false;
   replicator_->service->ask_after(rank);
   return true;
 }
 
-void StoreState::require_live_writer() const {
-  if (ask_after_writer()) group().require_sound();
-}
-
-void StoreState::require_rank(int rank, std::string_view role) const {
-  const int ranks = group().peers().ranks();
-  if (rank < 0 || rank >= ranks) {
-    reject("the {} cannot be rank {}: the job has ranks 0 to {}", role, rank, ranks - 1);
-  }
-}
-
 std::unique_ptr<Draft> StoreState::new_draft() const {
-  return std::make_unique<Draft>(local_, group().fabric().longest_extent,
-                                 options_.mode == Sync::lazy ? std::optional(id_) : std::nullopt);
+  return std::make_unique<Draft>(
+      local_, Packing{key_, group().rank(), group().fabric().longest_extent, is_lazy()});
 }
 
 std::uint64_t StoreState::commit(Draft& draft) {
   const TraceScope traced(group().trace(), Trace::Kind::local, "commit");
-  const Packs& packs = draft.packer().seal();
-  prepare(packs);
+  for (const auto& pack : draft.packer().seal()) {
+    if (!is_lazy()) pack->fill_remaining_replicas();
+  }
   const std::lock_guard lock(write_mutex_);
   if (in_call_) {
     reject("cannot commit to store {} from inside a collective call on it", quote(name_));
   }
   require_writer();
-  Proposal proposal = draft.apply_to(*head_->get());
+  if (is_lazy()) group().require_sound();  // Or no other rank would hear of it.
+  for (const auto& pack : draft.packer().packs()) pack->owner = group().rank();
+  Proposal proposal = draft.apply_to(*head_->get(), compactor_);
   const std::uint64_t number = proposal.version->number();
-  accept(std::move(proposal), packs);
+  history_->check_pins(*proposal.version, options_.pin_limit);
+  history_->commit(std::move(proposal));
   draft.note_committed();
   return number;
 }
 
 void StoreState::run(std::string_view action, const std::function<void(Call&)>& body,
                      const std::function<void(Call&)>& rest) {
-  group().run(fmt::format("{} on store {} (#{})", action, quote(name_), id_), [&](Call& call) {
-    {
-      const std::lock_guard lock(write_mutex_);
-      const std::unique_ptr<bool, void (*)(bool*)> until_done(&in_call_,
-                                                              [](bool* flag) { *flag = false; });
-      in_call_ = true;
-      body(call);
-    }
-    if (rest) rest(call);
+  group().run(fmt::format("{} on store {} (#{})", action, quote(name_), history_->id()),
+              [&](Call& call) {
+                {
+                  const std::lock_guard lock(write_mutex_);
+                  const std::unique_ptr<bool, void (*)(bool*)> until_done(
+                      &in_call_, [](bool* flag) { *flag = false; });
+                  in_call_ = true;
+                  body(call);
+                }
+                if (rest) rest(call);
+              });
+}
+
+StoreState::Synced StoreState::sync(Call& call) {
+  const Call::Subject unsent(call, [&] {
+    const VersionRef version = head_->get();
+    const std::vector<const Revision*> changes = version->arrays.set_after(history_->epoch_start());
+    return is_lazy() || changes.empty() ? "" : name_arrays(changes.front()->name, changes.size());
   });
+  Synced synced{{call.agree(head_->number()), 0, 0, {}}, nullptr};
+  if (is_lazy()) {
+    call.wait("the writer's announcement",
+              [&] { return head_->number() >= synced.report.version; });
+  } else if (call.ranks() > 1 && synced.report.version > history_->epoch_start()) {
+    synced.report =
+        announce(call, {.root = writer()}, {call.rank() == writer() ? head_->get() : nullptr}, {});
+  }
+  synced.version = head_->get();
+  if (is_lazy()) call.agree();  // Until then the writer does not commit.
+  return synced;
 }
 
 SyncReport StoreState::publish(Call& call, const Publication& publication) {
+  const bool is_root = call.rank() == publication.root;
   const std::unique_ptr<Draft> draft = new_draft();
   call.attempt([&] {
-    require_rank(publication.root, "root");
-    if (call.rank() != publication.root) return;
-    publication.write(*draft);
+    require_rank(call, publication.root, "root");
+    if (is_root) publication.write(*draft);
     draft->packer().seal();
   });
-  return spread(call, publication, *draft);
+  // The writer's commits travel with its own push, but any other change must start from them.
+  if (is_lazy() || publication.root != writer()) {
+    sync(call);
+  } else {
+    call.agree();
+  }
+  const Packs& packs = draft->packer().packs();
+  Proposal proposal;
+  call.attempt([&] {
+    if (!is_root) return;
+    if (is_lazy()) {
+      read_sources(local_, call, packs, publication.progress);
+      record_digests(*local_.pools, packs,
+                     local_.backend().queue(local_.current_device(), Lane::upload));
+    }
+    proposal = draft->apply_to(*head_->get(), compactor_);
+  });
+  return announce(call, publication, proposal, packs);
+}
+
+SyncReport StoreState::announce(Call& call, const Publication& publication,
+                                const Proposal& proposal, const Packs& unread) {
+  const int root = publication.root;
+  const bool over_network =
+      call.peers().nodes() > 1 && call.fabric().transport->gpu_links() == nullptr;
+  const auto sends_deltas = [&] {
+    return !is_lazy() && call.fabric().topology.domains() > 1 && deltas_pay(local_, over_network);
+  };
+  Update update;
+  Message manifest;
+  Message patches;
+  call.attempt([&] {
+    if (call.rank() != root) return;
+    const bool all_have_head = is_lazy() || call.ranks() == 1;
+    update =
+        history_->list_changes(proposal, all_have_head ? head_->number() : history_->epoch_start());
+    if (pushed_ && sends_deltas()) patches = find_patches(local_, call, update, *pushed_, unread);
+    if (!is_lazy())
+      update.extent_sizes = group_into_extents(update.packs, call.fabric().longest_extent);
+    manifest = write_manifest(update);
+  });
+  manifest = call.broadcast(std::move(manifest), root);
+  if (manifest.empty()) call.agree();  // The root has failed, so this throws.
+  call.attempt([&] {
+    if (call.rank() != root) update = history_->read_manifest(manifest, *head_->get());
+    if (call.rank() != root && publication.check) publication.check(*update.version);
+    if (call.rank() == writer()) history_->check_pins(*update.version, options_.pin_limit);
+  });
+
+  SyncReport report{0, update.arrays, update.bytes, {}};
+  if (is_lazy()) {
+    call.agree();
+    if (call.rank() != root)
+      local_.traffic().unfetched_bytes += update.version->bytes_written_since(*head_->get());
+  } else {
+    Push(local_, call, update, root, publication.progress).run();
+    if (!update.patches.empty()) deliver_patches(local_, call, update, std::move(patches), root);
+    for (const auto& pack : update.packs) pack->replicated = true;
+    for (const Update::Patch& patch : std::exchange(update.patches, {}))
+      patch.pack->replicated = true;
+    if (update.bytes > 0) report.transports = call.fabric().transport_names;
+  }
+  report.version = update.version->number();
+  pushed_ = sends_deltas() ? update.version : nullptr;
+  history_->hand_over(writer_ = root, std::move(update.version));
+  if (!is_lazy()) tidy_after_push(call, root);
+  return report;
+}
+
+void StoreState::tidy_after_push(Call& call, int root) {
+  // Once all have let go of the old version, the next one can take its place and not a third.
+  if (call.fabric().topology.any_shared()) call.agree();
+  const int holder = call.fabric().topology.holder(call.rank(), root);
+  if (std::exchange(holder_, holder) == call.rank() && holder != call.rank())
+    local_.pools->host_replicas().purge();
 }
 
 void StoreState::hand_over(Call& call, int rank) {
-  call.attempt([&] { require_rank(rank, "writer"); });
+  call.attempt([&] { require_rank(call, rank, "writer"); });
   sync(call);
-  change_writer(rank);
+  history_->hand_over(writer_ = rank, nullptr);
 }
 
 }  // namespace repliq::detail

@@ -17,6 +17,8 @@
 
 namespace repliq::detail {
 
+class History;
+
 /// A collective change, which moves the writer's role to its root.
 struct Publication {
   int root = 0;
@@ -27,13 +29,22 @@ struct Publication {
   Progress progress{};
 };
 
-/// One rank's side of a store: its newest version, and how that changes. Each mode is a subclass.
+/// One rank's side of a store: its newest version, and how that changes. The modes differ in when
+/// bytes move: an immediate store pushes them with each collective change, and a lazy store's
+/// readers fetch them.
 class StoreState {
  public:
   /// Collective.
-  static std::shared_ptr<StoreState> make(std::shared_ptr<Replicator> replicator,
-                                          std::string_view name, const StoreOptions& options);
-  virtual ~StoreState() = default;
+  StoreState(const std::shared_ptr<Replicator>& replicator, std::string_view name,
+             const StoreOptions& options);
+  ~StoreState();
+  StoreState(const StoreState&) = delete;
+  StoreState& operator=(const StoreState&) = delete;
+
+  /// Collective, once the store's group has closed: carries it on in a new one, whose newcomers
+  /// make the store meanwhile. All then have the `writer`'s arrays as their next version. No other
+  /// thread may use the store during it. After an AgreedError the store is as it was.
+  void join(const std::shared_ptr<Replicator>& replicator, int writer);
 
   const std::shared_ptr<Replicator>& replicator() const noexcept { return replicator_; }
   LocalState& local() const noexcept { return local_; }
@@ -46,8 +57,6 @@ class StoreState {
   /// For a lazy store's reader that looks for new versions: makes the job fail if the writer has
   /// stopped answering. Says whether this rank is such a reader.
   bool ask_after_writer() const noexcept;
-  /// The same, and throws if the job has failed, as no newer version can come then.
-  void require_live_writer() const;
 
   std::unique_ptr<Draft> new_draft() const;
   std::uint64_t commit(Draft& draft);
@@ -64,39 +73,37 @@ class StoreState {
     /// The same on every rank, though the head may have moved on by the time the call returns.
     VersionRef version;
   };
-  virtual Synced sync(Call& call) = 0;
+  Synced sync(Call& call);
   SyncReport publish(Call& call, const Publication& publication);
   void hand_over(Call& call, int rank);
 
- protected:
-  StoreState(std::shared_ptr<Replicator> replicator, std::string_view name,
-             const StoreOptions& options);
-
-  /// Gets the packs of a local commit ready, before it waits for its turn.
-  virtual void prepare(const Packs& packs) = 0;
-  virtual void accept(Proposal proposal, const Packs& packs) = 0;
-  /// Makes the root's sealed `draft` every rank's head.
-  virtual SyncReport spread(Call& call, const Publication& publication, Draft& draft) = 0;
-  /// Every rank has just synced.
-  virtual void change_writer(int rank) { writer_ = rank; }
-
-  const std::shared_ptr<Head>& shared_head() const noexcept { return head_; }
-  /// The same on every rank.
-  std::uint64_t id() const noexcept { return id_; }
-
  private:
-  void require_rank(int rank, std::string_view role) const;
+  bool is_lazy() const noexcept { return options_.mode == Sync::lazy; }
+  /// Makes the root's `proposal` every rank's head, and the root the writer. The bytes of `unread`
+  /// may still be in their sources.
+  SyncReport announce(Call& call, const Publication& publication, const Proposal& proposal,
+                      const Packs& unread);
+  /// After a push from `root`, once the old version has gone.
+  void tidy_after_push(Call& call, int root);
 
   std::shared_ptr<Replicator> replicator_;
   LocalState& local_;
-  std::string name_;
-  StoreOptions options_;
-  std::uint64_t id_;
+  const std::string name_;
+  const StoreOptions options_;
+  /// Names the store in this process, whichever group it is in.
+  const std::uint64_t key_ = local_.next_id();
   std::atomic<int> writer_;
   std::shared_ptr<Head> head_ = std::make_shared<Head>(name_);
-  /// Makes versions one at a time, and guards the subclasses.
+  std::shared_ptr<History> history_;
+
+  /// Makes versions one at a time, and guards what follows.
   std::recursive_mutex write_mutex_;
   bool in_call_ = false;
+  Compactor compactor_;
+  /// The version of the last push, where the next may send deltas against it.
+  VersionRef pushed_;
+  /// The rank whose arena got the last push for this rank's domain.
+  int holder_ = -1;
 };
 
 }  // namespace repliq::detail

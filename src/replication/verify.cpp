@@ -103,7 +103,7 @@ class Comparison {
 
  private:
   int reference_rank(const Revision& revision) const {
-    return writer_.value_or(revision.pack->owner());
+    return writer_.value_or(revision.pack->owner);
   }
 
   std::vector<std::uint64_t> share_references() {
@@ -111,7 +111,9 @@ class Comparison {
     own.put(local_.backend().devices().size());
     for (std::size_t i = 0; i < revisions_.size(); ++i) {
       if (reference_rank(*revisions_[i]) != call_.rank()) continue;
-      own.put(writer_ ? *digests_[0][i] : revisions_[i]->pack->digest_at_commit());
+      const Pack& pack = *revisions_[i]->pack;
+      const std::optional<std::uint64_t> now = digests_[writer_ ? 0 : pack.home][i];
+      own.put(pack.digest_at_commit(*revisions_[i]).value_or(now.value_or(0)));
     }
     const std::vector<Message> messages = call_.all_gather(own.take());
     std::vector<MessageReader> readers(messages.begin(), messages.end());

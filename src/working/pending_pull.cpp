@@ -1,6 +1,7 @@
 #include "working/pending_pull.hpp"
 
 #include <algorithm>
+#include <map>
 
 #include "memory/array_copy.hpp"
 #include "memory/digests.hpp"
@@ -74,28 +75,33 @@ std::vector<bool> PendingPull::find_stale() const {
 void PendingPull::stage_on_host(const Revisions& absent) {
   Pools& pools = *local_.pools;
   const Queue queue = pools.backend().queue(copy_->device, Lane::download);
-  for (std::size_t first = 0; first < absent.size() && !cancelled_;) {
+  std::map<const Pack*, Revisions> by_pack;
+  for (const Revision* value : absent) by_pack[value->pack].push_back(value);
+  for (auto first = by_pack.begin(); first != by_pack.end() && !cancelled_;) {
     Packs stand_ins;
-    for (std::size_t bytes = 0, next = first; next < absent.size(); ++next) {
-      const Pack& pack = *absent[next]->pack;
-      if ((bytes += pack.footprint) > local_.settings.bucket_bytes && next > first) break;
-      stand_ins.push_back(pack.stand_in(pack.home));
+    std::size_t bytes = 0;
+    for (auto next = first; next != by_pack.end(); ++next) {
+      const Pack& pack = *next->first;
+      if ((bytes += pack.footprint) > local_.settings.bucket_bytes && next != first) break;
+      stand_ins.push_back(pack.stand_in(0));
     }
     const auto order =
         std::make_shared<FetchOrder>(version_, stand_ins, std::vector{replica_}, false);
     replicator_->service->submit(order);
     wait_for_order(*replicator_, order);
 
-    for (std::shared_ptr<Pack>& pack : stand_ins) {
-      const Revision& value = *absent[first++];
-      Revision fetched = value;
-      fetched.pack = pack.get();
-      const Array pinned =
-          allocate_array(pools, value.dtype, value.shape, queue, {.kind = MemoryKind::pinned});
-      copy_array(pools, pinned,
-                 read_revision(pools, fetched, std::move(pack), queue.device, &queue.stream),
-                 queue.stream);
-      on_host_[&value] = pinned;
+    for (std::shared_ptr<Pack>& stand_in : stand_ins) {
+      const std::shared_ptr<Pack> pack = std::move(stand_in);
+      for (const Revision* value : (first++)->second) {
+        Revision fetched = *value;
+        fetched.pack = pack.get();
+        const Array pinned =
+            allocate_array(pools, value->dtype, value->shape, queue, {.kind = MemoryKind::pinned});
+        copy_array(pools, pinned,
+                   read_revision(pools, fetched, Keeper(pack), queue.device, &queue.stream),
+                   queue.stream);
+        on_host_[value] = pinned;
+      }
     }
   }
 }

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "codec/coder.hpp"
+#include "codec/chunk.hpp"
 #include "core/wire.hpp"
 #include "fuzz/fuzz.hpp"
 
@@ -17,15 +17,14 @@ void run(std::string_view input) {
   const ConstBytes rest = std::as_bytes(std::span(input.substr(3)));
   const std::vector<std::byte> base(bytes);
   std::vector<std::byte> target(bytes);
-  DeltaCoder coder(*pools(), {}, bytes);
-  coder.apply(target, base.data(), width, rest, 0);
+  apply_delta(*pools(), {target, {}, base.data(), width}, rest, 0);
 
   std::vector<std::byte> now(bytes);
   std::ranges::copy(rest.first(std::min(bytes, rest.size())), now.begin());
-  std::vector<std::byte> delta(DeltaCoder::room_for(bytes));
-  if (const auto info = coder.encode(now, base.data(), width, delta.data())) {
-    const bool applied =
-        coder.apply(target, base.data(), width, {delta.data(), info->bytes}, info->digest);
+  std::vector<std::byte> delta(room_for_delta(bytes));
+  if (const auto info = encode_delta(*pools(), {now, {}, base.data(), width}, delta.data())) {
+    const bool applied = apply_delta(*pools(), {target, {}, base.data(), width},
+                                     {delta.data(), info->bytes}, info->digest);
     require(applied && target == now, "a delta rebuilds its array");
   }
 }

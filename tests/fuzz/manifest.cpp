@@ -1,4 +1,4 @@
-// An input is a byte that chooses between a manifest and a lazy store's description, and then that.
+// An input is a manifest.
 
 #include "model/manifest.hpp"
 
@@ -29,14 +29,15 @@ void check(const Version& version, const Version& base) {
   }
 }
 
-void check(const PushPlan& plan) {
-  std::size_t left = plan.packs.size();
-  for (const std::size_t packs : plan.extent_sizes) {
+void check(const Update& update) {
+  std::size_t left = update.packs.size();
+  for (const std::size_t packs : update.extent_sizes) {
     require(packs > 0 && packs <= left, "an extent is made of packs");
     left -= packs;
   }
   require(left == 0, "every pack is in an extent");
-  for (const auto& [pack, base, width] : plan.patches) {
+  for (const auto& [pack, base] : update.patches) {
+    const std::size_t width = pack->element_bytes;
     require(pack->bytes == base->bytes, "a patch is as long as its base");
     require(std::has_single_bit(width) && width <= 8 && pack->bytes % width == 0,
             "a patch is made of elements");
@@ -46,7 +47,6 @@ void check(const PushPlan& plan) {
 }  // namespace
 
 void run(std::string_view input) {
-  if (input.empty()) return;
   PackDirectory directory;
   const auto pack = std::make_shared<Pack>(pools(), 1, 0);
   pack->bytes = pack->footprint = 8;
@@ -55,11 +55,9 @@ void run(std::string_view input) {
   const std::shared_ptr<Version> base = Version().successor(1);
   base->arrays.set(pack->add_revision("a", std::array<std::int64_t, 1>{2}, DType::f32, 0, 8), pack);
 
-  if (input[0] % 2 == 0)
-    return check(*read_description(input.substr(1), *base, 1, pools(), directory), *base);
-  const PushPlan plan = read_manifest(input.substr(1), *base, pools(), directory);
-  check(*plan.version, *base);
-  check(plan);
+  const Update update = read_manifest(Message(input), *base, 1, 2, pools(), directory);
+  check(*update.version, *base);
+  check(update);
 }
 
 }  // namespace repliq::fuzz

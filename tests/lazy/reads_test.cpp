@@ -13,8 +13,9 @@ TEST_F(LazyReads, MoveOnlyWhatIsReadWhileTheWriterSleeps) {
   const Bytes small = pattern(10, 2);
   const std::uint64_t at_start = payload(context);
   commit({"read", "unread"}, large);
-  commit({"tiny", "neighbour"}, small);
-  ASSERT_TRUE(store.wait_for(2, 30s));
+  commit({"tiny"}, small);
+  commit({"next"}, small);
+  ASSERT_TRUE(store.wait_for(3, 30s));
   EXPECT_EQ(store.list().size(), 4);
   EXPECT_EQ(payload(context), at_start);
   if (!is_writer()) EXPECT_EQ(live_bytes(), 0);
@@ -30,7 +31,24 @@ TEST_F(LazyReads, MoveOnlyWhatIsReadWhileTheWriterSleeps) {
   EXPECT_EQ(payload(context) - at_start, is_last() ? large.size() + small.size() : 0);
   EXPECT_LE(live_bytes(), is_last() ? large.size() + 512 : 0);
   EXPECT_EQ(store.snapshot().is_resident("read", context.device(0)), is_last());
-  EXPECT_FALSE(store.snapshot().is_resident("neighbour", context.device(0)));
+  EXPECT_FALSE(store.snapshot().is_resident("next", context.device(0)));
+}
+
+TEST_F(LazyReads, OfSmallArraysBringWholePacks) {
+  const Bytes values = pattern(1000, 1);
+  std::vector<std::string> names;
+  for (int i = 0; i < 2000; ++i) names.push_back(std::to_string(i));
+  commit(names, values);
+  store.sync();
+  EXPECT_EQ(read(store.get("0")), values);
+  const Snapshot pinned = store.snapshot();
+  EXPECT_TRUE(pinned.is_resident("1", context.device(0)));
+  EXPECT_EQ(pinned.is_resident("1999", context.device(0)), is_writer());
+  barrier();
+  const SyncReport report = store.sync({"1998", "1999"});
+  if (world_size() > 1) EXPECT_EQ(std::pair(report.arrays, report.bytes), std::pair(2UL, 2000UL));
+  for (const std::string& name : names) ASSERT_EQ(read(pinned.get(name)), values) << name;
+  EXPECT_LT(network(context.counters()).transfers, 10 * world_size());
 }
 
 TEST_F(LazyReads, TakeTheExpectedPath) {
@@ -205,14 +223,14 @@ TEST_F(LazyReads, FollowRenamesErasesLoadsAndSaves) {
 }
 
 TEST_F(LazyReads, CountWhatWasNeverFetchedAsSaved) {
-  const Bytes values = pattern(1000, 1);
+  const Bytes values = pattern(100'000, 1);
   for (int version = 0; version < 5; ++version) commit({"a", "b"}, values);
   store.sync();
-  EXPECT_EQ(context.counters().bytes_saved_by_laziness, is_writer() ? 0 : 10'000);
+  EXPECT_EQ(context.counters().bytes_saved_by_laziness, is_writer() ? 0 : 1'000'000);
   store.sync({"a"});
-  EXPECT_EQ(context.counters().bytes_saved_by_laziness, is_writer() ? 0 : 9'000);
+  EXPECT_EQ(context.counters().bytes_saved_by_laziness, is_writer() ? 0 : 900'000);
   store.broadcast({{"c", Array::borrow(values)}}, 0);
-  EXPECT_EQ(context.counters().bytes_saved_by_laziness, is_writer() ? 0 : 10'000);
+  EXPECT_EQ(context.counters().bytes_saved_by_laziness, is_writer() ? 0 : 1'000'000);
 }
 
 }  // namespace

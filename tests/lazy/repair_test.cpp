@@ -55,6 +55,26 @@ TEST_P(Repair, TrustsTheMajorityOverTheWriter) {
 
 using LazyRepair = LazyTest;
 
+TEST_F(LazyRepair, KnowsEachSmallArrayByItsCommitEvenAfterItHasMoved) {
+  const Bytes values = pattern(30'000, 1);
+  std::vector<std::string> names{"good", "bad"};
+  for (int i = 0; i < 15; ++i) names.push_back("passing." + std::to_string(i));
+  commit(names, values);
+  const void* first_address = is_writer() ? store.get("bad").data() : nullptr;
+  if (is_writer()) corrupt(context, store.get("bad"), 0);
+  for (int step = 0; step < 40; ++step) {
+    names[0] = names[1] = "kept." + std::to_string(step);
+    commit(names, values);
+  }
+  store.sync({"good", "bad"});
+  if (is_writer()) EXPECT_NE(store.get("bad").data(), first_address);
+  const VerifyReport report = store.verify();
+  EXPECT_EQ(report.mismatches.size(), report.replicas);
+  EXPECT_THAT(report.mismatches, Each(::testing::Field(&Mismatch::name, "bad")));
+  EXPECT_TRUE(holds(context, store, "good", values));
+  EXPECT_TRUE(eventually([&] { return live_bytes() < 12 * mebibyte; }));  // Of 20 MiB written.
+}
+
 TEST_F(LazyRepair, IsNotOutvotedByCopiesOfABadCopy) {
   const Bytes values = pattern(100'001, 1);
   const Array strided = Array::borrow(values).slice(0, 0, 100'001, 2);

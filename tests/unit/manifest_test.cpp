@@ -1,60 +1,73 @@
 #include "model/manifest.hpp"
 
+#include <manifest_generated.h>
+
+#include "core/schema.hpp"
 #include "device/host/host_backend.hpp"
 #include "support/values.hpp"
 
 namespace repliq::test {
 namespace {
 
-/// A manifest, word by word: one new pack with an array, and a patch to a pack that the reader has.
-struct Words {
-  std::uint64_t version = 2, metadata_version = 0, bytes_written = 0, erased = 0;
-  std::uint64_t extents = 1, packs_in_extent = 1;
-  std::uint64_t packs = 1, pack = 2, home = 0, pack_bytes = 16, footprint = 256;
-  std::uint64_t moves = 1, moved_into = 0, moved_to = 8, first_pack = 1, first_offset = 0;
-  std::uint64_t patches = 1, patch = 3, patch_home = 0, patch_bytes = 8, patch_footprint = 256;
-  std::uint64_t patch_base = 1, patch_width = 4;
-  std::uint64_t array_pack = 2, offset = 8, array_bytes = 8, name_bytes = 8;
-  std::uint64_t dimensions_and_dtype = 1 | std::uint64_t{static_cast<int>(DType::f32)} << 32;
-  std::uint64_t extent = 2, name = 0x6161616161616161;
+/// A manifest with one new pack that has an array, and a patch to a pack that the reader has.
+struct Fields {
+  std::uint64_t version = 2, pack_bytes = 16, moved_into = 0, patch_bytes = 8;
+  std::int32_t owner = 1;
+  std::uint8_t element_bytes = 4;
+  std::uint64_t array_pack = 2, offset = 8;
+  std::uint32_t dimensions = 1, dtype = static_cast<std::uint32_t>(DType::f32);
+  std::int64_t extent = 2;
+  std::vector<std::uint32_t> lengths{1};
+  std::size_t cut_to = 1000;
 };
 
-detail::PushPlan read(const Words& words) {
+detail::Update read(const Fields& fields) {
   using namespace detail;
+  schema::ManifestT manifest;
+  manifest.version = fields.version;
+  manifest.packs = {{2, fields.pack_bytes, 256, 0, fields.owner, 0, fields.element_bytes, false},
+                    {3, fields.patch_bytes, 256, 1, 0, 0, 4, false}};
+  manifest.moves = {{fields.moved_into, 8, 1, 0}};
+  manifest.arrays = {{fields.array_pack, fields.offset, fields.dimensions, fields.dtype}};
+  manifest.shapes = {fields.extent};
+  manifest.text = "a";
+  manifest.lengths = fields.lengths;
+
   const auto pools =
       std::make_shared<Pools>(make_host_backend(1), nullptr, Settings{}, Log(0, LogLevel::off));
   const auto old = std::make_shared<Pack>(pools, 1, 0);
   old->bytes = 8;
   PackDirectory directory;
   directory.add(old);
-  return read_manifest(MessageWriter().put(words).take(), *Version().successor(1), pools,
-                       directory);
+  return read_manifest(encode(manifest).substr(0, fields.cut_to), *Version().successor(1), 1, 2,
+                       pools, directory);
 }
 
 TEST(Manifest, IsReadWhenSound) {
-  const detail::PushPlan plan = read({});
-  EXPECT_EQ(plan.version->at("aaaaaaaa").offset, 8);
-  EXPECT_EQ(plan.patches.size(), 1);
+  const detail::Update update = read({});
+  EXPECT_EQ(update.version->at("a").offset, 8);
+  EXPECT_EQ(id_of(update.version->at("a")), detail::ValueId(1, 0));
+  EXPECT_EQ(update.patches.size(), 1);
 }
 
-// The kinds of damage that the fuzzer got past the decoder.
 TEST(Manifest, IsRefusedWhenDamaged) {
-  const std::vector<std::pair<Words, const char*>> cases{
+  const std::vector<std::pair<Fields, const char*>> cases{
       {{.version = 1}, "does not follow"},
-      {{.packs_in_extent = 0}, "extents"},
-      {{.packs_in_extent = 2}, "extents"},
-      {{.pack_bytes = 257}, "larger than its block"},
-      {{.moved_into = 1}, "moved to no pack"},
+      {{.pack_bytes = 260}, "larger than its block"},
+      {{.moved_into = 2}, "moved to no pack"},
       {{.patch_bytes = 12}, "does not fit its base"},
-      {{.patch_width = 0}, "does not fit its base"},
-      {{.patch_width = 3}, "does not fit its base"},
+      {{.owner = 2}, "no rank"},
+      {{.element_bytes = 0}, "whole elements"},
+      {{.element_bytes = 3}, "whole elements"},
+      {{.array_pack = 4}, "does not have"},
       {{.offset = 9}, "outside its pack"},
       {{.offset = ~std::uint64_t{0}}, "outside its pack"},
-      {{.array_bytes = 4}, "does not fit its shape"},
-      {{.dimensions_and_dtype = 1 | std::uint64_t{detail::dtype_count} << 32}, "unknown dtype"},
-      {{.extent = ~std::uint64_t{0}}, "negative extent"},
-      {{.name_bytes = 9}, "cut short"},
-      {{.array_pack = 4}, "does not have"}};
+      {{.dimensions = 2}, "cut short"},
+      {{.dtype = detail::dtype_count}, "unknown dtype"},
+      {{.extent = -1}, "negative extent"},
+      {{.lengths = {2}}, "cut short"},
+      {{.lengths = {}}, "a name is missing"},
+      {{.cut_to = 100}, "schema"}};
   for (const auto& each : cases)
     EXPECT_THAT(message_of([&] { read(each.first); }), HasSubstr(each.second));
 }

@@ -12,4 +12,8 @@ namespace repliq::detail {
 /// MPI's own start-up. Unless it is closed in an orderly way, MPI is not finalized at exit.
 std::unique_ptr<Endpoint> make_mpi_endpoint(MPI_Comm communicator);
 
+enum class MpiRanks { self, world };
+/// The same on one of MPI's own communicators. In a build without MPI, each is this process alone.
+std::unique_ptr<Endpoint> make_mpi_endpoint(MpiRanks ranks);
+
 }  // namespace repliq::detail

@@ -5,6 +5,8 @@
 #include <cstdlib>
 #include <mutex>
 
+#include <repliq/interop.hpp>
+
 #include "core/fail.hpp"
 #include "core/forks.hpp"
 
@@ -63,13 +65,6 @@ std::shared_ptr<void> before_mpi_finalize(std::function<void()> step) {
           }};
 }
 
-MPI_Comm communicator_from_fortran(MPI_Fint handle) {
-  if (!mpi_is_initialized())
-    reject("the communicator is of another MPI library than repliq was built with");
-  if (mpi_is_finalized()) reject("cannot make a context after MPI_Finalize");
-  return MPI_Comm_f2c(handle);
-}
-
 bool mpi_allows_threads() noexcept {
   int level = 0;
   MPI_Query_thread(&level);
@@ -95,6 +90,17 @@ void begin_using_mpi() {
 
 void end_using_mpi_cleanly() noexcept { --unfinished_uses; }
 
-void skip_mpi_finalize() noexcept { ++unfinished_uses; }
-
 }  // namespace repliq::detail
+
+namespace repliq {
+
+MPI_Comm communicator_from_fortran(MPI_Fint handle) {
+  if (!detail::mpi_is_initialized())
+    detail::reject("the communicator is of another MPI library than repliq was built with");
+  if (detail::mpi_is_finalized()) detail::reject("cannot make a context after MPI_Finalize");
+  return MPI_Comm_f2c(handle);
+}
+
+void skip_mpi_finalize() noexcept { ++detail::unfinished_uses; }
+
+}  // namespace repliq

@@ -17,13 +17,10 @@ bool mpi_allows_threads() noexcept;
 
 /// Runs `step` as MPI_Finalize begins, unless the result has gone by then.
 std::shared_ptr<void> before_mpi_finalize(std::function<void()> step);
-/// For a handle from another language, such as mpi4py's.
-MPI_Comm communicator_from_fortran(MPI_Fint handle);
 
 /// Initializes MPI if nobody has. In that case it is finalized at exit, but only if every
 /// use has ended cleanly: MPI_Finalize waits for all ranks, without a deadline.
 void begin_using_mpi();
 void end_using_mpi_cleanly() noexcept;
-void skip_mpi_finalize() noexcept;
 
 }  // namespace repliq::detail

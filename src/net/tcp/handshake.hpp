@@ -7,12 +7,12 @@
 
 #include <handshake_generated.h>
 
-#include "core/wire.hpp"
+#include "core/schema.hpp"
 
 namespace repliq::detail {
 
 /// Rises with every change to a message that can cross TCP, those of collective calls included.
-inline constexpr std::uint32_t protocol_version = 1;
+inline constexpr std::uint32_t protocol_version = 2;
 
 /// The limit on a Hello and on a Card.
 inline constexpr std::size_t largest_hello = 16 << 10;
@@ -33,22 +33,13 @@ inline std::string describe_protocols(int rank, std::uint32_t version, int other
       rank, version, other, other_version);
 }
 
-template <class Table>
-Message encode(const Table& table) {
-  flatbuffers::FlatBufferBuilder builder;
-  builder.Finish(Table::TableType::Pack(builder, &table));
-  return {reinterpret_cast<const char*>(builder.GetBufferPointer()), builder.GetSize()};
-}
-
 /// Throws unless `message` is a well-formed table of at most `limit` bytes.
 template <class Table>
 Table decode(const Message& message, std::size_t limit) {
-  using Stored = typename Table::TableType;
-  const auto* bytes = reinterpret_cast<const std::uint8_t*>(message.data());
-  if (message.size() > limit ||
-      !flatbuffers::Verifier(bytes, message.size()).VerifyBuffer<Stored>(nullptr))
+  const auto* found = verified<typename Table::TableType>(message);
+  if (message.size() > limit || found == nullptr)
     fail(ErrorCode::mismatch, "a peer sent something that is not repliq's handshake");
-  const Stored& stored = *flatbuffers::GetRoot<Stored>(bytes);
+  const auto& stored = *found;
   if constexpr (std::is_same_v<Table, Reply>) {
     // The entries of a list may all point at one string, and so unpack to far more than was sent.
     std::size_t unpacked = 0;

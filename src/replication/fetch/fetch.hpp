@@ -23,7 +23,7 @@ struct Fetch {
   std::byte* data = nullptr;
 
   /// None while the owner is being asked.
-  std::int64_t source = no_rank;
+  int source = no_rank;
   std::size_t asked = 0;
   std::size_t arrived = 0;
   /// Rises with each fresh start, which makes the answers to earlier requests stale.

@@ -36,31 +36,32 @@ void Fetcher::add(const std::shared_ptr<FetchOrder>& order, const std::shared_pt
 }
 
 std::shared_ptr<Pack> Fetcher::base_for(const Fetch& fetch) const {
-  std::shared_ptr<Pack> base = service_.bases.own(fetch.pack->lineage);
+  std::shared_ptr<Pack> base = service_.bases.own(fetch.pack->lineage());
   const bool usable = base && base->bytes == fetch.pack->bytes &&
                       base->replicas[fetch.replica].filled &&
                       done(base->replicas[fetch.replica].ready);
-  return usable && service_.deltas_pay_from(fetch.pack->owner()) ? base : nullptr;
+  return usable && service_.deltas_pay_from(fetch.pack->owner) ? base : nullptr;
 }
 
-void Fetcher::locate(const std::shared_ptr<Fetch>& fetch, std::int64_t avoid) {
-  const int owner = fetch->pack->owner();
+void Fetcher::locate(const std::shared_ptr<Fetch>& fetch, int avoid) {
+  const int owner = fetch->pack->owner;
   if (service_.on_this_node(owner)) return queue_for(owner).take_on(fetch);
   fetch->source = no_rank;
   ++fetch->attempt;
-  queries_[owner].push_back({fetch->pack->id, fetch->base ? fetch->base->id : no_pack, avoid});
+  queries_[owner].queries.emplace_back(fetch->pack->id, fetch->base ? fetch->base->id : no_pack,
+                                       avoid);
 }
 
-void Fetcher::hear(int from, MessageKind kind, MessageReader& reader) {
+void Fetcher::hear(int from, MessageBody& body) {
   queue_for(from).note_life();
-  if (kind == MessageKind::reply) queue_for(from).hear(FetchReply::read(reader));
-  if (kind == MessageKind::sent) queue_for(from).confirm_nccl();
-  if (kind != MessageKind::sources) return;
+  if (auto* reply = body.AsFetchReply()) queue_for(from).hear(std::move(*reply));
+  if (body.AsNcclDone() != nullptr) queue_for(from).confirm_nccl();
+  if (body.AsSources() == nullptr) return;
   queue_for(from).expect(-1);
-  for (const Assignment& assignment : reader.get_list<Assignment>()) {
-    const std::shared_ptr<Fetch> fetch = fetch_of(assignment.pack);
+  for (const schema::Assignment& assignment : body.AsSources()->assignments) {
+    const std::shared_ptr<Fetch> fetch = fetch_of(assignment.pack());
     if (!fetch || fetch->source != no_rank) continue;
-    const auto source = static_cast<int>(assignment.source);
+    const int source = assignment.source();
     // A loan is of a whole pack.
     const bool suits = queue_for(source).silence() < service_.patience() &&
                        (fetch->data == nullptr || !service_.fabric.shared.others.contains(source));
@@ -89,11 +90,9 @@ bool Fetcher::step() {
 void Fetcher::send_messages() {
   for (const auto& [owner, queries] : std::exchange(queries_, {})) {
     queue_for(owner).expect(1);
-    service_.send(owner, begin_message(MessageKind::locate).put_list(queries).take());
+    service_.send(owner, queries);
   }
-  for (const auto& [owner, packs] : std::exchange(receipts_, {})) {
-    service_.send(owner, begin_message(MessageKind::received).put_list(packs).take());
-  }
+  for (const auto& [owner, packs] : std::exchange(receipts_, {})) service_.send(owner, packs);
 }
 
 void Fetcher::settle_ended() {
@@ -107,8 +106,8 @@ void Fetcher::check_silence() {
   const Pack* stalled = nullptr;
   Clock::duration longest{};
   for (const auto& [id, fetch] : fetches_) {
-    const int owner = fetch->pack->owner();
-    const int source = fetch->source == no_rank ? owner : static_cast<int>(fetch->source);
+    const int owner = fetch->pack->owner;
+    const int source = fetch->source == no_rank ? owner : fetch->source;
     const Clock::duration silence = queue_for(source).silence();
     if (source != owner && silence > service_.patience()) queue_for(owner).take_on(fetch);
     if (source != owner || silence <= longest) continue;
@@ -120,14 +119,14 @@ void Fetcher::check_silence() {
   if (stalled == nullptr) return;
   const std::optional<std::string> error = deadline_.check(longest, service_.group.limits(), [&] {
     return fmt::format("array {}: no answer from {}", quote(stalled->array_name),
-                       service_.group.name_with_host(stalled->owner()));
+                       service_.group.name_with_host(stalled->owner));
   });
   if (error) throw Error(ErrorCode::timeout, *error);
 }
 
 void Fetcher::on_arrival(const std::shared_ptr<Fetch>& fetch) {
   Pack& pack = *fetch->pack;
-  const bool crossed = !service_.on_this_node(static_cast<int>(fetch->source));
+  const bool crossed = !service_.on_this_node(fetch->source);
   if (crossed && !fetch->base)
     service_.local.traffic().note_rate(pack.bytes, Clock::now() - fetch->start);
   service_.local.traffic().unfetched_bytes -= static_cast<std::int64_t>(pack.bytes);
@@ -136,16 +135,15 @@ void Fetcher::on_arrival(const std::shared_ptr<Fetch>& fetch) {
     spent_bases_.emplace_back(Clock::now() + std::chrono::seconds(1), fetch->base);
   }
   // Whichever rank of a node asks first gets the next value, so each keeps its base.
-  if (service_.deltas_pay_from(pack.owner()) &&
-      !service_.fabric.shared.others.contains(pack.owner())) {
+  if (service_.deltas_pay_from(pack.owner) && !service_.fabric.shared.others.contains(pack.owner)) {
     service_.bases.note(service_.group.rank(), fetch->pack);
-    receipts_[pack.owner()].push_back(pack.id);
+    receipts_[pack.owner].packs.push_back(pack.id);
   }
   on_end(fetch, nullptr);
 }
 
 void Fetcher::on_missing(const std::shared_ptr<Fetch>& fetch) {
-  if (fetch->source != fetch->pack->owner()) return locate(fetch, fetch->source);
+  if (fetch->source != fetch->pack->owner) return locate(fetch, fetch->source);
   const std::string message = fmt::format("rank {} no longer has its array {}", fetch->source,
                                           quote(fetch->pack->array_name));
   on_end(fetch, std::make_exception_ptr(Error(ErrorCode::transport, message)));
@@ -184,7 +182,7 @@ std::shared_ptr<Fetch> Fetcher::fetch_of(std::uint64_t pack) const {
 
 void Fetcher::hurry(const std::shared_ptr<Fetch>& fetch) {
   if (!std::exchange(fetch->urgent, true) && fetch->source != no_rank) {
-    queue_for(static_cast<int>(fetch->source)).hurry(fetch);
+    queue_for(fetch->source).hurry(fetch);
   }
 }
 

@@ -17,7 +17,7 @@ class Fetcher final : private FetchQueue::Listener {
   explicit Fetcher(ServiceContext& service) : service_(service) {}
 
   void add(const std::shared_ptr<FetchOrder>& order);
-  void hear(int from, MessageKind kind, MessageReader& reader);
+  void hear(int from, MessageBody& body);
   /// Says whether any payload landed. Throws once an owner has been silent for the timeout.
   bool step();
   /// Fails every order.
@@ -37,7 +37,7 @@ class Fetcher final : private FetchQueue::Listener {
   void add(const std::shared_ptr<FetchOrder>& order, const std::shared_ptr<Pack>& pack);
   FetchQueue& queue_for(int rank);
   std::shared_ptr<Pack> base_for(const Fetch& fetch) const;
-  void locate(const std::shared_ptr<Fetch>& fetch, std::int64_t avoid);
+  void locate(const std::shared_ptr<Fetch>& fetch, int avoid);
   void settle(Pack& pack, FetchOrder& order, std::exception_ptr error) const;
   void send_messages();
   void settle_ended();
@@ -49,8 +49,8 @@ class Fetcher final : private FetchQueue::Listener {
   std::vector<std::pair<std::shared_ptr<FetchOrder>, std::shared_ptr<Pack>>> deferred_;
   std::map<int, FetchQueue> queues_;
   /// For each owner, what this step has to ask it and to tell it.
-  std::map<int, std::vector<Query>> queries_;
-  std::map<int, std::vector<std::uint64_t>> receipts_;
+  std::map<int, schema::LocateT> queries_;
+  std::map<int, schema::ReceivedT> receipts_;
   /// Orders that are settled only after those receipts, which their pins must outlast.
   std::vector<std::pair<std::shared_ptr<Fetch>, std::exception_ptr>> ended_;
   /// Kept a little longer, to relay deltas to the ranks that are just behind this one.

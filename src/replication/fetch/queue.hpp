@@ -55,13 +55,12 @@ class FetchQueue {
     /// For each part: the fetch, which keeps the memory, and its attempt.
     std::vector<std::pair<std::shared_ptr<Fetch>, std::uint32_t>> fetches{};
     std::size_t footprint = 0;
-    Block staging{};
+    /// For the network. It has no memory if the payload goes straight to its place.
+    PinnedSlot staging{};
     std::vector<Block> spares{};
     GpuLinks::Turn turn{};
     std::optional<Meter::Use> use{};
     FetchReply reply{};
-    /// Whether the payload goes straight to its place.
-    bool in_place = false;
     /// Whether the source has said that NCCL sent it all. A receive may also finish because its
     /// sender was aborted.
     bool confirmed = false;

@@ -1,43 +1,43 @@
 #include <algorithm>
 
-#include "codec/coder.hpp"
 #include "replication/fetch/queue.hpp"
 
 namespace repliq::detail {
 
-using Form = FetchReply::Form;
-
 void FetchQueue::hear(FetchReply reply) {
   const std::shared_ptr<PendingRequest> pending = open_.at(reply.ticket);
   open_.erase(reply.ticket);
+  check_reply(reply, pending->request);
   pending->reply = std::move(reply);
   note_life();
   const auto target_of = [&](std::size_t index) {
     const auto& [fetch, attempt] = pending->fetches[index];
-    const FetchRequest::Part& part = pending->request.parts[index];
+    const WantedPart& part = pending->request.parts[index];
     // What is on its way must be received, but others may be reading its place by now. If there is
     // no memory to spare, it does no harm there either, as the bytes are the same.
     if (fetch->ended || fetch->attempt != attempt) {
       Block& spare = pending->spares.emplace_back(
           service_.local.pools->on(fetch->pack->device_of(fetch->replica))
-              .try_allocate(part.bytes));
-      if (spare) return spare.bytes().first(part.bytes);
+              .try_allocate(part.bytes()));
+      if (spare) return spare.bytes().first(part.bytes());
     }
-    return Bytes(fetch->data + part.offset, part.bytes);
+    return Bytes(fetch->data + part.offset(), part.bytes());
   };
 
   std::function<bool()> done = [] { return true; };
-  if (pending->request.path == Path::network && pending->reply.bytes() > 0) {
-    pending->in_place = service_.local.backend().is_host() && pending->reply.parts.size() == 1 &&
-                        pending->reply.parts[0].form == Form::whole;
-    const Bytes room =
-        pending->in_place ? target_of(0) : pending->staging.bytes().first(pending->reply.bytes());
+  const std::size_t bytes = total_bytes(pending->reply.parts);
+  if (pending->request.path == Path::network && bytes > 0) {
+    const bool in_place = service_.local.backend().is_host() && pending->reply.parts.size() == 1 &&
+                          bytes == pending->request.parts[0].bytes();
+    if (in_place) pending->staging = {};
+    const Bytes room = in_place ? target_of(0) : pending->staging.bytes().first(bytes);
     done = [receipt = service_.receive_payload(source_, room, pending)] { return receipt->done; };
-  } else if (pending->request.path == Path::nccl && pending->reply.bytes() > 0) {
+  } else if (pending->request.path == Path::nccl && bytes > 0) {
     GpuLinks::Exchange exchange{
         false, service_.queue(pending->request.device).device, source_, pending->reply.place, {}};
     for (std::size_t index = 0; index < pending->reply.parts.size(); ++index) {
-      if (pending->reply.parts[index].came()) exchange.buffers.push_back(target_of(index));
+      if (pending->reply.parts[index].outcome() == Outcome::sent)
+        exchange.buffers.push_back(target_of(index));
     }
     done = [this, pending,
             transfer =
@@ -62,72 +62,67 @@ void FetchQueue::land(PendingRequest& pending) {
   }
   service_.finish(service_.queue(pending.request.device));
   pending.use.reset();
-  if (pending.request.path == Path::exported && pending.reply.bytes() > 0) {
-    service_.send(source_, begin_message(MessageKind::slot_free).put(pending.reply.place).take());
-  }
+  if (pending.request.path == Path::exported && total_bytes(pending.reply.parts) > 0)
+    service_.send(source_, schema::SlotFreeT{{}, pending.reply.place});
 
   for (std::size_t index = 0; index < placed.size(); ++index) {
     const std::shared_ptr<Fetch>& fetch = pending.fetches[index].first;
     if (!placed[index]) continue;
-    fetch->arrived += pending.request.parts[index].bytes;
+    fetch->arrived += pending.request.parts[index].bytes();
     if (fetch->arrived == fetch->pack->bytes) listener_.on_arrival(fetch);
   }
 }
 
 bool FetchQueue::place(PendingRequest& pending, std::size_t index) {
   const std::shared_ptr<Fetch>& fetch = pending.fetches[index].first;
-  const FetchRequest::Part& wanted = pending.request.parts[index];
-  const FetchReply::Part& part = pending.reply.parts.at(index);
+  const WantedPart& wanted = pending.request.parts[index];
+  const ServedPart& part = pending.reply.parts[index];
   const Path path = pending.request.path;
-  const auto lender = static_cast<int>(part.detail);
+  const bool came = part.outcome() == Outcome::sent;
   // Taken first, so that a loan which is no longer wanted is given back.
-  std::shared_ptr<std::byte> loan = path == Path::loan && part.came()
-                                        ? service_.fabric.arena_of(lender).accept(part.offset)
-                                        : nullptr;
+  std::shared_ptr<std::byte> loan;
+  if (path == Path::loan && came)
+    loan = service_.fabric.arena_of(part.lender()).accept(part.offset(), part.bytes());
   if (fetch->ended || fetch->attempt != pending.fetches[index].second) return false;
 
   const auto start_again = [&] {
     take_on(fetch);
     return false;
   };
-  if (part.form == Form::missing) {
+  if (part.outcome() == Outcome::missing) {
     listener_.on_missing(fetch);
     return false;
   }
-  if (part.form == Form::failed) {
+  if (part.outcome() == Outcome::failed)
     throw OutOfMemory(fmt::format("rank {} cannot send an array: {}", source_, pending.reply.text));
-  }
-  const std::byte* from =
-      path == Path::exported && part.came() ? import_for(pending) : pending.staging.data();
-  fetch->network_only |= part.form == Form::declined;
-  if (!part.came() || wanted.offset != fetch->arrived ||
-      (path == Path::exported && from == nullptr)) {
+  const std::byte* imported = path == Path::exported && came ? import_for(pending) : nullptr;
+  fetch->network_only |= part.outcome() == Outcome::declined;
+  if (!came || wanted.offset() != fetch->arrived || (path == Path::exported && imported == nullptr))
     return start_again();
-  }
 
   const Queue queue = service_.queue(fetch->replica);
   if (path == Path::loan) {
     fetch->arrival.loan = std::move(loan);
-    fetch->arrival.lender = lender;
-    service_.local.traffic().shared_memory.count({1, 0, wanted.bytes});
-  } else if (part.form == Form::delta) {
-    if (!DeltaCoder(*service_.local.pools, queue.device, wanted.bytes)
-             .apply({fetch->data + wanted.offset, wanted.bytes},
-                    fetch->base->replicas[fetch->replica].data() + wanted.offset,
-                    fetch->pack->element_bytes, {from + part.offset, part.bytes}, part.detail)) {
-      ++service_.local.traffic().deltas_rejected;
+    service_.local.traffic().shared_memory.count({1, 0, part.bytes()});
+  } else if (path == Path::exported) {
+    service_.local.backend().copy(fetch->data + wanted.offset(), queue.device,
+                                  {imported + part.offset(), part.bytes()}, queue.device, queue);
+    service_.local.traffic().exported_memory.count({1, 0, part.bytes()});
+  } else if (path == Path::network) {
+    const bool is_delta = part.bytes() < wanted.bytes();
+    if (is_delta && !fetch->base) return start_again();
+    const Chunk chunk{
+        {fetch->data + wanted.offset(), wanted.bytes()},
+        queue.device,
+        is_delta ? fetch->base->replicas[fetch->replica].data() + wanted.offset() : nullptr,
+        fetch->pack->element_bytes};
+    if (!decode_chunk(service_.local, chunk, {part.bytes(), part.digest()}, pending.staging,
+                      part.offset())) {
       fetch->base = nullptr;
       return start_again();
     }
-    service_.local.traffic().bytes_saved_by_deltas += wanted.bytes - part.bytes;
-  } else if (path != Path::nccl && !pending.in_place) {
-    service_.local.backend().copy(fetch->data + wanted.offset, queue.device,
-                                  {from + part.offset, part.bytes},
-                                  path == Path::exported ? queue.device : Device{}, queue);
-    if (path == Path::exported) service_.local.traffic().exported_memory.count({1, 0, part.bytes});
+    if (wanted.base() != no_pack) fetch->dense_chunks = is_delta ? 0 : fetch->dense_chunks + 1;
   }
-  if (wanted.base != no_pack)
-    fetch->dense_chunks = part.form == Form::delta ? 0 : fetch->dense_chunks + 1;
   return true;
 }
 

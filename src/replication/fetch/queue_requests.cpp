@@ -60,8 +60,9 @@ std::shared_ptr<Fetch> FetchQueue::next_in_queue() {
 }
 
 Path FetchQueue::path_for(const Fetch& fetch) const {
+  if (fetch.network_only) return Path::network;
   if (service_.fabric.shared.others.contains(source_)) return Path::loan;
-  if (fetch.network_only || fetch.base || service_.local.backend().is_host()) return Path::network;
+  if (fetch.base || service_.local.backend().is_host()) return Path::network;
   if (service_.on_this_node(source_)) return can_import_ ? Path::exported : Path::network;
   return service_.local.settings.nccl_fetch && service_.fabric.transport->gpu_links()
              ? Path::nccl
@@ -82,19 +83,23 @@ bool FetchQueue::request_more() {
     pending->turn = service_.fabric.transport->gpu_links()->try_turn();
     nccl_request_ = pending->turn ? pending : nullptr;
   }
-  pending->request = {++tickets_, path == Path::nccl && !pending->turn ? Path::network : path,
-                      first->urgent, static_cast<int>(first->replica)};
+  pending->request = {{},
+                      ++tickets_,
+                      path == Path::nccl && !pending->turn ? Path::network : path,
+                      first->urgent,
+                      static_cast<int>(first->replica),
+                      {}};
   try {
     for (auto fetch = first; fetch && fetch->replica == first->replica &&
                              path_for(*fetch) == path && add_part(*pending, fetch);) {
       fetch = next_in_queue();
     }
-    const std::vector<FetchRequest::Part>& parts = pending->request.parts;
+    const std::vector<WantedPart>& parts = pending->request.parts;
     const bool always_in_place =
-        service_.local.backend().is_host() && parts.size() == 1 && parts[0].base == no_pack;
+        service_.local.backend().is_host() && parts.size() == 1 && parts[0].base() == no_pack;
     // Payload must be received whatever happens, so its room is found first.
     if (pending->request.path == Path::network && !always_in_place) {
-      pending->staging = service_.local.pools->pinned().allocate(pending->request.bytes());
+      pending->staging = PinnedSlot(*service_.local.pools, total_bytes(parts));
     }
   } catch (const OutOfMemory&) {
     if (pending->fetches.empty()) listener_.on_end(first, std::current_exception());
@@ -104,7 +109,7 @@ bool FetchQueue::request_more() {
   }
   expect(0);
   pending->use.emplace(meter_of(service_, pending->request.path));
-  service_.send(source_, pending->request.write());
+  service_.send(source_, pending->request);
   open_[pending->request.ticket] = pending;
   return true;
 }
@@ -114,11 +119,9 @@ bool FetchQueue::add_part(PendingRequest& pending, const std::shared_ptr<Fetch>&
   const Pack& pack = *fetch->pack;
   const Path path = pending.request.path;
   const std::size_t long_chunk = service_.fabric.bucket_bytes & -block_alignment;
-  const std::size_t largest = path == Path::network ? service_.chunk_bytes()
-                              : path == Path::exported
-                                  ? std::min(long_chunk, ServiceContext::slot_bytes)
-                                  : long_chunk;
-  const std::size_t most_parts = path == Path::nccl ? 64 : 4096;
+  const std::size_t largest = path == Path::network    ? service_.chunk_bytes()
+                              : path == Path::exported ? std::min(long_chunk, slot_bytes)
+                                                       : long_chunk;
   const bool whole = fetch->asked == 0 && pending.footprint + pack.footprint <= largest;
   // Chunks travel alone, so that nothing holds one back behind the next.
   if (!whole && !pending.fetches.empty()) return false;
@@ -134,12 +137,12 @@ bool FetchQueue::add_part(PendingRequest& pending, const std::shared_ptr<Fetch>&
   const bool try_delta = fetch->base && path == Path::network &&
                          (fetch->dense_chunks < chunks_to_seem_dense ||
                           fetch->asked / largest % chunks_per_sample == 0);
-  pending.request.parts.push_back(
-      {pack.id, fetch->asked, bytes, try_delta ? fetch->base->id : no_pack});
+  pending.request.parts.emplace_back(pack.id, fetch->asked, bytes,
+                                     try_delta ? fetch->base->id : no_pack);
   pending.fetches.emplace_back(fetch, fetch->attempt);
   pending.footprint += pack.footprint;
   fetch->asked += bytes;
-  return whole && pending.fetches.size() < most_parts;
+  return whole && pending.fetches.size() < (path == Path::nccl ? 64 : most_parts);
 }
 
 }  // namespace repliq::detail

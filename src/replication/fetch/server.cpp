@@ -6,42 +6,49 @@
 
 namespace repliq::detail {
 
-void Server::hear(int from, MessageKind kind, MessageReader& reader) {
-  if (kind == MessageKind::request) {
-    waiting_.push_back({from, FetchRequest::read(reader), Clock::now(), Clock::now()});
-  } else if (kind == MessageKind::slot_free) {
-    free_slots_.push_back(reader.get<int>());
-  } else if (kind == MessageKind::received) {
-    for (const std::uint64_t id : reader.get_list<std::uint64_t>()) {
+bool Server::hear(int from, MessageBody& body) {
+  if (auto* request = body.AsFetchRequest()) {
+    const bool can_serve =
+        request->path != Path::nccl || service_.fabric.transport->gpu_links() != nullptr;
+    if (!can_serve)
+      fail(ErrorCode::transport, "rank {} asked for NCCL, which the group lacks", from);
+    waiting_.push_back({from, std::move(*request), Clock::now(), Clock::now()});
+  } else if (const auto* free = body.AsSlotFree()) {
+    free_slots_.push_back(free->slot);
+  } else if (const auto* received = body.AsReceived()) {
+    for (const std::uint64_t id : received->packs) {
       if (const auto pack = service_.local.directory.find(id)) service_.bases.note(from, pack);
     }
+  } else if (const auto* locate = body.AsLocate()) {
+    schema::SourcesT sources;
+    for (const Query& query : locate->queries)
+      sources.assignments.emplace_back(query.pack(), source_for(from, query));
+    service_.send(from, std::move(sources));
   } else {
-    std::vector<Assignment> sources;
-    for (const Query& query : reader.get_list<Query>())
-      sources.push_back({query.pack, source_for(from, query)});
-    service_.send(from, begin_message(MessageKind::sources).put_list(sources).take());
+    return false;
   }
+  return true;
 }
 
 int Server::source_for(int reader, const Query& query) {
   const int self = service_.group.rank();
-  const std::shared_ptr<Pack> pack = service_.local.directory.find(query.pack);
+  const std::shared_ptr<Pack> pack = service_.local.directory.find(query.pack());
   if (!pack) return self;
   const std::vector<int>& node_of = service_.peers.node_of();
   if (!pack->holders) pack->holders = std::make_shared<Holders>();
-  pack->holders->forget(static_cast<int>(query.avoid));
+  pack->holders->forget(query.avoid());
   const int source = pack->holders->source_for(reader, self, node_of);
 
   // A relay may have let go of the base, so the owner sends deltas until they add up to one copy.
   if (source == self || node_of[source] == node_of[reader]) return source;
-  const FetchRequest::Part sample{pack->id, 0, std::min(pack->bytes, 64 * kib), query.base};
+  const WantedPart sample{pack->id, 0, std::min(pack->bytes, 64 * kib), query.base()};
   const Found found = find({}, sample);
   if (!found.ready) return source;
   Block out;
-  const std::optional<DeltaInfo> delta = try_delta(found, 0, [&] {
-    return (out = service_.local.pools->pinned().allocate(sample.bytes)).data();
+  const std::optional<ChunkHeader> delta = try_delta(found, 0, [&] {
+    return (out = service_.local.pools->pinned().allocate(sample.bytes())).data();
   });
-  return delta && delta->bytes * pack->holders->nodes_reached() < sample.bytes ? self : source;
+  return delta && delta->bytes * pack->holders->nodes_reached() < sample.bytes() ? self : source;
 }
 
 bool Server::step(bool receiving) {
@@ -50,35 +57,35 @@ bool Server::step(bool receiving) {
   // Only while bytes come in, so that relays which wait for each other do fall silent.
   for (Waiting& waiting : waiting_) {
     if (!receiving || Clock::now() - waiting.reassured < service_.patience() / 4) continue;
-    service_.send(waiting.from, begin_message(MessageKind::patience).take());
+    service_.send(waiting.from, schema::StillComingT{});
     waiting.reassured = Clock::now();
   }
   return waiting_.size() < before;
 }
 
-Server::Found Server::find_bytes(const FetchRequest& request, const FetchRequest::Part& part) {
-  std::shared_ptr<Pack> pack = service_.local.directory.find(part.pack);
-  if (!pack || part.offset + part.bytes > pack->bytes) return {};
-  if (const Pack::Replica* replica = pack->filled_replica(pack->home)) {
+Server::Found Server::find_bytes(const FetchRequest& request, const WantedPart& part) {
+  std::shared_ptr<Pack> pack = service_.local.directory.find(part.pack());
+  if (!pack || part.offset() + part.bytes() > pack->bytes) return {};
+  if (const Pack::Replica* replica = pack->filled_replica(pack->home % pack->replicas.size())) {
     const auto index = static_cast<std::size_t>(replica - pack->replicas.data());
     return {std::move(pack),
             nullptr,
             index,
-            {replica->data() + part.offset, part.bytes},
+            {replica->data() + part.offset(), part.bytes()},
             done(replica->ready)};
   }
-  std::shared_ptr<Fetch> fetch = fetcher_.fetch_of(part.pack);
+  std::shared_ptr<Fetch> fetch = fetcher_.fetch_of(part.pack());
   if (!fetch) return {};
   if (request.urgent) fetcher_.hurry(fetch);
-  const bool ready = fetch->arrived >= part.offset + part.bytes;
-  const Bytes bytes = ready ? Bytes(fetch->data + part.offset, part.bytes) : Bytes();
+  const bool ready = fetch->arrived >= part.offset() + part.bytes();
+  const Bytes bytes = ready ? Bytes(fetch->data + part.offset(), part.bytes()) : Bytes();
   return {std::move(pack), fetch, fetch->replica, bytes, ready};
 }
 
-Server::Found Server::find(const FetchRequest& request, const FetchRequest::Part& part) {
+Server::Found Server::find(const FetchRequest& request, const WantedPart& part) {
   Found found = find_bytes(request, part);
-  if (!found.pack || part.base == no_pack) return found;
-  std::shared_ptr<Pack> base = service_.local.directory.find(part.base);
+  if (!found.pack || part.base() == no_pack) return found;
+  std::shared_ptr<Pack> base = service_.local.directory.find(part.base());
   if (!base || base->bytes != found.pack->bytes || base->filled_replica(0) == nullptr) return found;
   try {
     base->copy_to(found.replica);  // A writer may commit from another device each time.
@@ -90,14 +97,14 @@ Server::Found Server::find(const FetchRequest& request, const FetchRequest::Part
   return found;
 }
 
-std::optional<DeltaInfo> Server::try_delta(const Found& found, std::size_t offset,
-                                           const std::function<std::byte*()>& room) {
+std::optional<ChunkHeader> Server::try_delta(const Found& found, std::size_t offset,
+                                             const std::function<std::byte*()>& room) {
   if (!found.base) return std::nullopt;
   try {
-    return DeltaCoder(*service_.local.pools, found.pack->device_of(found.replica),
-                      found.bytes.size())
-        .encode(found.bytes, found.base->replicas[found.replica].data() + offset,
-                found.pack->element_bytes, room());
+    const Chunk chunk{found.bytes, found.pack->device_of(found.replica),
+                      found.base->replicas[found.replica].data() + offset,
+                      found.pack->element_bytes};
+    return encode_delta(*service_.local.pools, chunk, room());
   } catch (const OutOfMemory&) {
     return std::nullopt;
   }
@@ -106,12 +113,13 @@ std::optional<DeltaInfo> Server::try_delta(const Found& found, std::size_t offse
 bool Server::answer(const Waiting& waiting) {
   const FetchRequest& request = waiting.request;
   const auto finds = std::make_shared<std::vector<Found>>();
-  FetchReply reply{request.ticket};
-  for (const FetchRequest::Part& part : request.parts) {
+  FetchReply reply;
+  reply.ticket = request.ticket;
+  for (const WantedPart& part : request.parts) {
     const Found& found = finds->emplace_back(find(request, part));
     // A reader that waits for NCCL holds its turn, and so is not kept waiting.
     if (!found.ready && request.path != Path::nccl) return false;
-    reply.parts.push_back({found.pack ? FetchReply::Form::declined : FetchReply::Form::missing});
+    reply.parts.push_back(unserved(found.pack ? Outcome::declined : Outcome::missing));
   }
   try {
     if (request.path == Path::network) send_payload(waiting, finds, reply);
@@ -121,9 +129,9 @@ bool Server::answer(const Waiting& waiting) {
     if (request.path == Path::exported && !copy_to_slot(waiting, finds, reply)) return false;
   } catch (const OutOfMemory& error) {
     reply.text = error.what();
-    std::ranges::fill(reply.parts, FetchReply::Part{FetchReply::Form::failed});
+    std::ranges::fill(reply.parts, unserved(Outcome::failed));
   }
-  service_.send(waiting.from, reply.write());
+  service_.send(waiting.from, reply);
   return true;
 }
 

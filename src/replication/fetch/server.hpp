@@ -6,7 +6,6 @@
 #include <optional>
 #include <vector>
 
-#include "codec/coder.hpp"
 #include "replication/fetch/fetcher.hpp"
 
 namespace repliq::detail {
@@ -17,7 +16,8 @@ class Server {
  public:
   Server(ServiceContext& service, Fetcher& fetcher) : service_(service), fetcher_(fetcher) {}
 
-  void hear(int from, MessageKind kind, MessageReader& reader);
+  /// Says whether the message was for a server.
+  bool hear(int from, MessageBody& body);
   /// Says whether it answered a request. `receiving` says that payload has just come in.
   bool step(bool receiving);
   void drop_requests() noexcept { waiting_.clear(); }
@@ -42,11 +42,11 @@ class Server {
   using Finds = std::shared_ptr<std::vector<Found>>;
 
   int source_for(int reader, const Query& query);
-  Found find(const FetchRequest& request, const FetchRequest::Part& part);
-  Found find_bytes(const FetchRequest& request, const FetchRequest::Part& part);
+  Found find(const FetchRequest& request, const WantedPart& part);
+  Found find_bytes(const FetchRequest& request, const WantedPart& part);
   /// Null if a delta does not pay, or there is no memory to look for one.
-  std::optional<DeltaInfo> try_delta(const Found& found, std::size_t offset,
-                                     const std::function<std::byte*()>& room);
+  std::optional<ChunkHeader> try_delta(const Found& found, std::size_t offset,
+                                       const std::function<std::byte*()>& room);
   /// Says whether it has answered.
   bool answer(const Waiting& waiting);
   void lend(const Finds& finds, FetchReply& reply);

@@ -1,10 +1,8 @@
 #include "replication/log/history.hpp"
 
 #include <map>
-#include <unordered_set>
 
 #include "core/ranges.hpp"
-#include "model/manifest.hpp"
 #include "replication/service.hpp"
 
 namespace repliq::detail {
@@ -14,59 +12,75 @@ const Version& as_version(const VersionLog::Contents& contents) {
   return *static_cast<const Version*>(contents.get());
 }
 
-MessageWriter write_report(std::uint64_t store, const Report& report) {
-  MessageWriter writer = begin_message(MessageKind::report);
-  writer.put(store).put(report.epoch).put(report.serial).put(report.head).put(report.left);
-  writer.put_list(report.pins);
-  return writer;
-}
-
-Report read_report(MessageReader& reader) {
-  return {.epoch = reader.get<std::uint64_t>(),
-          .serial = reader.get<std::uint64_t>(),
-          .head = reader.get<std::uint64_t>(),
-          .left = reader.get<bool>(),
-          .pins = reader.get_list<std::uint64_t>()};
-}
-
-MessageWriter write_announcement(std::uint64_t store, const Announcement& announcement) {
-  const auto& [epoch, serial, base, version, wanted] = announcement;
-  MessageWriter writer = begin_message(MessageKind::announcement);
-  writer.put(store).put(epoch).put(serial).put(base).put(version).put(wanted.has_value());
-  if (wanted) writer.put(wanted->below).put_list(wanted->versions);
-  return writer;
-}
-
-Announcement read_announcement(MessageReader& reader) {
-  Announcement announcement{.epoch = reader.get<std::uint64_t>(),
-                            .serial = reader.get<std::uint64_t>(),
-                            .base = reader.get<std::uint64_t>(),
-                            .version = reader.get<std::uint64_t>()};
-  if (reader.get<bool>())
-    announcement.wanted = {reader.get<std::uint64_t>(), reader.get_list<std::uint64_t>()};
-  return announcement;
-}
-
 }  // namespace
 
-History::History(const Replicator& replicator, std::uint64_t store, int writer,
+History::History(const Replicator& replicator, std::uint64_t key, int writer, bool is_lazy,
                  std::shared_ptr<Head> head)
-    : store_(store),
+    : local_(*replicator.local),
+      id_(replicator.stores_made),
+      key_(key),
+      ranks_(replicator.group->ranks()),
+      is_lazy_(is_lazy),
       head_(std::move(head)),
       bases_(replicator.bases),
-      keeps_bases_(deltas_pay(*replicator.local, replicator.group->peers().nodes() > 1) &&
+      keeps_bases_(is_lazy && deltas_pay(local_, replicator.group->peers().nodes() > 1) &&
                    replicator.group->fabric().topology.domains() > 1),
-      service_(replicator.service.get()),
-      newest_(head_->get()),
-      log_(replicator.group->rank(), replicator.group->peers().ranks(), writer, newest_) {}
+      service_(is_lazy ? replicator.service.get() : nullptr),
+      newest_(head_->get()->emptied()),
+      log_(replicator.group->rank(), ranks_, writer, newest_, is_lazy) {}
 
 void History::start() {
   const Lock lock(mutex_);
-  install(newest_);
+  if (head_->number() == 0) install(newest_);
   if (service_ != nullptr) service_->add(shared_from_this());
 }
 
-/// The head, and each snapshot of it, is a pin: a pointer of its own that says when it has gone.
+void History::resume(const VersionRef& version, const std::set<int>& owners) {
+  const Lock lock(mutex_);
+  const int writer = log_.writer();
+  // As former writers, they keep their packs for as long as other ranks may ask.
+  for (const int owner : owners) log_.hand_over(owner, version->number(), version);
+  log_.unpin(0);
+  hand_over(writer, version);
+}
+
+std::uint64_t History::epoch_start() const {
+  const Lock lock(mutex_);
+  return log_.epoch_start();
+}
+
+Update History::list_changes(const Proposal& proposal, std::uint64_t base) const {
+  Update update = detail::list_changes(proposal.version, base, local_.directory);
+  const auto add_if_gone = [&](const std::string& name) {
+    if (proposal.version->arrays.find(name) == nullptr) update.erased.emplace_back(name);
+  };
+  std::ranges::for_each(erased_, add_if_gone);
+  std::ranges::for_each(proposal.erased, add_if_gone);
+  return update;
+}
+
+Update History::read_manifest(const Message& manifest, const Version& base) const {
+  Update update =
+      detail::read_manifest(manifest, base, key_, ranks_, local_.pools, local_.directory);
+  for (const auto& pack : update.packs) {
+    // There is nothing to fetch.
+    if (Pack::Replica empty; is_lazy_ && pack->bytes == 0) pack->offer(0, empty);
+  }
+  return update;
+}
+
+Message History::manifest_between(std::uint64_t base, std::uint64_t version) const {
+  const auto next = std::static_pointer_cast<const Version>(log_.kept().at(version));
+  Update update = detail::list_changes(next, base, local_.directory);
+  for (const Revision* dropped :
+       next->arrays.dropped_from(as_version(log_.kept().at(base)).arrays)) {
+    if (next->arrays.find(dropped->name) == nullptr) update.erased.push_back(dropped->name);
+  }
+  return write_manifest(update);
+}
+
+/// A lazy store's head, and each snapshot of it, is a pin: a pointer of its own that says when it
+/// has gone.
 void History::install(VersionRef version) {
   if (keeps_bases_) {
     for (const Revision* added : version->arrays.set_after(newest_->number()))
@@ -75,6 +89,7 @@ void History::install(VersionRef version) {
       bases_->note_dropped(*dropped->pack);
   }
   newest_ = version;
+  if (!is_lazy_) return head_->set(std::move(version));
   const Version* pinned = version.get();
   head_->set(
       {pinned, [version = std::move(version), self = weak_from_this()](const Version*) mutable {
@@ -91,14 +106,13 @@ void History::unpin(std::uint64_t version) noexcept {
 
 void History::notify() {
   if (service_ != nullptr) {
-    service_->note_change(store_);
+    service_->note_change(id_);
   } else {
     log_.take_outbox();
   }
 }
 
-void History::check_pins(const Version& next, std::size_t limit,
-                         const std::string& store_name) const {
+void History::check_pins(const Version& next, std::size_t limit) const {
   if (limit == unlimited) return;
   // A read pins its version for a moment, and word of the end of that may be on its way.
   const Clock::time_point start = Clock::now();
@@ -111,7 +125,7 @@ void History::check_pins(const Version& next, std::size_t limit,
     fail(ErrorCode::pin_limit,
          "cannot commit to store {}: snapshots would pin {}, and the limit is {}; the oldest is of "
          "{}",
-         quote(store_name), format_size(bytes), format_size(limit), oldest);
+         quote(*next.store_name), format_size(bytes), format_size(limit), oldest);
   }
 }
 
@@ -120,7 +134,7 @@ std::pair<std::size_t, std::string> History::pinned_beside(const Version& next) 
   std::map<std::uint64_t, std::vector<int>> pinners;
   for (const auto& [rank, version] : log_.old_pins()) pinners[version].push_back(rank);
 
-  std::unordered_set<const Pack*> counted;
+  std::set<ValueId> counted;
   std::size_t bytes = 0;
   std::string culprit;
   for (const auto& [version, ranks] : pinners) {
@@ -129,11 +143,11 @@ std::pair<std::size_t, std::string> History::pinned_beside(const Version& next) 
     const auto after = log_.kept().upper_bound(version);
     if (after == log_.kept().begin()) continue;
     const Version& pinned = as_version(std::prev(after)->second);
-    // A renamed array keeps its pack.
+    // A renamed array keeps its value.
     for (const Revision* added : next.arrays.set_after(pinned.number()))
-      counted.insert(added->pack);
+      counted.insert(id_of(*added));
     for (const Revision* revision : next.arrays.dropped_from(pinned.arrays)) {
-      if (counted.insert(revision->pack).second) bytes += revision->bytes;
+      if (revision->bytes > 0 && counted.insert(id_of(*revision)).second) bytes += revision->bytes;
     }
     if (culprit.empty() && bytes > 0)
       culprit = fmt::format("version {}, on {}", version, name_ranks(ranks));
@@ -141,15 +155,17 @@ std::pair<std::size_t, std::string> History::pinned_beside(const Version& next) 
   return {bytes, culprit};
 }
 
-void History::commit(VersionRef version) {
+void History::commit(Proposal proposal) {
   const Lock lock(mutex_);
-  log_.commit(version->number(), version);
-  install(std::move(version));
+  if (!is_lazy_ && ranks_ > 1) erased_.insert(proposal.erased.begin(), proposal.erased.end());
+  log_.commit(proposal.version->number(), proposal.version);
+  install(std::move(proposal.version));
   notify();
 }
 
 void History::hand_over(int writer, VersionRef version) {
   const Lock lock(mutex_);
+  erased_.clear();
   const VersionRef& next = version ? version : newest_;
   log_.hand_over(writer, next->number(), next);
   if (version) install(std::move(version));
@@ -161,43 +177,52 @@ void History::leave() noexcept {
   log_.leave();
   newest_ = nullptr;
   head_->set(nullptr);
-  bases_->forget_store(store_);
+  bases_->forget_store(key_);
   notify();
 }
 
-void History::hear(ServiceContext& service, int from, MessageKind kind, MessageReader& reader) {
+void History::hear(int from, const schema::ReportT& message) {
   const Lock lock(mutex_);
-  if (kind == MessageKind::report) return log_.receive(from, read_report(reader));
-  const Announcement announcement = read_announcement(reader);
+  log_.receive(from, {message.epoch, message.serial, message.head, message.left, message.pins});
+}
+
+void History::hear(int /*from*/, const schema::AnnouncementT& message) {
+  const Lock lock(mutex_);
+  Announcement announcement{message.epoch, message.serial, message.base, message.version};
+  if (message.says_what_is_wanted)
+    announcement.wanted = {message.wanted_below, message.wanted_versions};
   VersionRef version;
-  if (log_.brings_version(announcement)) {
-    version = read_description(reader.get_text(), *newest_, store_, service.local.pools,
-                               service.local.directory);
-  }
+  if (log_.brings_version(announcement))
+    version = read_manifest(message.manifest, *newest_).version;
   log_.receive(announcement, version);
   if (!version) return;
-  service.local.traffic().unfetched_bytes += version->bytes_written_since(*newest_);
+  local_.traffic().unfetched_bytes += version->bytes_written_since(*newest_);
   install(std::move(version));
 }
 
 bool History::speak(ServiceContext& service) {
   const Lock lock(mutex_);
   const VersionLog::Outbox outbox = log_.take_outbox();
-  if (const auto& report = outbox.report) {
-    service.send(log_.writer(), write_report(store_, *report).take());
+  if (outbox.report) {
+    const auto& [epoch, serial, head, left, pins] = *outbox.report;
+    service.send(log_.writer(), schema::ReportT{{}, id_, epoch, serial, head, left, pins});
   }
-  std::map<std::uint64_t, Message> changes_since;
+  std::map<std::uint64_t, Message> manifests;
   for (const auto& [rank, announcement] : outbox.announcements) {
-    MessageWriter writer = write_announcement(store_, announcement);
-    if (announcement.version > announcement.base) {
-      Message& changes = changes_since[announcement.base];
-      if (changes.empty()) {
-        changes = write_description(as_version(log_.kept().at(announcement.version)),
-                                    as_version(log_.kept().at(announcement.base)));
-      }
-      writer.put_text(changes);
-    }
-    service.send(rank, writer.take());
+    const auto& [epoch, serial, base, version, wanted] = announcement;
+    if (version > base && !manifests.contains(base))
+      manifests[base] = manifest_between(base, version);
+    const auto [below, versions] = wanted.value_or(Wanted{});
+    service.send(rank, schema::AnnouncementT{{},
+                                             id_,
+                                             epoch,
+                                             serial,
+                                             base,
+                                             version,
+                                             wanted.has_value(),
+                                             below,
+                                             versions,
+                                             version > base ? manifests[base] : ""});
   }
   return outbox.report || !outbox.announcements.empty();
 }
@@ -210,7 +235,7 @@ bool History::finished() const {
 void History::detach() {
   const Lock lock(mutex_);
   service_ = nullptr;
-  bases_->forget_store(store_);
+  bases_->forget_store(key_);
 }
 
 }  // namespace repliq::detail

@@ -3,34 +3,48 @@
 #include <cstdint>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <string>
+#include <unordered_set>
 
+#include "model/draft.hpp"
 #include "model/head.hpp"
+#include "model/manifest.hpp"
 #include "replication/log/version_log.hpp"
 #include "replication/replicator.hpp"
 #include "replication/service_context.hpp"
 
 namespace repliq::detail {
 
-/// The versions of one lazy store on this rank: it runs the VersionLog on real ones, and moves the
-/// head. It outlives its store for as long as other ranks need it. Thread-safe.
+/// The versions of one store on this rank, in one group: it runs the VersionLog on real ones, and
+/// moves the head. It outlives a lazy store for as long as other ranks need it. Thread-safe.
 class History : public std::enable_shared_from_this<History> {
  public:
-  /// Call start next.
-  History(const Replicator& replicator, std::uint64_t store, int writer,
+  /// `key` is the store's in this process. Call start next.
+  History(const Replicator& replicator, std::uint64_t key, int writer, bool is_lazy,
           std::shared_ptr<Head> head);
   void start();
+  /// Once every rank has started, for a store that had versions before the group was made.
+  void resume(const VersionRef& version, const std::set<int>& owners);
 
-  std::uint64_t store() const noexcept { return store_; }
+  /// The store's number in the group.
+  std::uint64_t id() const noexcept { return id_; }
+  /// The version that the last hand-over left on every rank.
+  std::uint64_t epoch_start() const;
+  /// For a collective call: what `proposal` changes for the ranks that have version `base`.
+  Update list_changes(const Proposal& proposal, std::uint64_t base) const;
+  Update read_manifest(const Message& manifest, const Version& base) const;
+
   /// On the writer. Throws if, with `next` as the head, snapshots would pin more than `limit`.
-  void check_pins(const Version& next, std::size_t limit, const std::string& store_name) const;
-  void commit(VersionRef version);
+  void check_pins(const Version& next, std::size_t limit) const;
+  void commit(Proposal proposal);
   /// As VersionLog::hand_over, with a null `version` if the head stays.
   void hand_over(int writer, VersionRef version);
   void leave() noexcept;
 
   // For the progress thread.
-  void hear(ServiceContext& service, int from, MessageKind kind, MessageReader& reader);
+  void hear(int from, const schema::AnnouncementT& message);
+  void hear(int from, const schema::ReportT& message);
   /// Says whether it sent anything.
   bool speak(ServiceContext& service);
   bool finished() const;
@@ -42,21 +56,29 @@ class History : public std::enable_shared_from_this<History> {
 
   /// The bytes that only snapshots would hold, and whose the oldest of those is.
   std::pair<std::size_t, std::string> pinned_beside(const Version& next) const;
+  Message manifest_between(std::uint64_t base, std::uint64_t version) const;
   void install(VersionRef version);
   void unpin(std::uint64_t version) noexcept;
   void notify();
 
-  const std::uint64_t store_;
+  LocalState& local_;
+  const std::uint64_t id_;
+  const std::uint64_t key_;
+  const int ranks_;
+  const bool is_lazy_;
   const std::shared_ptr<Head> head_;
   const std::shared_ptr<Bases> bases_;
   const bool keeps_bases_;
   /// Recursive, since replacing the head may drop a pin.
   mutable std::recursive_mutex mutex_;
-  /// Null if there is no other rank to tell.
+  /// Null if there is no other rank to tell between collective calls.
   ReplicationService* service_;
   /// The head, without its pin.
   VersionRef newest_;
   VersionLog log_;
+  /// The names that an immediate store has dropped since the last hand-over. It does not keep that
+  /// version to compare with, as its arrays may be large.
+  std::unordered_set<std::string> erased_;
 };
 
 }  // namespace repliq::detail

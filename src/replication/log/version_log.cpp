@@ -5,9 +5,9 @@
 
 namespace repliq::detail {
 
-VersionLog::VersionLog(int rank, int ranks, int writer, Contents empty)
-    : rank_(rank), ranks_(ranks), writer_(writer), keepers_{writer} {
-  if (!is_writer()) return;
+VersionLog::VersionLog(int rank, int ranks, int writer, Contents empty, bool is_lazy)
+    : rank_(rank), ranks_(ranks), writer_(writer), is_lazy_(is_lazy), keepers_{writer} {
+  if (!is_writer() || !is_lazy) return;
   kept_[0] = std::move(empty);
   readers_.assign(ranks, {.last = {.pins = {0}}});
   for (int other = 0; other < ranks; ++other) {
@@ -16,8 +16,10 @@ VersionLog::VersionLog(int rank, int ranks, int writer, Contents empty)
 }
 
 void VersionLog::install(std::uint64_t version, Contents contents) {
+  head_ = version;
+  if (!is_lazy_) return;
   if (keepers_.contains(rank_)) kept_[version] = std::move(contents);
-  pins_.insert(head_ = version);
+  pins_.insert(version);
   changed_ = true;
 }
 
@@ -89,7 +91,7 @@ Wanted VersionLog::wanted() const {
 
 VersionLog::Outbox VersionLog::take_outbox() {
   Outbox outbox;
-  if (!std::exchange(changed_, false)) return outbox;
+  if (!std::exchange(changed_, false) || !is_lazy_) return outbox;
   if (!is_writer()) {
     outbox.report = {epoch_, acknowledged_, head_, left_, {pins_.begin(), pins_.end()}};
     return outbox;

@@ -42,9 +42,12 @@ struct Report {
   std::vector<std::uint64_t> pins{};
 };
 
-/// One rank's side of a lazy store: who must be told of which version, and which versions must be
+/// One rank's side of a store: who must be told of which version, and which versions must be
 /// kept because a rank may fetch from them. It does no I/O, and knows nothing of their contents.
 /// Messages between two ranks must arrive in order.
+///
+/// In an immediate store the ranks learn of versions only in collective calls, and get every byte
+/// with them. So it has no messages and no pins, and nothing is kept.
 ///
 /// A former writer must keep the bytes that it wrote for as long as any rank may fetch them, but it
 /// does not see every version. It does see each one that it writes. So to serve version V, it keeps
@@ -59,15 +62,18 @@ class VersionLog {
   };
 
   /// Every rank starts with version 0 as its head.
-  VersionLog(int rank, int ranks, int writer, Contents empty);
+  VersionLog(int rank, int ranks, int writer, Contents empty, bool is_lazy = true);
 
   int writer() const noexcept { return writer_; }
   std::uint64_t head() const noexcept { return head_; }
+  /// The version of the last hand-over, which every rank had then.
+  std::uint64_t epoch_start() const noexcept { return epoch_start_; }
 
   // A version that becomes the head is pinned here until unpin.
 
   void commit(std::uint64_t version, Contents contents);
-  /// Every rank calls this once all have the same head, with that or the next version.
+  /// Every rank calls this in a collective call that leaves them all with `version`. The writer may
+  /// stay the same.
   void hand_over(int writer, std::uint64_t version, Contents contents);
   void unpin(std::uint64_t version);
   void leave();
@@ -108,6 +114,7 @@ class VersionLog {
   int rank_;
   int ranks_;
   int writer_;
+  bool is_lazy_;
   std::uint64_t epoch_ = 0;
   std::uint64_t head_ = 0;
   bool left_ = false;

@@ -42,30 +42,30 @@ void read_sources(LocalState& local, Call& call, const Packs& packs, const Progr
   if (progress) progress(total, total);
 }
 
-Push::Push(LocalState& local, Call& call, const PushPlan& plan, int root, Progress progress)
-    : local_(local), call_(call), plan_(plan), root_(root), progress_(std::move(progress)) {
-  PackRange rest = plan.packs;
-  for (const std::size_t size : plan.extent_sizes) {
+Push::Push(LocalState& local, Call& call, const Update& update, int root, Progress progress)
+    : local_(local), call_(call), update_(update), root_(root), progress_(std::move(progress)) {
+  PackRange rest = update.packs;
+  for (const std::size_t size : update.extent_sizes) {
     extents_.push_back(rest.first(size));
     rest = rest.subspan(size);
   }
 }
 
 void Push::run() {
-  call_.keep(std::make_shared<Packs>(plan_.packs));
+  call_.keep(std::make_shared<Packs>(update_.packs));
   const Call::Subject subject(call_, [&] {
-    const Packs& packs = plan_.packs;
+    const Packs& packs = update_.packs;
     if (packs.empty()) return std::string();
-    return name_arrays(packs.front()->array_name, std::max(plan_.arrays, packs.size()));
+    return name_arrays(packs.front()->array_name, std::max(update_.arrays, packs.size()));
   });
   const int holder = call_.fabric().topology.holder(call_.rank(), root_);
   std::optional<Meter::Use> borrowing;
   if (holder != call_.rank()) borrowing.emplace(local_.traffic().shared_memory);
   if (holder == call_.rank()) call_.attempt([&] { allocate(); });
-  share_addresses(call_, plan_.packs, holder);
+  share_addresses(call_, update_.packs, holder);
   // Reading starts while the other ranks are still getting ready.
   if (call_.rank() == root_) {
-    call_.attempt([&] { reader_.emplace(*local_.pools, plan_.packs, local_.settings.threads); });
+    call_.attempt([&] { reader_.emplace(*local_.pools, update_.packs, local_.settings.threads); });
   }
   call_.agree();
 
@@ -106,11 +106,11 @@ void Push::finish_locally() {
       call_.keep_alive();
       report_progress(reader_->bytes_done());
     });
-    report_progress(plan_.bytes);
+    report_progress(update_.bytes);
   }
 
   std::vector<Event> copies;
-  for (const auto& pack : plan_.packs) {
+  for (const auto& pack : update_.packs) {
     for (std::size_t index = 0; index < pack->replicas.size(); ++index) {
       Pack::Replica& replica = pack->replicas[index];
       if (!replica.filled && call_.fabric().transport->fills(pack->device_of(index), root_)) {
@@ -157,8 +157,8 @@ bool Push::ready(const Slice& slice, Queue queue) {
 
 /// Counts the padding between arrays as done too, but never reports more than the payload.
 void Push::report_progress(std::size_t done) {
-  done = std::min(done, plan_.bytes);
-  if (progress_ && done > reported_bytes_) progress_(reported_bytes_ = done, plan_.bytes);
+  done = std::min(done, update_.bytes);
+  if (progress_ && done > reported_bytes_) progress_(reported_bytes_ = done, update_.bytes);
 }
 
 }  // namespace repliq::detail

@@ -21,10 +21,10 @@ void share_addresses(Call& call, const Packs& packs, int holder);
 /// Reads into the packs what is still in their sources, where that cannot wait for a push.
 void read_sources(LocalState& local, Call& call, const Packs& packs, const Progress& progress);
 
-/// Gets the bytes of a plan from the root onto every device of the job.
+/// Gets the bytes of an update from the root onto every device of the job.
 class Push final : private Supply {
  public:
-  Push(LocalState& local, Call& call, const PushPlan& plan, int root, Progress progress);
+  Push(LocalState& local, Call& call, const Update& update, int root, Progress progress);
 
   /// Collective. Throws an AgreedError, before any payload moves, if a rank has failed so far or
   /// lacks the memory; and after it, if the root could not read its sources.
@@ -40,7 +40,7 @@ class Push final : private Supply {
 
   LocalState& local_;
   Call& call_;
-  const PushPlan& plan_;
+  const Update& update_;
   int root_;
   Progress progress_;
   std::vector<PackRange> extents_;

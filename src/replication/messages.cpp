@@ -1,0 +1,80 @@
+#include "replication/messages.hpp"
+
+#include <algorithm>
+
+#include "memory/block.hpp"
+
+namespace repliq::detail {
+namespace {
+
+void require_field(bool is_sound, std::string_view what) {
+  if (!is_sound) fail(ErrorCode::transport, "a peer sent a message with a wrong {}", what);
+}
+
+bool is_below(int value, int limit) { return value >= 0 && value < limit; }
+
+bool has_aligned_lists(const schema::Envelope& stored) {
+  if (const auto* body = stored.body_as_Announcement()) return is_aligned(body->wanted_versions());
+  if (const auto* body = stored.body_as_Report()) return is_aligned(body->pins());
+  if (const auto* body = stored.body_as_Locate()) return is_aligned(body->queries());
+  if (const auto* body = stored.body_as_Sources()) return is_aligned(body->assignments());
+  if (const auto* body = stored.body_as_FetchRequest()) return is_aligned(body->parts());
+  if (const auto* body = stored.body_as_FetchReply()) return is_aligned(body->parts());
+  if (const auto* body = stored.body_as_Received()) return is_aligned(body->packs());
+  return true;
+}
+
+void check_request(const FetchRequest& request, const PeerLimits& limits) {
+  require_field(request.path <= Path::MAX, "path");
+  require_field(is_below(request.device, limits.devices), "device");
+  require_field(!request.parts.empty() && request.parts.size() <= most_parts, "number of parts");
+  std::size_t room = request.path == Path::network    ? limits.chunk_bytes
+                     : request.path == Path::exported ? slot_bytes
+                                                      : unlimited / 2;
+  for (const WantedPart& part : request.parts) {
+    require_field(part.bytes() > 0 && part.bytes() <= room, "size");
+    require_field(part.offset() <= unlimited / 2 && part.offset() % block_alignment == 0, "offset");
+    room -= std::min(room, round_up(part.bytes(), block_alignment));
+  }
+}
+
+}  // namespace
+
+MessageBody read_message(const Message& message, const PeerLimits& limits) {
+  const auto* stored = verified<schema::Envelope>(message);
+  require_field(stored != nullptr && has_aligned_lists(*stored), "layout");
+  schema::EnvelopeT envelope;
+  stored->UnPackTo(&envelope);
+  MessageBody& body = envelope.body;
+  require_field(body.value != nullptr, "kind");
+  if (const auto* request = body.AsFetchRequest()) check_request(*request, limits);
+  if (const auto* free = body.AsSlotFree())
+    require_field(is_below(free->slot, exported_slots), "slot");
+  if (const auto* sources = body.AsSources()) {
+    for (const schema::Assignment& each : sources->assignments)
+      require_field(is_below(each.source(), limits.ranks), "source");
+  }
+  if (const auto* reply = body.AsFetchReply()) {
+    require_field(is_below(reply->place, std::max(limits.devices, exported_slots)), "place");
+  }
+  return std::move(body);
+}
+
+void check_reply(const FetchReply& reply, const FetchRequest& request) {
+  require_field(reply.parts.size() == request.parts.size(), "number of parts");
+  for (std::size_t index = 0, used = 0; index < reply.parts.size(); ++index) {
+    const ServedPart& part = reply.parts[index];
+    const WantedPart& wanted = request.parts[index];
+    require_field(part.outcome() <= Outcome::MAX, "outcome");
+    const std::size_t most = part.outcome() == Outcome::sent ? wanted.bytes() : 0;
+    const bool may_be_delta = wanted.base() != no_pack && part.bytes() > 0;
+    require_field(part.bytes() == most || (may_be_delta && part.bytes() < most), "size");
+    if (part.bytes() == 0) continue;
+    if (request.path == Path::network) require_field(part.offset() == used, "offset");
+    if (request.path == Path::exported)
+      require_field(part.offset() <= exported_slots * slot_bytes - part.bytes(), "offset");
+    used += part.bytes();
+  }
+}
+
+}  // namespace repliq::detail

@@ -1,0 +1,78 @@
+#include "replication/rejoin.hpp"
+
+#include <algorithm>
+
+#include "replication/residency.hpp"
+
+namespace repliq::detail {
+namespace {
+
+/// How well this rank could answer for the pack. 0 if it does not have it.
+char fitness(const Pack& pack) {
+  const Pack::Replica* replica = pack.filled_replica(0);
+  if (replica == nullptr) return 0;
+  const bool has_digests = !pack.values.empty();
+  return replica->loan ? char{1} : has_digests ? char{3} : char{2};
+}
+
+/// Collective.
+std::set<int> choose_owners(Call& call, const Update& update) {
+  Message own;
+  for (const auto& pack : update.packs) own += fitness(*pack);
+  const std::vector<Message> all = call.all_gather(own);
+  std::set<int> owners;
+  call.attempt([&] {
+    for (std::size_t index = 0; const auto& pack : update.packs) {
+      const auto best =
+          std::ranges::max_element(all, {}, [&](const Message& one) { return one.at(index); });
+      if (best->at(index++) == 0) {
+        fail(ErrorCode::not_found, "array {} of store {} is lost: no rank of the group has it",
+             quote(pack->array_name), quote(*update.version->store_name));
+      }
+      owners.insert(pack->owner = static_cast<int>(best - all.begin()));
+      pack->holders = nullptr;
+      if (const Pack::Replica* replica = pack->filled_replica(0))
+        pack->home = static_cast<int>(replica - pack->replicas.data());
+    }
+  });
+  call.agree();
+  return owners;
+}
+
+}  // namespace
+
+Inheritance inherit(const Replicator& replicator, Call& call, const History& history,
+                    const Version& head, const Succession& succession) {
+  const int writer = succession.writer;
+  const std::uint64_t newest = succession.newest;
+  Update update;
+  Message manifest;
+  call.attempt([&] {
+    if (call.rank() != writer) return;
+    if (head.number() < newest) {
+      reject("rank {} cannot be the writer of store {}: it has version {}, and another rank has {}",
+             writer, quote(*head.store_name), head.number(), newest);
+    }
+    update = history.list_changes({head.successor(newest + 1)}, 0);
+    for (const auto& pack : update.packs) pack->owner = writer;  // Its old rank may be no more.
+    manifest = write_manifest(update);
+  });
+  call.agree();
+  manifest = call.broadcast(std::move(manifest), writer);
+  call.attempt([&] {
+    if (!update.version) update = history.read_manifest(manifest, *head.emptied());
+    for (const auto& pack : update.packs) {
+      if (Pack::Replica empty; pack->bytes == 0) pack->offer(0, empty);
+      if (pack->filled_replica(0) == nullptr)
+        replicator.local->traffic().unfetched_bytes += static_cast<std::int64_t>(pack->bytes);
+    }
+  });
+  call.agree();
+  Inheritance inherited{update.version, choose_owners(call, update)};
+  if (succession.is_lazy) return inherited;
+  make_resident_everywhere(replicator, call, update.version, update.version->arrays.set_after(0));
+  for (const auto& pack : update.packs) pack->replicated = true;
+  return inherited;
+}
+
+}  // namespace repliq::detail
