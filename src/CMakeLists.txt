@@ -163,8 +163,10 @@ target_compile_definitions(repliq_objects PRIVATE ASIO_HAS_CO_AWAIT ASIO_HAS_STD
 # Calls within the library, and to the C library, skip the linker's stubs.
 target_compile_options(repliq_objects PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-fno-plt;-fno-semantic-interposition>")
 
-# Otherwise a choice between two floats is a branch, and the loop around it stays scalar.
-set_source_files_properties(device/host/vector_kernels.cpp PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
+# Otherwise a choice between two floats is a branch, and the loop around it stays scalar. Under the
+# sanitizers, Highway without inlining would take most of the tests' time.
+set_source_files_properties(device/host/vector_kernels.cpp PROPERTIES
+  COMPILE_OPTIONS "-fno-trapping-math;$<$<CONFIG:None>:-O1>")
 
 if(REPLIQ_HAS_CUDA)
   target_sources(repliq_objects PRIVATE

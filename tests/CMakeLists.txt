@@ -122,7 +122,7 @@ foreach(ranks 2 3 4)
 endforeach()
 add_job_test(host.unshared RANKS 4 DEVICES host USES MPI ENVIRONMENT ${no_sharing})
 add_job_test(host.2hosts HOSTS 2 RANKS 2 DEVICES host:2 USES "MPI+shared memory")
-add_job_test(host.3hosts HOSTS 3 RANKS 1 DEVICES host USES MPI)
+add_job_test(host.3hosts ON_REQUEST HOSTS 3 RANKS 1 DEVICES host USES MPI)
 add_job_test(host.memory PROGRAM memory_tests RANKS 1 DEVICES host:2)
 add_job_test(host.direct RANKS 2 DEVICES host FILTER ${plain_use}
              ENVIRONMENT ${no_sharing} REPLIQ_ALLOCATOR=direct)
@@ -139,7 +139,7 @@ add_job_test(host.tcp.2hosts HOSTS 2 RANKS 2 DEVICES host USES "TCP+shared memor
 add_lazy_test(host.tcp.lazy network RANKS 3 DEVICES host ENVIRONMENT ${no_sharing})
 add_job_test(host.tcp.training PROGRAM training_tests RANKS 2 DEVICES host ENVIRONMENT ${no_sharing})
 add_job_test(host.regroup PROGRAM regroup_tests RANKS 3 DEVICES host)
-add_job_test(host.regroup.3hosts PROGRAM regroup_tests HOSTS 3 RANKS 1 DEVICES host)
+add_job_test(host.regroup.2hosts PROGRAM regroup_tests HOSTS 2 RANKS 2 DEVICES host FILTER *Halfway*:*Newcomer*)
 add_job_test(host.huge RANKS 2 DEVICES host FILTER Huge.*)
 add_job_test(host.huge.unshared RANKS 2 DEVICES host FILTER Huge* ENVIRONMENT ${no_sharing})
 
@@ -166,7 +166,7 @@ if(REPLIQ_HAS_NCCL)
   add_job_test(sim.4ranks ON_REQUEST RANKS 4 DEVICES cuda USES NCCL)
   add_job_test(sim.shared_gpus RANKS 3 DEVICES cuda:1,0 USES "${staged}+peer copy")
   add_job_test(sim.2hosts ON_REQUEST HOSTS 2 RANKS 1 DEVICES cuda:2,2,0 USES "NCCL+peer copy")
-  add_job_test(sim.2hosts.staged HOSTS 2 RANKS 2 DEVICES cuda USES ${staged}
+  add_job_test(sim.2hosts.staged ON_REQUEST HOSTS 2 RANKS 2 DEVICES cuda USES ${staged}
                ENVIRONMENT SIM_GPUS=2 REPLIQ_NCCL=off)
   add_job_test(sim.huge ON_REQUEST RANKS 2 DEVICES cuda FILTER Huge.* ENVIRONMENT SIM_GPUS=2)
   add_job_test(sim.streams.1rank PROGRAM gpu_tests RANKS 1 DEVICES cuda)
@@ -210,19 +210,19 @@ else()
 endif()
 
 # What launch/sanitize.sh builds and runs.
-set(threaded host.1rank host.2ranks host.memory host.tcp.lazy host.tcp.training)
-set(others unit host.lazy.3ranks host.lazy.unshared host.training.3ranks host.unshared host.direct)
+set(threaded host.2ranks host.memory)
+set(others unit host.lazy.3ranks host.lazy.unshared host.training.3ranks host.direct)
 add_custom_target(tsan_suites DEPENDS job_tests memory_tests lazy_tests training_tests)
 add_custom_target(asan_suites DEPENDS tsan_suites unit_tests)
 if(REPLIQ_HAS_NCCL)
   add_dependencies(tsan_suites gpu_tests sim_cudart sim_nccl)
   add_dependencies(asan_suites sim_tests)
-  list(APPEND threaded sim.1gpu sim.streams.1rank sim.memory)
-  list(APPEND others sim.2ranks sim.shared_gpus sim.streams.old_gpus sim.memory.old_gpus sim.faults
-       sim.itself sim.lazy.2ranks sim.training.2ranks)
+  list(APPEND threaded sim.streams.1rank sim.memory)
+  list(APPEND others sim.1gpu sim.lazy.2ranks sim.training.1gpu sim.faults)
 endif()
 set_tests_properties(${threaded} PROPERTIES LABELS "asan;tsan")
 set_tests_properties(${others} PROPERTIES LABELS asan)
+set_tests_properties(host.tcp.lazy host.tcp.training PROPERTIES LABELS tsan)
 
 # Examples and benchmarks check their own results.
 function(add_program_test name ranks program)

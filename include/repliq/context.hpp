@@ -59,7 +59,7 @@ class REPLIQ_API Context {
   /// The calling thread's device: device 0 unless a DeviceScope is open.
   Device current_device() const;
 
-  /// These two throw once it has closed.
+  /// Throws once the context has closed, as does workspaces.
   MemoryManager& memory() const;
   Workspaces& workspaces() const;
   /// Collective. Returns every rank's `bytes`, of up to 2 GiB in all. It is meant for small
@@ -69,7 +69,8 @@ class REPLIQ_API Context {
   Counters counters() const;
   /// Whether a FatalError has ended this context's collective calls.
   bool failed() const noexcept;
-  /// Ends them now, on any thread. The other ranks get a FatalError with `cause`.
+  /// Ends this context's collective calls now, on any thread. The other ranks get a FatalError with
+  /// `cause`.
   void fail(std::string_view cause);
   /// In place of a collective `call`, such as "all_gather", for which this rank has bad input.
   /// Throws an AgreedError with `cause` on every rank.

@@ -39,8 +39,6 @@ class MessageWriter {
     return *this;
   }
 
-  /// Makes room for `bytes` more.
-  void reserve(std::size_t bytes) { message_.reserve(message_.size() + bytes); }
   Message take() { return std::move(message_); }
 
  private:

@@ -9,9 +9,9 @@ namespace {
 
 using SmallArrays = std::vector<const Revision*>;
 
-/// The small arrays of old packs that are more than half dead, and that this rank surely has.
+/// The small arrays of old packs that are more than half dead, and that this rank has.
 /// `kept_bytes` gets the size of all small arrays.
-SmallArrays find_stragglers(const Version& version, const Packs& new_packs, int rank,
+SmallArrays find_stragglers(const Version& version, const Packs& new_packs,
                             std::size_t& kept_bytes) {
   SmallArrays arrays = version.arrays.set_after(0);
   std::erase_if(arrays, [](const Revision* array) { return array->bytes >= small_array_bytes; });
@@ -25,7 +25,7 @@ SmallArrays find_stragglers(const Version& version, const Packs& new_packs, int 
   }
   std::erase_if(arrays, [&](const Revision* array) {
     const Pack& pack = *array->pack;
-    return 2 * live_bytes[&pack] >= pack.bytes || (!pack.replicated && pack.owner != rank);
+    return 2 * live_bytes[&pack] >= pack.bytes || pack.filled_replica(0) == nullptr;
   });
   return arrays;
 }
@@ -35,10 +35,9 @@ void move_to_new_packs(LocalState& local, Version& next, const SmallArrays& arra
   const Queue queue = local.backend().queue(local.current_device(), Lane::peer);
   Packer packer(local, {packing.store, packing.owner, 0, false});
   SmallArrays moved;
-  // Tied names stay tied. An empty array has the place of its neighbour, and so counts its bytes.
-  std::map<std::pair<ValueId, std::size_t>, const Revision*> copies;
+  std::map<ValueId, const Revision*> copies;  // Tied names stay tied.
   for (const Revision* old : arrays) {
-    const Revision*& copy = copies[{id_of(*old), old->bytes}];
+    const Revision*& copy = copies[id_of(*old)];
     if (copy != nullptr) {
       moved.push_back(
           &copy->pack->add_revision(old->name, old->shape, old->dtype, copy->offset, old->bytes));
@@ -48,13 +47,13 @@ void move_to_new_packs(LocalState& local, Version& next, const SmallArrays& arra
     const Array value = read_revision(*local.pools, *old, old->pack->shared_from_this(),
                                       queue.device, &queue.stream);
     copy = moved.emplace_back(&packer.copy_in(old->name, value, queue.stream));
-    if (old->bytes == 0) continue;
     copy->pack->moved_values[copy->offset] = id_of(*old);
-    if (packing.takes_digests)
+    // The digest carries over where this rank has it, so a copy that has gone bad stays known.
+    if (packing.is_lazy)
       copy->pack->values.push_back({copy->offset, old->bytes, old->pack->digest_at_commit(*old)});
   }
   for (const auto& pack : packer.seal()) {
-    pack->fill_remaining_replicas();
+    if (!packing.is_lazy) pack->fill_remaining_replicas();
     next.bytes_written += pack->bytes;
   }
   for (const Revision* array : moved) next.arrays.set(*array, array->pack->shared_from_this());
@@ -77,8 +76,7 @@ void Compactor::tidy(Version& next, const Packer& packer) try {
   versions_ = 0;
   packed_bytes_ = 0;
   most_arrays_ = next.arrays.size();
-  move_to_new_packs(packer.local(), next,
-                    find_stragglers(next, packer.packs(), packer.packing().owner, kept_bytes_),
+  move_to_new_packs(packer.local(), next, find_stragglers(next, packer.packs(), kept_bytes_),
                     packer.packing());
 } catch (const std::bad_alloc&) {
   // The old packs still serve.

@@ -24,7 +24,8 @@ bool can_join(const Pack& pack, const Pack& next) {
   const auto filled_alike = [](const auto& a, const auto& b) {
     return a.filled.load() == b.filled.load();
   };
-  return pack.home == next.home && pack.is_small() == next.is_small() &&
+  return pack.bytes > 0 && next.bytes > 0 && pack.home == next.home &&
+         pack.is_small() == next.is_small() &&
          pack.replicas[pack.home].block.adjoins(next.replicas[next.home].block) &&
          std::equal(pack.replicas.begin(), pack.replicas.end(), next.replicas.begin(),
                     filled_alike);
@@ -65,6 +66,7 @@ class ManifestReader {
         pack->bytes = record->bytes();
         pack->footprint = record->footprint();
         pack->element_bytes = width;
+        if (pack->bytes == 0) pack->replicas[0].finish_writing(nullptr);
         fresh_.insert(pack.get());
         directory_.add(pack);
       }

@@ -23,6 +23,11 @@ class PackDirectory {
     packs_[pack->id] = pack;
   }
 
+  void remove(std::uint64_t id) {
+    const std::lock_guard lock(mutex_);
+    packs_.erase(id);
+  }
+
   /// Null if it has gone.
   std::shared_ptr<Pack> find(std::uint64_t id) const {
     const std::lock_guard lock(mutex_);

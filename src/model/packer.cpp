@@ -48,8 +48,7 @@ const Revision& Packer::copy_in(std::string_view name, const Array& value, Strea
   if (upload) {
     if (!line.uploader) line.uploader = std::make_unique<Uploader>(*local_.pools, queue.device);
     upload_values(*local_.pools, *line.uploader, target, value);
-  } else if (packing_.takes_digests && backend.is_host() && value.contiguous() &&
-             value.bytes() > 0) {
+  } else if (packing_.is_lazy && backend.is_host() && value.contiguous() && value.bytes() > 0) {
     revision.pack->values.back().digest = copy_and_digest(target, {bytes_of(value), value.bytes()});
   } else if (backend.is_host() && value.contiguous() && value.bytes() >= 2 * mib) {
     ParallelCopy copy;
@@ -103,12 +102,13 @@ const Revision& Packer::place(Line& line, std::string_view name, DType dtype, co
                               std::size_t bytes) {
   Pack* pack = nullptr;
   std::size_t offset = 0;
-  if (bytes >= small_array_bytes) {
+  // An empty array must not wait for the bytes of neighbours.
+  if (bytes >= small_array_bytes || bytes == 0) {
     pack = new_pack(line, bytes, dtype).get();
     pack->bytes = bytes;
     close(line, pack->shared_from_this());
   } else {
-    if (line.open && bytes > 0) offset = round_up(line.open->bytes, alignment_for(bytes));
+    if (line.open) offset = round_up(line.open->bytes, alignment_for(bytes));
     if (!line.open || offset + bytes > shared_pack_bytes) {
       std::shared_ptr<Pack> full =
           std::exchange(line.open, new_pack(line, shared_pack_bytes, dtype));
@@ -116,9 +116,9 @@ const Revision& Packer::place(Line& line, std::string_view name, DType dtype, co
       offset = 0;
     }
     pack = line.open.get();
-    pack->bytes = std::max(pack->bytes, offset + bytes);
+    pack->bytes = offset + bytes;
   }
-  if (packing_.takes_digests && bytes > 0) pack->values.push_back({offset, bytes});
+  if (packing_.is_lazy && bytes > 0) pack->values.push_back({offset, bytes});
   return pack->add_revision(name, shape, dtype, offset, bytes);
 }
 

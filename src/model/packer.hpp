@@ -30,8 +30,8 @@ struct Packing {
   int owner;
   /// Neighbouring packs are kept together in memory up to this size, to travel as one.
   std::size_t longest_extent;
-  /// Whether to take each value's digest as it comes in.
-  bool takes_digests;
+  /// A lazy store takes each value's digest as it comes in, and leaves it on one device.
+  bool is_lazy;
 };
 
 /// Lays new values out in packs, and gets their bytes onto one device. It keeps the packs, and

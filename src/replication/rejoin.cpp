@@ -7,12 +7,14 @@
 namespace repliq::detail {
 namespace {
 
-/// How well this rank could answer for the pack. 0 if it does not have it.
-char fitness(const Pack& pack) {
+/// How well a rank could answer for a pack, from worst to best.
+enum Fitness : char { lacks_it, has_a_loan, has_a_copy, has_its_digests };
+
+Fitness fitness(const Pack& pack) {
   const Pack::Replica* replica = pack.filled_replica(0);
-  if (replica == nullptr) return 0;
-  const bool has_digests = !pack.values.empty();
-  return replica->loan ? char{1} : has_digests ? char{3} : char{2};
+  if (replica == nullptr) return lacks_it;
+  if (replica->loan) return has_a_loan;
+  return pack.values.empty() ? has_a_copy : has_its_digests;
 }
 
 /// Collective.
@@ -25,11 +27,12 @@ std::set<int> choose_owners(Call& call, const Update& update) {
     for (std::size_t index = 0; const auto& pack : update.packs) {
       const auto best =
           std::ranges::max_element(all, {}, [&](const Message& one) { return one.at(index); });
-      if (best->at(index++) == 0) {
+      if (best->at(index++) == lacks_it) {
         fail(ErrorCode::not_found, "array {} of store {} is lost: no rank of the group has it",
              quote(pack->array_name), quote(*update.version->store_name));
       }
-      owners.insert(pack->owner = static_cast<int>(best - all.begin()));
+      pack->owner = static_cast<int>(best - all.begin());
+      owners.insert(pack->owner);
       pack->holders = nullptr;
       if (const Pack::Replica* replica = pack->filled_replica(0))
         pack->home = static_cast<int>(replica - pack->replicas.data());
@@ -61,14 +64,14 @@ Inheritance inherit(const Replicator& replicator, Call& call, const History& his
   manifest = call.broadcast(std::move(manifest), writer);
   call.attempt([&] {
     if (!update.version) update = history.read_manifest(manifest, *head.emptied());
-    for (const auto& pack : update.packs) {
-      if (Pack::Replica empty; pack->bytes == 0) pack->offer(0, empty);
-      if (pack->filled_replica(0) == nullptr)
-        replicator.local->traffic().unfetched_bytes += static_cast<std::int64_t>(pack->bytes);
-    }
   });
   call.agree();
   Inheritance inherited{update.version, choose_owners(call, update)};
+  for (const auto& pack : update.packs) {
+    // A lazy store's reader has counted what it knew of already.
+    if (pack->filled_replica(0) == nullptr && (head.number() == 0 || !succession.is_lazy))
+      replicator.local->traffic().unfetched_bytes += static_cast<std::int64_t>(pack->bytes);
+  }
   if (succession.is_lazy) return inherited;
   make_resident_everywhere(replicator, call, update.version, update.version->arrays.set_after(0));
   for (const auto& pack : update.packs) pack->replicated = true;

@@ -17,6 +17,25 @@ void require_rank(const Call& call, int rank, std::string_view role) {
     reject("the {} cannot be rank {}: the job has ranks 0 to {}", role, rank, call.ranks() - 1);
 }
 
+/// Collective. Gets the packs of `update` onto every device of the job.
+void push_update(LocalState& local, Call& call, Update& update, Message patches, int root,
+                 const Progress& progress) {
+  Packs packs = update.packs;
+  for (const Update::Patch& patch : update.patches) packs.push_back(patch.pack);
+  try {
+    Push(local, call, update, root, progress).run();
+    if (!update.patches.empty()) deliver_patches(local, call, update, std::move(patches), root);
+  } catch (...) {
+    // A failed call may hold them for good, half written, and a later group must not find them.
+    for (const auto& pack : packs) {
+      if (call.rank() != root) local.directory.remove(pack->id);
+    }
+    throw;
+  }
+  for (const auto& pack : packs) pack->replicated = true;
+  update.patches.clear();
+}
+
 }  // namespace
 
 StoreState::StoreState(const std::shared_ptr<Replicator>& replicator, std::string_view name,
@@ -127,7 +146,7 @@ StoreState::Synced StoreState::sync(Call& call) {
               [&] { return head_->number() >= synced.report.version; });
   } else if (call.ranks() > 1 && synced.report.version > history_->epoch_start()) {
     synced.report =
-        announce(call, {.root = writer()}, {call.rank() == writer() ? head_->get() : nullptr}, {});
+        spread(call, {.root = writer()}, {call.rank() == writer() ? head_->get() : nullptr}, {});
   }
   synced.version = head_->get();
   if (is_lazy()) call.agree();  // Until then the writer does not commit.
@@ -159,11 +178,11 @@ SyncReport StoreState::publish(Call& call, const Publication& publication) {
     }
     proposal = draft->apply_to(*head_->get(), compactor_);
   });
-  return announce(call, publication, proposal, packs);
+  return spread(call, publication, proposal, packs);
 }
 
-SyncReport StoreState::announce(Call& call, const Publication& publication,
-                                const Proposal& proposal, const Packs& unread) {
+SyncReport StoreState::spread(Call& call, const Publication& publication, const Proposal& proposal,
+                              const Packs& unread) {
   const int root = publication.root;
   const bool over_network =
       call.peers().nodes() > 1 && call.fabric().transport->gpu_links() == nullptr;
@@ -197,16 +216,13 @@ SyncReport StoreState::announce(Call& call, const Publication& publication,
     if (call.rank() != root)
       local_.traffic().unfetched_bytes += update.version->bytes_written_since(*head_->get());
   } else {
-    Push(local_, call, update, root, publication.progress).run();
-    if (!update.patches.empty()) deliver_patches(local_, call, update, std::move(patches), root);
-    for (const auto& pack : update.packs) pack->replicated = true;
-    for (const Update::Patch& patch : std::exchange(update.patches, {}))
-      patch.pack->replicated = true;
+    push_update(local_, call, update, std::move(patches), root, publication.progress);
     if (update.bytes > 0) report.transports = call.fabric().transport_names;
   }
   report.version = update.version->number();
   pushed_ = sends_deltas() ? update.version : nullptr;
-  history_->hand_over(writer_ = root, std::move(update.version));
+  writer_ = root;
+  history_->hand_over(root, std::move(update.version));
   if (!is_lazy()) tidy_after_push(call, root);
   return report;
 }
@@ -222,7 +238,8 @@ void StoreState::tidy_after_push(Call& call, int root) {
 void StoreState::hand_over(Call& call, int rank) {
   call.attempt([&] { require_rank(call, rank, "writer"); });
   sync(call);
-  history_->hand_over(writer_ = rank, nullptr);
+  writer_ = rank;
+  history_->hand_over(rank, nullptr);
 }
 
 }  // namespace repliq::detail

@@ -43,7 +43,7 @@ class StoreState {
 
   /// Collective, once the store's group has closed: carries it on in a new one, whose newcomers
   /// make the store meanwhile. All then have the `writer`'s arrays as their next version. No other
-  /// thread may use the store during it. After an AgreedError the store is as it was.
+  /// thread may use the store during it. After an AgreedError it still has its old version.
   void join(const std::shared_ptr<Replicator>& replicator, int writer);
 
   const std::shared_ptr<Replicator>& replicator() const noexcept { return replicator_; }
@@ -81,8 +81,8 @@ class StoreState {
   bool is_lazy() const noexcept { return options_.mode == Sync::lazy; }
   /// Makes the root's `proposal` every rank's head, and the root the writer. The bytes of `unread`
   /// may still be in their sources.
-  SyncReport announce(Call& call, const Publication& publication, const Proposal& proposal,
-                      const Packs& unread);
+  SyncReport spread(Call& call, const Publication& publication, const Proposal& proposal,
+                    const Packs& unread);
   /// After a push from `root`, once the old version has gone.
   void tidy_after_push(Call& call, int root);
 

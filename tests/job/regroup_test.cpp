@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <thread>
 
 #include "api/access.hpp"
 #include "api/context_state.hpp"
@@ -177,6 +178,31 @@ TEST_P(Regroup, NamesAnArrayThatLeftWithItsOnlyHolder) {
   if (store)
     EXPECT_THAT(message_of<AgreedError>([&] { join(0); }),
                 HasSubstr("\"unread\" of store \"test\" is lost"));
+}
+
+// Ranks 2 and 3 share a node, so one of them borrows what the other is still receiving.
+TEST_P(Regroup, TakesNothingFromAPushThatFailedHalfway) {
+  if (is_lazy()) GTEST_SKIP() << "a lazy store does not push";
+  if (world_size() < 4) GTEST_SKIP() << "needs 2 hosts with 2 ranks each";
+  form({0, 2, 3});
+  join(0);
+  const Bytes values = pattern(24 * mebibyte, 4);
+  if (store) {
+    if (context->rank() == 0) store->set("w", Array::borrow(values));
+    detail::StoreState& state = detail::Access::state(*store);
+    const detail::Publication stopped{
+        .write = [](detail::Draft&) {},
+        .progress =
+            [&](std::size_t, std::size_t) {
+              context->fail("on purpose");
+              std::this_thread::sleep_for(std::chrono::milliseconds(100));
+            }};
+    thrown_by<FatalError>(
+        [&] { state.run("a push", [&](detail::Call& call) { state.publish(call, stopped); }); });
+  }
+  form({0, 2, 3});
+  join(0);
+  if (store) EXPECT_TRUE(holds(*context, *store, "w", values));
 }
 
 INSTANTIATE_TEST_SUITE_P(EndpointsAndModes, Regroup,

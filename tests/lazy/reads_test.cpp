@@ -39,7 +39,9 @@ TEST_F(LazyReads, OfSmallArraysBringWholePacks) {
   std::vector<std::string> names;
   for (int i = 0; i < 2000; ++i) names.push_back(std::to_string(i));
   commit(names, values);
-  store.sync();
+  store.broadcast(
+      {{"full", Array::borrow(values)}, {"empty", Array::borrow(values).slice(0, 0, 0)}}, 0);
+  EXPECT_TRUE(store.snapshot().is_resident("empty", context.device(0)));
   EXPECT_EQ(read(store.get("0")), values);
   const Snapshot pinned = store.snapshot();
   EXPECT_TRUE(pinned.is_resident("1", context.device(0)));
@@ -49,6 +51,43 @@ TEST_F(LazyReads, OfSmallArraysBringWholePacks) {
   if (world_size() > 1) EXPECT_EQ(std::pair(report.arrays, report.bytes), std::pair(2UL, 2000UL));
   for (const std::string& name : names) ASSERT_EQ(read(pinned.get(name)), values) << name;
   EXPECT_LT(network(context.counters()).transfers, 10 * world_size());
+}
+
+TEST_F(LazyReads, OfAFewSmallArraysDoNotKeepAFormerWritersPacks) {
+  const Bytes values = pattern(30'000, 1);
+  std::vector<std::string> names;
+  for (int i = 0; i < 340; ++i) names.push_back(std::to_string(i));
+  commit(names, values);
+  store.sync(names);
+  store.hand_over(last_rank());
+  if (is_writer()) {
+    Transaction change = store.begin();
+    for (int i = 0; i < 340; ++i) {
+      if (i % 17 != 0) change.erase(names[i]);
+    }
+    change.commit();
+  }
+  for (int step = 0; step < 200; ++step) commit({"step"}, values);
+  store.sync();
+  EXPECT_TRUE(eventually([&] { return live_bytes() < 4 * mebibyte; }));  // Of 10 MiB.
+  EXPECT_TRUE(holds(context, store, "17", values));
+}
+
+TEST_F(LazyReads, OfSmallArraysPinWholePacks) {
+  Store limited(context, "limited", {.mode = Sync::lazy, .pin_limit = mebibyte});
+  if (context.rank() != 0) return;
+  const Bytes values = pattern(30'000, 1);
+  std::vector<Snapshot> pinned;
+  const Error error = thrown_by([&] {
+    while (pinned.size() < 6) {
+      Transaction change = limited.begin();
+      for (int i = 0; i < 17; ++i) change.set(std::to_string(i), Array::borrow(values));
+      for (int i = 1; i < 17; ++i) change.erase(std::to_string(i));
+      change.commit();
+      pinned.push_back(limited.snapshot());
+    }
+  });
+  EXPECT_EQ(error.code(), ErrorCode::pin_limit);
 }
 
 TEST_F(LazyReads, TakeTheExpectedPath) {

@@ -62,10 +62,13 @@ TEST_F(LazyRepair, KnowsEachSmallArrayByItsCommitEvenAfterItHasMoved) {
   commit(names, values);
   const void* first_address = is_writer() ? store.get("bad").data() : nullptr;
   if (is_writer()) corrupt(context, store.get("bad"), 0);
+  store.sync({"good"});
   for (int step = 0; step < 40; ++step) {
     names[0] = names[1] = "kept." + std::to_string(step);
     commit(names, values);
   }
+  store.sync();
+  EXPECT_TRUE(eventually([&] { return store.snapshot().is_resident("good", context.device(0)); }));
   store.sync({"good", "bad"});
   if (is_writer()) EXPECT_NE(store.get("bad").data(), first_address);
   const VerifyReport report = store.verify();

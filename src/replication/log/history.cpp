@@ -60,13 +60,7 @@ Update History::list_changes(const Proposal& proposal, std::uint64_t base) const
 }
 
 Update History::read_manifest(const Message& manifest, const Version& base) const {
-  Update update =
-      detail::read_manifest(manifest, base, key_, ranks_, local_.pools, local_.directory);
-  for (const auto& pack : update.packs) {
-    // There is nothing to fetch.
-    if (Pack::Replica empty; is_lazy_ && pack->bytes == 0) pack->offer(0, empty);
-  }
-  return update;
+  return detail::read_manifest(manifest, base, key_, ranks_, local_.pools, local_.directory);
 }
 
 Message History::manifest_between(std::uint64_t base, std::uint64_t version) const {
@@ -88,7 +82,7 @@ void History::install(VersionRef version) {
     for (const Revision* dropped : version->arrays.dropped_from(newest_->arrays))
       bases_->note_dropped(*dropped->pack);
   }
-  newest_ = version;
+  const VersionRef previous = std::exchange(newest_, version);
   if (!is_lazy_) return head_->set(std::move(version));
   const Version* pinned = version.get();
   head_->set(
@@ -96,6 +90,24 @@ void History::install(VersionRef version) {
          const std::uint64_t number = std::exchange(version, nullptr)->number();
          if (const auto history = self.lock()) history->unpin(number);
        }});
+  if (service_ != nullptr) fetch_moved_arrays(*previous);
+}
+
+/// An array that this rank had, and that the writer has only moved to a new pack, should stay here.
+void History::fetch_moved_arrays(const Version& previous) const try {
+  std::map<std::size_t, std::set<std::shared_ptr<Pack>>> by_replica;
+  for (const Revision* array : newest_->arrays.set_after(previous.number())) {
+    if (array->pack->moved_values.empty() || array->pack->filled_replica(0) != nullptr) continue;
+    const Revision* old = previous.arrays.find(array->name);
+    if (const Pack::Replica* had = old != nullptr ? old->pack->filled_replica(0) : nullptr)
+      by_replica[had - old->pack->replicas.data()].insert(array->pack->shared_from_this());
+  }
+  for (const auto& [replica, packs] : by_replica) {
+    service_->submit(std::make_shared<FetchOrder>(head_->get(), Packs(packs.begin(), packs.end()),
+                                                  std::vector{replica}, false));
+  }
+} catch (const Error&) {
+  // The group is ending, and a read will say so.
 }
 
 void History::unpin(std::uint64_t version) noexcept {
@@ -134,7 +146,7 @@ std::pair<std::size_t, std::string> History::pinned_beside(const Version& next) 
   std::map<std::uint64_t, std::vector<int>> pinners;
   for (const auto& [rank, version] : log_.old_pins()) pinners[version].push_back(rank);
 
-  std::set<ValueId> counted;
+  std::unordered_set<const Pack*> counted;
   std::size_t bytes = 0;
   std::string culprit;
   for (const auto& [version, ranks] : pinners) {
@@ -143,11 +155,14 @@ std::pair<std::size_t, std::string> History::pinned_beside(const Version& next) 
     const auto after = log_.kept().upper_bound(version);
     if (after == log_.kept().begin()) continue;
     const Version& pinned = as_version(std::prev(after)->second);
-    // A renamed array keeps its value.
-    for (const Revision* added : next.arrays.set_after(pinned.number()))
-      counted.insert(id_of(*added));
-    for (const Revision* revision : next.arrays.dropped_from(pinned.arrays)) {
-      if (revision->bytes > 0 && counted.insert(id_of(*revision)).second) bytes += revision->bytes;
+    const std::vector<const Revision*> dropped = next.arrays.dropped_from(pinned.arrays);
+    // A pack lives on under a new name, and one of small arrays with any of them.
+    const bool any_small = std::ranges::any_of(
+        dropped, [](const Revision* array) { return array->bytes < array->pack->bytes; });
+    for (const Revision* kept : next.arrays.set_after(any_small ? 0 : pinned.number()))
+      counted.insert(kept->pack);
+    for (const Revision* array : dropped) {
+      if (counted.insert(array->pack).second) bytes += array->pack->bytes;
     }
     if (culprit.empty() && bytes > 0)
       culprit = fmt::format("version {}, on {}", version, name_ranks(ranks));

@@ -58,6 +58,7 @@ class History : public std::enable_shared_from_this<History> {
   std::pair<std::size_t, std::string> pinned_beside(const Version& next) const;
   Message manifest_between(std::uint64_t base, std::uint64_t version) const;
   void install(VersionRef version);
+  void fetch_moved_arrays(const Version& previous) const;
   void unpin(std::uint64_t version) noexcept;
   void notify();
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <set>
 
 #include "codec/chunk.hpp"
 #include "core/parallel_for.hpp"
@@ -101,19 +102,22 @@ Message encode_patch(LocalState& local, Call& call, const Update::Patch& patch) 
 Message find_patches(LocalState& local, Call& call, Update& update, const Version& base,
                      const Packs& unread) {
   Message chunks;
-  bool has_read = false;
-  for (std::shared_ptr<Pack>& pack : std::exchange(update.packs, {})) {
-    const Revision* old = base.arrays.find(pack->array_name);
-    Message coded;
-    // Such arrays have packs of their own.
-    if (old != nullptr && old->bytes == pack->bytes && old->bytes >= small_array_bytes) {
-      if (!std::exchange(has_read, true)) read_sources(local, call, unread, {});
-      Update::Patch patch{pack, old->pack->shared_from_this()};
-      chunks += coded = encode_patch(local, call, patch);
-      if (!coded.empty()) update.patches.push_back(std::move(patch));
-    }
-    if (coded.empty()) update.packs.push_back(std::move(pack));
+  std::set<const Pack*> tried;
+  std::set<const Pack*> patched;
+  for (const Revision* array : update.revisions) {
+    // Only large arrays have packs of their own.
+    if (array->bytes < small_array_bytes || array->pack->replicated) continue;
+    const Revision* old = base.arrays.find(array->name);
+    if (old == nullptr || old->bytes != array->bytes || !tried.insert(array->pack).second) continue;
+    if (tried.size() == 1) read_sources(local, call, unread, {});
+    Update::Patch patch{array->pack->shared_from_this(), old->pack->shared_from_this()};
+    const Message coded = encode_patch(local, call, patch);
+    if (coded.empty()) continue;
+    chunks += coded;
+    patched.insert(array->pack);
+    update.patches.push_back(std::move(patch));
   }
+  std::erase_if(update.packs, [&](const auto& pack) { return patched.contains(pack.get()); });
   return chunks;
 }
 
