@@ -76,8 +76,8 @@ ContextHandle::ContextHandle(Options options, std::optional<MPI_Fint> communicat
 }
 
 ContextHandle::~ContextHandle() {
-  static auto* const never_closed = new std::vector<std::shared_ptr<Context>>;
-  if (open_) never_closed->push_back(std::move(open_));
+  // It is never closed, not even as the process exits.
+  if (open_) static_cast<void>(new (std::nothrow) std::shared_ptr<Context>(std::move(open_)));
 }
 
 std::shared_ptr<Context> ContextHandle::open() const {

@@ -11,7 +11,7 @@ template <class Managed>
 struct Export {
   ExportedArray exported;
   Strides strides = exported.array.strides();
-  Managed managed{};
+  Managed managed{};  // NOLINT(bugprone-invalid-enum-default-initialization): filled in next.
 };
 
 DLTensor describe(const ExportedArray& exported, const Strides& strides) {

@@ -20,7 +20,7 @@ Fitness fitness(const Pack& pack) {
 /// Collective.
 std::set<int> choose_owners(Call& call, const Update& update) {
   Message own;
-  for (const auto& pack : update.packs) own += fitness(*pack);
+  for (const auto& pack : update.packs) own.push_back(fitness(*pack));
   const std::vector<Message> all = call.all_gather(own);
   std::set<int> owners;
   call.attempt([&] {

@@ -116,7 +116,7 @@ extern "C" [[gnu::weak]] void __lsan_enable();
 extern "C" [[gnu::weak]] void __lsan_do_leak_check();
 // NOLINTEND(bugprone-reserved-identifier)
 
-int main(int argc, char** argv) {
+int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): that fails the test.
   const auto if_present = [](void (*function)()) {
     if (function != nullptr) function();
   };

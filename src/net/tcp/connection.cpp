@@ -116,7 +116,7 @@ void Connection::shut_down() noexcept {
 void Connection::close() noexcept {
   uninherited_.reset();
   std::error_code ignored;
-  socket_.close(ignored);
+  ignored = socket_.close(ignored);
 }
 
 }  // namespace repliq::detail

@@ -47,7 +47,7 @@ std::uint16_t Network::listen(const asio::ip::address& address, std::uint16_t po
 void Network::stop_listening() noexcept {
   uninherited_acceptor_.reset();
   std::error_code ignored;
-  acceptor_.close(ignored);
+  ignored = acceptor_.close(ignored);
 }
 
 void Network::accept(Handler handler) { spawn(accept_clients(std::move(handler))); }
