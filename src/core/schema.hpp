@@ -9,16 +9,34 @@
 // Messages that have a FlatBuffers schema.
 namespace repliq::detail {
 
-template <class Table>
-Message finish(flatbuffers::FlatBufferBuilder& builder, flatbuffers::Offset<Table> root) {
-  builder.Finish(root);
-  return {reinterpret_cast<const char*>(builder.GetBufferPointer()), builder.GetSize()};
-}
+/// Lets a FlatBufferBuilder work in the memory of a Message.
+struct MessageAllocator : flatbuffers::Allocator {
+  std::uint8_t* allocate(std::size_t size) override {
+    message.resize(size);
+    return reinterpret_cast<std::uint8_t*>(message.data());
+  }
+  void deallocate(std::uint8_t* /*start*/, std::size_t /*size*/) override {}
+
+  Message message;
+};
+
+/// Builds a message that is known to take at most `bytes`, with no second buffer.
+class MessageBuilder : MessageAllocator, public flatbuffers::FlatBufferBuilder {
+ public:
+  explicit MessageBuilder(std::size_t bytes) : FlatBufferBuilder(bytes, this) {}
+
+  template <class Table>
+  Message finish(flatbuffers::Offset<Table> root) {
+    Finish(root);
+    return std::move(message.erase(0, message.size() - GetSize()));
+  }
+};
 
 template <class Object>
 Message encode(const Object& object) {
   flatbuffers::FlatBufferBuilder builder;
-  return finish(builder, Object::TableType::Pack(builder, &object));
+  builder.Finish(Object::TableType::Pack(builder, &object));
+  return {reinterpret_cast<const char*>(builder.GetBufferPointer()), builder.GetSize()};
 }
 
 /// The table in `message`, or null if any offset or length in it leads outside.

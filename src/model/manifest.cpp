@@ -126,7 +126,8 @@ class ManifestReader {
   PackDirectory& directory_;
   const std::shared_ptr<Version> next_;
   Update update_{next_};
-  MessageReader text_{manifest_.text()->string_view()};
+  MessageReader text_{
+      {reinterpret_cast<const char*>(manifest_.text()->data()), manifest_.text()->size()}};
   std::uint32_t pieces_read_ = 0;
   /// The packs that were made for this manifest. Other threads may be using the rest.
   std::unordered_set<const Pack*> fresh_;
@@ -179,44 +180,50 @@ Message write_manifest(const Update& update) {
   }
   for (const auto& [pack, base] : update.patches) add_pack(*pack, base->id, false);
 
-  std::string text;
-  std::vector<std::uint32_t> lengths;
-  const auto add_text = [&](std::string_view piece) {
-    text += piece;
-    lengths.push_back(piece.size());
-  };
   const Version& version = *update.version;
-  const bool has_metadata = version.metadata_version > update.base;
-  if (has_metadata) {
-    for (const auto& [key, value] : *version.metadata) {
-      add_text(key);
-      add_text(value);
+  const Metadata none;
+  const Metadata& metadata = version.metadata_version > update.base ? *version.metadata : none;
+  const auto for_each_text = [&](const auto& visit) {
+    for (const auto& [key, value] : metadata) {
+      visit(key);
+      visit(value);
     }
-  }
-  std::ranges::for_each(update.erased, add_text);
-  std::vector<ArrayRecord> arrays;
-  std::vector<std::int64_t> shapes;
-  arrays.reserve(update.revisions.size());
-  for (const Revision* array : update.revisions) {
-    arrays.emplace_back(array->pack->id, array->offset, array->shape.size(),
-                        static_cast<std::uint32_t>(array->dtype));
-    shapes.insert(shapes.end(), array->shape.begin(), array->shape.end());
-    add_text(array->name);
-  }
-
-  const std::size_t size = text.size() + std::span(lengths).size_bytes() +
-                           std::span(packs).size_bytes() + std::span(moves).size_bytes() +
-                           std::span(arrays).size_bytes() + std::span(shapes).size_bytes() + 256;
+    std::ranges::for_each(update.erased, visit);
+    for (const Revision* array : update.revisions) visit(array->name);
+  };
+  const std::size_t arrays = update.revisions.size();
+  const std::size_t texts = 2 * metadata.size() + update.erased.size() + arrays;
+  std::size_t text_bytes = 0;
+  std::size_t extents = 0;
+  for_each_text([&](std::string_view piece) { text_bytes += piece.size(); });
+  for (const Revision* array : update.revisions) extents += array->shape.size();
+  const std::size_t size = text_bytes + 4 * texts + 8 * extents + sizeof(ArrayRecord) * arrays +
+                           std::span(packs).size_bytes() + std::span(moves).size_bytes() + 512;
   if (size >= FLATBUFFERS_MAX_BUFFER_SIZE)
     reject("the names, shapes and metadata of version {} take over 2 GiB", version.number());
-  flatbuffers::FlatBufferBuilder builder(size);
-  return finish(builder,
-                schema::CreateManifest(
-                    builder, version.number(), version.metadata_version, version.bytes_written,
-                    builder.CreateVectorOfStructs(packs), builder.CreateVectorOfStructs(moves),
-                    builder.CreateVectorOfStructs(arrays), builder.CreateVector(shapes),
-                    has_metadata ? version.metadata->size() : 0, update.erased.size(),
-                    builder.CreateString(text), builder.CreateVector(lengths)));
+
+  // The long lists are written in place, as their copies would double the cost of small arrays.
+  MessageBuilder builder(size);
+  std::uint8_t* text = nullptr;
+  std::uint32_t* length = nullptr;
+  std::int64_t* extent = nullptr;
+  const auto all_text = builder.CreateUninitializedVector(text_bytes, &text);
+  const auto lengths = builder.CreateUninitializedVector(texts, &length);
+  const auto shapes = builder.CreateUninitializedVector(extents, &extent);
+  for_each_text([&](std::string_view piece) {
+    text += piece.copy(reinterpret_cast<char*>(text), *length++ = piece.size());
+  });
+  const auto records = builder.CreateVectorOfStructs<ArrayRecord>(
+      arrays, [&](std::size_t index, ArrayRecord* record) {
+        const Revision& array = *update.revisions[index];
+        for (const std::int64_t count : array.shape) *extent++ = count;
+        *record = {array.pack->id, array.offset, static_cast<std::uint32_t>(array.shape.size()),
+                   static_cast<std::uint32_t>(array.dtype)};
+      });
+  return builder.finish(schema::CreateManifest(
+      builder, version.number(), version.metadata_version, version.bytes_written,
+      builder.CreateVectorOfStructs(packs), builder.CreateVectorOfStructs(moves), records, shapes,
+      metadata.size(), update.erased.size(), all_text, lengths));
 }
 
 Update read_manifest(const Message& manifest, const Version& base, std::uint64_t store, int ranks,
