@@ -15,8 +15,8 @@ import repliq.torch
 import torch
 import torch.distributed as dist
 import transformers
+from results import CHECK_ONLY, report
 
-CHECK_ONLY = "BENCH_CHECK_ONLY" in os.environ
 WARM_UP, ROUNDS = 2, 1 if CHECK_ONLY else 7
 Work = Callable[[], object]
 
@@ -51,32 +51,15 @@ def race(
             times[name].append(1e3 * (time.perf_counter() - start))
             if any(bound != result(value) for tensor in targets for bound in tensor.aminmax()):
                 sys.exit(f"{name} gave rank {context.rank} the wrong values")
-    if context.rank == 0:
-        report(case, times)
-
-
-def report(case: str, times: dict[str, list[float]]) -> None:
-    if CHECK_ONLY:
-        print(f"{case}: checked")
+    if context.rank != 0:
         return
     medians = {name: statistics.median(each[WARM_UP:]) for name, each in times.items()}
-    ours = medians.pop("repliq")
     if dist.is_torchelastic_launched():
         with open(os.environ["BENCH_JSON_LINES"]) as earlier:
             (row,) = (row for row in map(json.loads, earlier) if row["case"] == case)
         case += ".torchrun"
         medians["repliq under mpirun"] = row["ours"]
-    best = min(medians, key=medians.__getitem__)
-    ratio = medians[best] / ours
-    others = "".join(f"; {name} {medians[name]:.4g} ms" for name in medians if name != best)
-    print(
-        f"{case:<30} {ours:>9.5g} {medians[best]:>9.5g} {'ms':<6} {ratio:>6.3g}  {best}{others}; "
-        f"our cold run {times['repliq'][0]:.4g} ms"
-    )
-    if path := os.environ.get("BENCH_JSON_LINES"):
-        row = {"case": case, "ours": ours, "baseline": medians[best], "baseline_name": best}
-        with open(path, "a") as file:
-            print(json.dumps({**row, "unit": "ms", "ratio": ratio}), file=file)
+    report(case, medians, f"our cold run {times['repliq'][0]:.4g} ms")
 
 
 def broadcast() -> None:
@@ -97,10 +80,12 @@ def broadcast() -> None:
     race("torch.broadcast.gpt2", contenders, lambda value: value)
 
 
-def average() -> None:
+def average(case: str, ours: Work) -> None:
     gradients = [torch.zeros_like(tensor) for tensor in tensors]
     for parameter, gradient in zip(model.parameters(), gradients, strict=True):
         parameter.grad = gradient
+    ours()  # DataParallel moves the gradients into memory of its own.
+    kept = [parameter.grad for parameter in model.parameters() if parameter.grad is not None]
     # Gloo gets this for nothing, with no copy in or out.
     flat = torch.zeros(sum(tensor.numel() for tensor in tensors))
 
@@ -111,13 +96,14 @@ def average() -> None:
             part /= context.ranks
 
     contenders = {
-        "repliq": (weights.average_gradients, gradients),
+        "repliq": (ours, kept),
         "Gloo per tensor": (lambda: all_reduce(gradients), gradients),
         "Gloo flat": (lambda: all_reduce([flat]), [flat]),
     }
-    race("torch.average.gpt2", contenders, lambda value: value + (context.ranks - 1) / 2)
+    race(case, contenders, lambda value: value + (context.ranks - 1) / 2)
 
 
 broadcast()
-average()
+average("torch.average.gpt2.lent", weights.average_gradients)
+average("torch.average.gpt2", repliq.torch.DataParallel(context, model).average_gradients)
 dist.destroy_process_group()

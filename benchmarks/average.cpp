@@ -95,6 +95,34 @@ void gpt2() { Gradients(Model::gpt2(), false).compare(on_ranks("gpt2"), 5); }
 void lent() { Gradients(Model::resnet50(), true).compare(on_ranks("lent"), 9); }
 void hosts() { Gradients(Model::resnet50(), false).compare("average.resnet50.2hosts", 3); }
 
+void scalar() {
+  repliq::Context context({.devices = "host"});
+  const repliq::WorkingCopy copy(context, context.device(0), {{"loss", repliq::DType::f32, {}}});
+  float& ours = *static_cast<float*>(copy["loss"].mutable_data());
+  float plain = 0;
+  const std::size_t calls = check_only() ? 3 : 500;
+  const auto contender = [&](const std::string& name, float& value,
+                             const std::function<void()>& average) {
+    const auto run = [calls, &value, average] {
+      for (std::size_t call = 0; call < calls; ++call) {
+        value = static_cast<float>(2 * rank());
+        average();
+      }
+    };
+    return Contender{name, run, [&value] {
+                       require(std::abs(value + 1 - static_cast<float>(ranks())) < 0.01F,
+                               "the mean");
+                     }};
+  };
+  const std::vector<double> times = nanoseconds_each(
+      calls, {contender("repliq", ours, [&] { repliq::average(copy); }),
+              contender("MPI_Allreduce", plain, [&] {
+                MPI_Allreduce(MPI_IN_PLACE, &plain, 1, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
+                plain /= static_cast<float>(ranks());
+              })});
+  report({on_ranks("scalar"), times[0] / 1e3, times[1] / 1e3, "MPI_Allreduce", "us"});
+}
+
 }  // namespace
 }  // namespace bench
 
@@ -103,5 +131,6 @@ int main(int argc, char** argv) {
                          {{"resnet50", bench::resnet50},
                           {"gpt2", bench::gpt2},
                           {"lent", bench::lent},
+                          {"scalar", bench::scalar},
                           {"hosts", bench::hosts}});
 }

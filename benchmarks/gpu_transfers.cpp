@@ -132,32 +132,78 @@ void average() {
     }
     require_cuda(cudaStreamSynchronize(rig.stream));
   };
-  const auto check_means = [&](const repliq::WorkingCopy& copy) {
+  const auto check_means = [&](const repliq::WorkingCopy& copy, int divisor) {
     for (const auto& [name, array] : copy.arrays()) {
       const Array on_host = rig.context.memory().clone(array, repliq::Device{});
-      const auto right = [](float mean) { return std::abs(2.0 * mean - (ranks() - 1)) < 0.01; };
+      const auto right = [&](float value) {
+        return std::abs(2.0 * value / divisor - (ranks() - 1)) < 0.01;
+      };
       require(std::ranges::all_of(on_host.values<float>(), right), "the mean");
     }
   };
   const auto plain = [&] {
-    settle(ncclAllReduce(flat, flat, rig.model.bytes / sizeof(float), ncclFloat32, ncclAvg,
+    settle(ncclAllReduce(flat, flat, rig.model.bytes / sizeof(float), ncclFloat32, ncclSum,
                          connection.get(), rig.stream),
            connection.get());
     require_cuda(cudaStreamSynchronize(rig.stream));
   };
+  const auto ours = [&] {
+    repliq::average(gradients, 1, rig.stream);
+    require_cuda(cudaStreamSynchronize(rig.stream));
+  };
   report(fmt::format("average.gpt2.{}gpus", ranks()),
          race(9, prepare,
-              {{"repliq", [&] { repliq::average(gradients, 1, rig.stream); },
-                [&] { check_means(gradients); }},
-               {"one flat ncclAllReduce", plain, [&] { check_means(plain_copy); }}}));
+              {{"repliq", ours, [&] { check_means(gradients, 1); }},
+               {"one flat ncclAllReduce with ncclSum", plain,
+                [&] { check_means(plain_copy, ranks()); }}}));
   require(rig.context.counters().nccl.transfers > 0, "repliq to use NCCL");
+}
+
+/// On one GPU, a weighted sum of lent tensors is nothing but their way into the slots and back.
+void flatten() {
+  Rig rig;
+  constexpr std::int64_t tensors = 1000;
+  const std::int64_t elements = check_only() ? 100 : 100'000;
+  repliq::MemoryManager& memory = rig.context.memory();
+  const Array all = memory.allocate(DType::f32, {tensors, elements}, rig.flat.device(), rig.stream);
+  const Array other = memory.allocate(DType::f32, all.shape(), all.device(), rig.stream);
+  std::vector<repliq::NamedArray> lent;  // Backwards, so that no two join into one stretch.
+  for (std::int64_t index = tensors; index-- > 0;)
+    lent.push_back({std::to_string(index), all.select(0, index)});
+  const repliq::WorkingCopy copy(rig.context, lent);
+  const auto prepare = [&] {
+    memory.fill(all, 1, rig.stream);
+    require_cuda(cudaStreamSynchronize(rig.stream));
+  };
+  const auto ours = [&] {
+    repliq::sum(copy, 2, rig.stream);
+    require_cuda(cudaStreamSynchronize(rig.stream));
+  };
+  const auto plain = [&] {
+    for (const auto& [to, from] : {std::pair(other, all), {all, other}}) {
+      require_cuda(cudaMemcpyAsync(to.mutable_data(), from.data(), all.bytes(),
+                                   cudaMemcpyDeviceToDevice, rig.stream));
+    }
+    require_cuda(cudaStreamSynchronize(rig.stream));
+  };
+  const auto check_all = [&](float expected) {
+    const Array on_host = memory.clone(all, repliq::Device{});
+    require(std::ranges::count(on_host.values<float>(), expected) == all.elements(), "the values");
+  };
+  report("flatten.1000tensors.gpu",
+         race(9, prepare,
+              {{"repliq", ours, [&] { check_all(2); }},
+               {"one flat copy each way", plain, [&] { check_all(1); }}}));
 }
 
 }  // namespace
 }  // namespace bench
 
 int main(int argc, char** argv) {
-  return bench::run_case(
-      argc, argv,
-      {{"load", bench::load}, {"broadcast", bench::broadcast}, {"average", bench::average}});
+  return bench::run_case(argc, argv,
+                         {{"load", bench::load},
+                          {"broadcast", bench::broadcast},
+                          {"average", bench::average},
+                          {"flatten", bench::flatten}},
+                         MPI_THREAD_MULTIPLE);
 }

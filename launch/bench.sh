@@ -84,7 +84,9 @@ group_average() {
   local case
   for case in resnet50 gpt2 lent; do on_ranks 2 "$bin/bench_average" "$case"; done
   on_ranks 4 "$bin/bench_average" resnet50
+  on_ranks 16 "$bin/bench_average" scalar
   on_hosts 2 2 "$bin/bench_average" hosts
+  on_one_gpu bench_gpu_transfers flatten
   on_all_gpus average
 }
 
@@ -108,6 +110,10 @@ group_torch() {
   # On a virtual host, since torchrun's store listens on every interface.
   "$root/launch/virtual-hosts.sh" 1 0 "$root/build/venv/bin/python" -m torch.distributed.run \
     --nproc-per-node 2 "$root/benchmarks/against_gloo.py" "$meeting-torchrun" || [[ $? -eq 77 ]]
+  local train=("$root/build/venv/bin/python" "$root/benchmarks/against_ddp.py")
+  "$root/launch/local-mpirun.sh" -np 2 env GLOO_SOCKET_IFNAME=lo "${train[@]}" "$meeting-2ranks"
+  on_hosts 2 1 env GLOO_SOCKET_IFNAME=eth0 "${train[@]}" "$meeting-2hosts"
+  on_hosts 2 2 env GLOO_SOCKET_IFNAME=eth0 "${train[@]}" "$meeting-2x2hosts"
 }
 
 group_tracing() {
@@ -117,6 +123,7 @@ group_tracing() {
 group_gpu() {
   gpu_broadcast
   on_all_gpus average
+  on_one_gpu bench_gpu_transfers flatten
   on_one_gpu bench_gpu_delta kernels
   on_one_gpu bench_gpu_memory allocate
 }

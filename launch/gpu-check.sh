@@ -9,8 +9,9 @@
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 bin=$root/build/bin
-steps=(streams replicate nccl pytorch stores averages nccl_averages memory lazy python pytorch_nccl
-  memcheck racecheck doctor example benchmarks two_gpus staged nccl_lazy nccl_fetch three_ranks huge)
+steps=(streams replicate nccl pytorch stores averages nccl_averages memory lazy python training
+  pytorch_nccl memcheck racecheck doctor example benchmarks two_gpus staged nccl_lazy nccl_fetch
+  three_ranks huge)
 longest_step_seconds=150
 
 # A step runs in a process of its own, and ends there with this status if it cannot run.
@@ -29,7 +30,7 @@ as_separate_hosts=(env NCCL_SOCKET_IFNAME=lo NCCL_NET=Socket NCCL_IB_DISABLE=1 N
 # Each test starts NCCL anew, which takes seconds, so NCCL gets a selection.
 for_nccl='Broadcasts.Come*:Broadcasts.Move*:Broadcasts.Take*:Packing.*:Stores.Follow*'
 for_nccl+=':Checkpoints.Load*:OutOfMemory*:Deadlines.AnAbsent*'
-averages='*Averages.Match*:*Averages.Follow*/2:*Averages.Start*/0:Arithmetic.AMean*'
+averages='*Averages.Match*:*Averages.Follow*/2:*Averages.Start*/0:Arithmetic.AMean*:CopyBroadcasts.Give*'
 
 # any_passed PATTERN COMMAND...: test runners succeed even when they skip every test.
 any_passed() {
@@ -103,6 +104,13 @@ step_racecheck() { sanitized racecheck 'Stores.*' job_tests; }
 step_pytorch_nccl() {
   need_pytorch
   pytests 2 ranks/test_torch.py "logits or distributed_data_parallel" "${as_separate_hosts[@]}"
+  pytests 2 ranks "data_parallel or like_ddp or warm_step" "${as_separate_hosts[@]}"
+}
+
+step_training() {
+  need_pytorch
+  mpi 2 "${as_separate_hosts[@]}" "$PYTHON" "$root/examples/07_data_parallel.py" |
+    grep -E 'accuracy (9[5-9]|100)\..*; 0 tensors differ'
 }
 
 step_memcheck() {
@@ -140,7 +148,7 @@ step_two_gpus() {
   suite 2 cuda NCCL "$for_nccl" job_tests
   suite 2 cuda NCCL "$averages" training_tests
   suite 2 cuda NCCL 'LazyReads.TakeThe*' lazy_tests env EXPECTED_PATH=exported
-  suite 1 cuda:0,1 NCCL 'StreamOrder.*' gpu_tests
+  suite 1 cuda:0,1 NCCL 'StreamOrder.*:WorkingCopyOrder.*' gpu_tests
 }
 
 set_up() {

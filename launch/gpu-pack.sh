@@ -32,6 +32,7 @@ pack_repliq() {
   strip -o $pack/site/repliq/_core.abi3.so build/python/portable/_core.abi3.so
   cp python/repliq/*.py $pack/site/repliq
   cp --parents launch/{bench,gpu-check,gpus,local-mpirun,virtual-hosts}.sh launch/same_arrays.py \
+    examples/07_data_parallel.py \
     tests/{conftest.py,pytest.ini,support/checkpoints.py} tests/python/{gpu,ranks}/*.py $pack
 }
 

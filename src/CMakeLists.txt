@@ -78,6 +78,7 @@ add_library(repliq_objects OBJECT
   group/roll_call.cpp
   group/timeline.cpp
   group/topology.cpp
+  group/watchdog.cpp
   model/catalog.cpp
   model/commit_digests.cpp
   model/compactor.cpp

@@ -23,7 +23,7 @@ struct Contribution {
   WorkingCopy copy;
   /// Such as the size of its batch. At zero its values are ignored, and it still gets the result.
   double weight = 1;
-  /// The work on it comes first.
+  /// On a GPU, the call comes after the work that is on it, and before the work that follows.
   Stream stream{};
 };
 
@@ -36,8 +36,11 @@ class Contributions : public std::span<const Contribution> {
 
 /// Replaces each array by the weighted mean, or sum, over every device of the job. Integers are
 /// added exactly, and rounded once, to nearest even. A dtype with no arithmetic, such as bool or
-/// fp8, and a sum of integers that overflows, are errors. On return, all replicas have the same
-/// bits. An AgreedError has changed nothing. A FatalError may leave the working copies invalid.
+/// fp8, and a sum of integers that overflows, are errors. All replicas get the same bits. An
+/// AgreedError has changed nothing. A FatalError may leave the working copies invalid.
+///
+/// On GPUs it may return once the work is queued on the streams. If that work then fails, the next
+/// collective call, commit or Context::synchronize throws the FatalError.
 REPLIQ_API void average(Contributions contributions);
 REPLIQ_API void sum(Contributions contributions);
 /// For a rank with one device.
@@ -46,6 +49,13 @@ inline void average(const WorkingCopy& copy, double weight = 1, Stream stream = 
 }
 inline void sum(const WorkingCopy& copy, double weight = 1, Stream stream = {}) {
   sum({Contribution{copy, weight, stream}});
+}
+
+/// Gives every array, of any dtype, the bits that it has on the first device of `root`. It needs no
+/// store, and a few buckets of memory. Weights are ignored. Otherwise it is as average is.
+REPLIQ_API void broadcast(Contributions contributions, int root = 0);
+inline void broadcast(const WorkingCopy& copy, int root = 0, Stream stream = {}) {
+  broadcast({Contribution{copy, 1, stream}}, root);
 }
 
 /// An average or a sum that another thread runs, from the last array to the first, as they become

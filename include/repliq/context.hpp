@@ -66,6 +66,11 @@ class REPLIQ_API Context {
   /// records.
   std::vector<std::string> all_gather(std::string_view bytes);
 
+  /// Waits until every average, sum and broadcast of working copies that this rank has queued on
+  /// its GPUs is known to have succeeded on all ranks, and throws a FatalError if one has not. A
+  /// commit does this itself. Not collective.
+  void synchronize() const;
+
   Counters counters() const;
   /// Whether a FatalError has ended this context's collective calls.
   bool failed() const noexcept;

@@ -1,4 +1,4 @@
-"""Keeps named arrays replicated on every device of an MPI job. For PyTorch, see repliq.torch."""
+"""Keeps named arrays replicated on every device of a job. For PyTorch, see repliq.torch."""
 
 from . import _core
 from ._array import Array, ArrayLike
@@ -21,7 +21,15 @@ from ._errors import (
     TimedOutError,
     TransportError,
 )
-from ._reductions import Contribution, Reduction, average, start_average, start_sum, verify
+from ._reductions import (
+    Contribution,
+    Reduction,
+    average,
+    broadcast,
+    start_average,
+    start_sum,
+    verify,
+)
 from ._reductions import sum as sum  # Not for `import *`, where it would hide the builtin.
 from ._reports import ArrayInfo, CheckpointInfo, Mismatch, SyncReport, VerifyReport
 from ._reports import inspect as inspect
@@ -71,6 +79,7 @@ __all__ = [
     "WorkspaceScope",
     "WorkspaceStats",
     "average",
+    "broadcast",
     "start_average",
     "start_sum",
     "verify",

@@ -181,6 +181,13 @@ class Context:
                 raise ArgumentError(f"all_gather takes bytes, not {type(data).__name__}")
         return self._core.all_gather(data)
 
+    def synchronize(self) -> None:
+        """Waits until the averages that are queued on GPUs have succeeded on every rank.
+
+        Raises a FatalError if one has not. A commit does this itself. Not collective.
+        """
+        self._core.synchronize()
+
     def counters(self) -> dict[str, Any]:
         """What this rank has moved, by transport, and what deltas and laziness have saved it."""
         return dict(json.loads(self._core.counters_json()))
@@ -226,6 +233,10 @@ class _Exit:
         self._next_hook = sys.excepthook
         sys.excepthook = self._on_uncaught
         atexit.register(self._run)
+
+    def synchronize(self) -> None:
+        for context in self._open:
+            context.synchronize()
 
     def watch(self, context: Context) -> None:
         self._open.append(context)
@@ -275,3 +286,8 @@ class _Exit:
 
 
 _exit = _Exit()
+
+
+def synchronize_open_contexts(*_: object) -> None:
+    """For a hook that may be copied or pickled with its module, and so can hold no context."""
+    _exit.synchronize()

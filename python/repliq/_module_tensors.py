@@ -11,7 +11,13 @@ from ._errors import ArgumentError
 
 # The attributes under which torch.compile, activation checkpointing and FSDP keep what they wrap.
 _WRAPPER_FIELDS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
-_DATA_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+
+
+class Wrapper(nn.Module):
+    """The base of repliq's own wrapper, which keeps what it wraps as `module`."""
+
+
+_DATA_PARALLEL = (Wrapper, nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 
 class ModuleTensors:
@@ -75,13 +81,22 @@ class ModuleTensors:
                 self._refuse(name.removeprefix(UNSAVED), "it has no plain memory of its own")
         return found
 
-    def trained(self) -> dict[str, nn.Parameter]:
+    def parameters(self) -> dict[str, nn.Parameter]:
+        """A tied one is here once."""
         left_out = self._left_out(self._module.named_parameters(remove_duplicate=False))
         return {
             name: parameter
             for key, parameter in self._module.named_parameters()
-            if parameter.requires_grad and id(parameter) not in left_out
-            if (name := self._name_of(key)) is not None
+            if id(parameter) not in left_out and (name := self._name_of(key)) is not None
+        }
+
+    def buffers(self) -> dict[str, torch.Tensor]:
+        named = list(self._module.named_buffers(remove_duplicate=False))
+        left_out = self._left_out(named)
+        return {
+            name: _without_repeats(buffer)
+            for key, buffer in named
+            if id(buffer) not in left_out and (name := self._name_of(key)) is not None
         }
 
     def _left_out(self, named: Iterable[tuple[str, torch.Tensor]]) -> set[int]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from . import _core
 from ._arguments import StreamLike, stream_on, to_name
-from ._context import Context, DeviceLike
+from ._context import DeviceLike
 from ._errors import ArgumentError
 from ._reports import VerifyReport, verify_report
 from ._working_copy import WorkingCopy
@@ -24,41 +24,62 @@ VERIFY = "verify of working copies"
 Copies = WorkingCopy | Sequence[WorkingCopy | Contribution]
 
 
-def _gather(
-    call: str, copies: Copies, weight: float, stream: StreamLike
-) -> tuple[Context, list[_core.Contribution]]:
-    listed = copies if isinstance(copies, Sequence) else [copies]
-    parts = [e if isinstance(e, Contribution) else Contribution(e, weight, stream) for e in listed]
-    if not parts or not all(isinstance(part.copy, WorkingCopy) for part in parts):
-        raise ArgumentError(f"{call} needs a WorkingCopy for each device")
-    context = parts[0].copy.context
-    with context._input_to(call):
-        return context, [
-            _core.Contribution(p.copy._core, float(p.weight), stream_on(p.copy.device, p.stream))
-            for p in parts
+class _Parts:
+    """One rank's arguments to a call."""
+
+    def __init__(self, call: str, copies: Copies, weight: float, stream: StreamLike) -> None:
+        listed = copies if isinstance(copies, Sequence) else [copies]
+        self._parts = [
+            each if isinstance(each, Contribution) else Contribution(each, weight, stream)
+            for each in listed
         ]
+        if not listed or not all(isinstance(part.copy, WorkingCopy) for part in self._parts):
+            raise ArgumentError(f"{call} needs a WorkingCopy for each device")
+        self.context = self._parts[0].copy.context
+        with self.context._input_to(call):
+            self._streams = [stream_on(part.copy.device, part.stream) for part in self._parts]
+            self.core = [
+                _core.Contribution(part.copy._core, float(part.weight), stream)
+                for part, stream in zip(self._parts, self._streams, strict=True)
+            ]
+
+    def note_writes(self) -> None:
+        for part, stream in zip(self._parts, self._streams, strict=True):
+            part.copy._note_write(stream)
 
 
 def average(copies: Copies, *, weight: float = 1, stream: StreamLike = None) -> None:
-    """Replaces each array by the weighted mean over the job.
+    """Replaces each array by the weighted mean over the job. On a GPU it is queued on `stream`.
 
     A mean of integers is rounded to nearest even. A dtype with no arithmetic, such as bool or
     float8, is an error.
     """
-    _, parts = _gather("average", copies, weight, stream)
-    _core.average(parts)
+    parts = _Parts("average", copies, weight, stream)
+    _core.average(parts.core)
+    parts.note_writes()
 
 
 def sum(copies: Copies, *, weight: float = 1, stream: StreamLike = None) -> None:
     """The same with the weighted sum. One that overflows an integer dtype is an error."""
-    _, parts = _gather("sum", copies, weight, stream)
-    _core.sum(parts)
+    parts = _Parts("sum", copies, weight, stream)
+    _core.sum(parts.core)
+    parts.note_writes()
+
+
+def name_broadcast(root: int) -> str:
+    return f"broadcast of working copies from rank {root}"
+
+
+def broadcast(copies: Copies, *, root: int = 0, stream: StreamLike = None) -> None:
+    """Gives every array, of any dtype, the bits that it has on `root`. It needs no store."""
+    parts = _Parts(name_broadcast(root), copies, 1, stream)
+    _core.broadcast(parts.core, root)
+    parts.note_writes()
 
 
 def verify(copies: Copies, *, stream: StreamLike = None) -> VerifyReport:
     """Names each array, rank and device that differs from most."""
-    _, parts = _gather(VERIFY, copies, 1, stream)
-    return verify_report(_core.verify(parts))
+    return verify_report(_core.verify(_Parts(VERIFY, copies, 1, stream).core))
 
 
 class Reduction:
@@ -68,8 +89,8 @@ class Reduction:
     other ranks get an AgreedError. Until then, other collective calls on the context raise.
     """
 
-    def __init__(self, context: Context, core: _core.Reduction) -> None:
-        self._context = context
+    def __init__(self, parts: _Parts, core: _core.Reduction) -> None:
+        self._parts = parts
         self._core = core
         self._waited = False
 
@@ -78,12 +99,13 @@ class Reduction:
         if device is None:
             self._core.ready(to_name(name))
         else:
-            self._core.ready_on(to_name(name), self._context.device(device))
+            self._core.ready_on(to_name(name), self._parts.context.device(device))
 
     def wait(self) -> None:
         """Says so of the rest, and then ends as `average` does."""
         self._waited = True
         self._core.wait()
+        self._parts.note_writes()
 
     def __enter__(self) -> "Reduction":
         return self
@@ -96,10 +118,10 @@ class Reduction:
 
 
 def start_average(copies: Copies, *, weight: float = 1, stream: StreamLike = None) -> Reduction:
-    context, parts = _gather("start_average", copies, weight, stream)
-    return Reduction(context, _core.start_average(parts))
+    parts = _Parts("start_average", copies, weight, stream)
+    return Reduction(parts, _core.start_average(parts.core))
 
 
 def start_sum(copies: Copies, *, weight: float = 1, stream: StreamLike = None) -> Reduction:
-    context, parts = _gather("start_sum", copies, weight, stream)
-    return Reduction(context, _core.start_sum(parts))
+    parts = _Parts("start_sum", copies, weight, stream)
+    return Reduction(parts, _core.start_sum(parts.core))

@@ -79,8 +79,9 @@ class WorkingCopy(Mapping[str, Array]):
         return self._core.valid
 
     def zero(self, *, stream: StreamLike = None) -> None:
-        self._core.zero(stream_on(self.device, stream))
-        self._note_write(stream)
+        order = stream_on(self.device, stream)
+        self._core.zero(order)
+        self._note_write(order)
 
     def pull(
         self,
@@ -95,10 +96,9 @@ class WorkingCopy(Mapping[str, Array]):
         All is fetched and checked before anything is written. With `everything=False` it writes
         only the arrays that the store has changed since the last pull or commit.
         """
-        version = self._core.pull(
-            pin(source)._core, stream_on(self.device, stream), everything, stage_on_host
-        )
-        self._note_write(stream)
+        order = stream_on(self.device, stream)
+        version = self._core.pull(pin(source)._core, order, everything, stage_on_host)
+        self._note_write(order)
         return version
 
     def stage(
@@ -116,8 +116,8 @@ class WorkingCopy(Mapping[str, Array]):
     def _write_to(self, change: _core.Transaction, stream: StreamLike) -> None:
         self._core.write_to(change, stream_on(self.device, stream))
 
-    def _note_write(self, stream: StreamLike) -> None:
-        self._written.mark = self.context._core.mark(self.device, stream_on(self.device, stream))
+    def _note_write(self, stream: _core.Stream) -> None:
+        self._written.mark = self.context._core.mark(self.device, stream)
 
     def __getitem__(self, name: str) -> Array:
         if name not in self._arrays:
@@ -149,8 +149,9 @@ class StagedPull:
         return self._core.done()
 
     def apply(self, *, stream: StreamLike = None) -> int:
-        version = self._core.apply(stream_on(self._copy.device, stream))
-        self._copy._note_write(stream)
+        order = stream_on(self._copy.device, stream)
+        version = self._core.apply(order)
+        self._copy._note_write(order)
         return version
 
 

@@ -142,6 +142,11 @@ void bind_context(nb::module_& module) {
              for (const std::string& part : gathered) all.emplace_back(part.data(), part.size());
              return all;
            })
+      .def("synchronize",
+           [](Self self) {
+             const WithoutGil blocking;
+             self.context().synchronize();
+           })
       .def("reclaim",
            [](Self self) {
              const std::shared_ptr<Context> context = self.open();

@@ -39,6 +39,8 @@ void bind_reductions(nb::module_& module) {
   module.def(
       "sum", [](const Parts& parts) { sum(parts); }, Blocking());
   module.def(
+      "broadcast", [](const Parts& parts, int root) { broadcast(parts, root); }, Blocking());
+  module.def(
       "verify", [](const Parts& parts) { return verify(parts); }, Blocking());
   module.def("start_average",
              [](const Parts& parts) { return PendingReduction(start_average(parts)); });
@@ -61,6 +63,14 @@ void bind_working_copy(nb::module_& module) {
           })
       .def_static("lend",
                   [](const ContextHandle& handle, const std::vector<NamedArray>& arrays) {
+                    return WorkingCopy(*handle.open(), arrays);
+                  })
+      .def_static("lend_addresses",
+                  [](const ContextHandle& handle, std::vector<NamedArray> arrays) {
+                    for (auto& [name, array] : arrays) {
+                      array = Array::borrow(array.mutable_data(), array.dtype(), array.shape(),
+                                            array.device(), array.strides());
+                    }
                     return WorkingCopy(*handle.open(), arrays);
                   })
       .def("zeros_like", &WorkingCopy::zeros_like, Blocking())

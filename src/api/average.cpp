@@ -35,6 +35,10 @@ void sum(Contributions contributions) {
   context_of(contributions)->reductions->run(contributions, Operation::sum);
 }
 
+void broadcast(Contributions contributions, int root) {
+  context_of(contributions)->reductions->run(contributions, Operation::broadcast, root);
+}
+
 VerifyReport verify(Contributions contributions) {
   const detail::ContextState& context = *context_of(contributions);
   return find_drift(*context.local, *context.group, contributions);

@@ -59,6 +59,8 @@ std::vector<std::string> Context::all_gather(std::string_view bytes) {
   return all;
 }
 
+void Context::synchronize() const { state_->group->synchronize(); }
+
 Counters Context::counters() const { return state_->local->traffic().read(); }
 
 bool Context::failed() const noexcept { return state_->group->failed(); }

@@ -107,7 +107,7 @@ const Array& WorkingCopy::operator[](std::string_view name) const {
   return state_->buffers[state_->buffer_of(name)].array;
 }
 
-bool WorkingCopy::valid() const noexcept { return state_->valid; }
+bool WorkingCopy::valid() const noexcept { return *state_->valid; }
 
 void WorkingCopy::zero(Stream stream) { state_->zero(stream); }
 

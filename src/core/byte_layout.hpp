@@ -6,14 +6,13 @@
 
 #include <repliq/array.hpp>
 
+#include "core/byte_axis.hpp"
+
 namespace repliq::detail {
 
 /// Where an array's bytes lie: contiguous runs, repeated along as few axes as possible.
 struct ByteLayout {
-  struct Axis {
-    std::int64_t count;
-    std::int64_t stride;
-  };
+  using Axis = ByteAxis;
 
   std::size_t run_bytes = 0;
   /// Innermost first, with strides in bytes. Empty for a contiguous array.

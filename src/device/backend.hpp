@@ -11,6 +11,7 @@
 
 #include <repliq/device.hpp>
 
+#include "core/bucket_copy.hpp"
 #include "core/byte_layout.hpp"
 #include "core/combination.hpp"
 #include "core/delta_format.hpp"
@@ -26,7 +27,7 @@ using Bytes = std::span<std::byte>;
 using ConstBytes = std::span<const std::byte>;
 
 /// The library's own streams on each device. They are apart so that they can overlap.
-enum class Lane { upload, download, peer, background, collective };
+enum class Lane { upload, download, peer, background, flatten, unflatten, collective };
 
 /// Gives digests once their queue has got past them, for as long as their pinned scratch lasts.
 using DigestReader = std::function<std::vector<std::uint64_t>()>;
@@ -100,6 +101,8 @@ class Backend {
   virtual void convert(const Conversion& conversion, Queue queue) = 0;
   /// On a GPU it has one target, and no more sources than a rank may have devices.
   virtual void combine(const Combination& job, Queue queue) = 0;
+  /// Only for GPUs, where a launch for each array would cost more than its copy.
+  virtual void copy_bucket(const BucketCopy& /*job*/, Queue /*queue*/) {}
   /// The scratch memory, on the device and pinned, that digest needs for `bytes` in `runs`.
   virtual std::size_t digest_scratch_bytes(std::size_t bytes, std::size_t runs) const = 0;
   /// Queues the digest of each of `runs`, which lie on the queue's device, aligned to 16 bytes.

@@ -63,15 +63,25 @@ void Call::attempt(FunctionRef<void()> work) {
 std::uint64_t Call::agree(std::uint64_t value) {
   // The maxima of a hash and of its complement are complements only if all hashes are equal.
   const std::uint64_t hash = std::hash<std::string_view>()(description_);
-  auto& vote = group_.votes_->front() = {hash, ~hash, failure_ ? 1U : 0U, value};
+  auto& vote = group_.votes_->front() = {hash, ~hash, failure_ ? 1U : 0U, value, ~value};
   reduce_votes();
   if (vote[0] != ~vote[1] || vote[2] != 0) throw_agreed_error();
   return vote[3];
 }
 
+bool Call::agree_on(std::uint64_t value) {
+  const std::uint64_t largest = agree(value);
+  return largest == ~group_.votes_->front()[4];
+}
+
 void Call::refuse(std::string_view cause) {
   attempt([&] { reject("{}", cause); });
   agree();
+}
+
+void Call::require_rank(int rank, std::string_view role) const {
+  if (rank < 0 || rank >= ranks())
+    reject("the {} cannot be rank {}: the job has ranks 0 to {}", role, rank, ranks() - 1);
 }
 
 void Call::throw_agreed_error() {

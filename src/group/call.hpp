@@ -56,14 +56,21 @@ class Call {
   int rank() const noexcept { return peers().rank(); }
   int ranks() const noexcept { return peers().ranks(); }
   std::string_view description() const noexcept { return description_; }
+  /// Counts the group's calls, from 1.
+  std::uint64_t number() const noexcept { return number_; }
 
   /// Runs `work` unless an earlier attempt failed, and keeps what it throws for `agree`.
   void attempt(FunctionRef<void()> work);
   /// Throws the same AgreedError on every rank if one has failed or is in another call. Otherwise
   /// returns the largest `value`. Also a barrier.
   std::uint64_t agree(std::uint64_t value = 0);
+  /// The same, and says whether every rank gave the same `value`.
+  bool agree_on(std::uint64_t value);
   /// In place of a whole call, for a rank whose input is bad. Throws an AgreedError.
   void refuse(std::string_view cause);
+
+  /// Throws unless the group has that rank. `role` is what it was to be, such as "root".
+  void require_rank(int rank, std::string_view role) const;
 
   /// Returns the root's message.
   Message broadcast(Message message, int root);
@@ -99,6 +106,7 @@ class Call {
     std::string message;
   };
 
+  Tag tag() const noexcept { return group_.tags_.steps; }
   template <class T>
   T& kept(T value) {
     auto holder = std::make_shared<T>(std::move(value));

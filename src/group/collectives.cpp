@@ -47,9 +47,8 @@ void Call::reduce_votes() {
   run_rounds("the other ranks", [&](Round& round) {
     std::ranges::transform(own, incoming, own.begin(), std::ranges::max);
     if (distance >= ranks()) return false;
-    round = {endpoint().receive(bytes_in(incoming), (rank() + ranks() - distance) % ranks(),
-                                Tag::control),
-             endpoint().send(bytes_in(own), (rank() + distance) % ranks(), Tag::control)};
+    round = {endpoint().receive(bytes_in(incoming), (rank() + ranks() - distance) % ranks(), tag()),
+             endpoint().send(bytes_in(own), (rank() + distance) % ranks(), tag())};
     distance *= 2;
     return true;
   });
@@ -62,9 +61,9 @@ void Call::broadcast_in_place(std::span<std::byte> bytes, int root) {
   run_rounds("the list of changes", [&](Round& round) {
     if (reached >= ranks()) return false;
     if (position < reached && position + reached < ranks()) {
-      round = {endpoint().send(bytes, (rank() + reached) % ranks(), Tag::control)};
+      round = {endpoint().send(bytes, (rank() + reached) % ranks(), tag())};
     } else if (position >= reached && position < 2 * reached) {
-      round = {endpoint().receive(bytes, (rank() + ranks() - reached) % ranks(), Tag::control)};
+      round = {endpoint().receive(bytes, (rank() + ranks() - reached) % ranks(), tag())};
     }
     reached *= 2;
     return true;
@@ -103,10 +102,10 @@ void Call::all_gather_in_place(void* all, std::span<const std::size_t> starts) {
     const int behind = (rank() + ranks() - gathered) % ranks();
     Request* request = round.data();
     for (const std::span<std::byte> piece : pieces_of(ahead, count)) {
-      if (!piece.empty()) *request++ = endpoint().receive(piece, ahead, Tag::control);
+      if (!piece.empty()) *request++ = endpoint().receive(piece, ahead, tag());
     }
     for (const std::span<std::byte> piece : pieces_of(rank(), count)) {
-      if (!piece.empty()) *request++ = endpoint().send(piece, behind, Tag::control);
+      if (!piece.empty()) *request++ = endpoint().send(piece, behind, tag());
     }
     gathered *= 2;
     return true;
@@ -136,8 +135,8 @@ void Call::send(Message message, std::span<const int> to) {
   const Message& body = kept(std::move(message));
   std::vector<Request> requests;
   for (const int rank : to) {
-    requests.push_back(endpoint().send(bytes_in(size), rank, Tag::control));
-    requests.push_back(endpoint().send(std::as_bytes(std::span(body)), rank, Tag::control));
+    requests.push_back(endpoint().send(bytes_in(size), rank, tag()));
+    requests.push_back(endpoint().send(std::as_bytes(std::span(body)), rank, tag()));
   }
   for (const Request& request : requests) finish(request, "the other ranks of its node");
 }
@@ -145,9 +144,9 @@ void Call::send(Message message, std::span<const int> to) {
 Message Call::receive(int from) {
   const std::string what = fmt::format("rank {}", from);
   std::size_t& size = kept<std::size_t>(0);
-  finish(endpoint().receive(bytes_in(size), from, Tag::control), what);
+  finish(endpoint().receive(bytes_in(size), from, tag()), what);
   Message& body = kept(Message(checked_size(size), '\0'));
-  finish(endpoint().receive(std::as_writable_bytes(std::span(body)), from, Tag::control), what);
+  finish(endpoint().receive(std::as_writable_bytes(std::span(body)), from, tag()), what);
   return std::move(body);
 }
 

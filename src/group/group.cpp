@@ -5,6 +5,7 @@
 #include "group/call.hpp"
 #include "group/fabric.hpp"
 #include "group/notices.hpp"
+#include "group/watchdog.hpp"
 
 namespace repliq::detail {
 
@@ -14,11 +15,12 @@ constexpr std::chrono::milliseconds interrupt_period(20);
 
 }  // namespace
 
-Group::Group(std::unique_ptr<Endpoint> endpoint, std::shared_ptr<Telemetry> telemetry)
+Group::Group(std::shared_ptr<Endpoint> endpoint, std::shared_ptr<Telemetry> telemetry, Tags tags)
     : endpoint_(std::move(endpoint)),
+      tags_(tags),
       peers_(endpoint_->peers()),
       telemetry_(std::move(telemetry)),
-      notices_(*endpoint_, Tag::notice),
+      notices_(*endpoint_, tags.notices),
       log_(peers_.rank(), Settings{}.log_level),
       background_([this] {
         run_here(started_->description, [&](Call& call) { started_->body->run_in(call); });
@@ -30,7 +32,15 @@ std::string Group::name_with_host(int rank) const {
   return fmt::format("rank {} (on {})", rank, peers_.host_name(rank));
 }
 
-void Group::set_fabric(std::unique_ptr<Fabric> fabric) noexcept { fabric_ = std::move(fabric); }
+void Group::set_fabric(std::unique_ptr<Fabric> fabric) {
+  fabric_ = std::move(fabric);
+  if (GpuCollectives* gpus = fabric_->transport->gpu_collectives())
+    watchdog_ = std::make_unique<Watchdog>(*this, *gpus);
+}
+
+void Group::synchronize() const {
+  if (watchdog_ && !is_forked()) watchdog_->synchronize();
+}
 
 void Group::run(std::string_view description, FunctionRef<void(Call&)> body) {
   refuse_if_started(description);
@@ -152,6 +162,7 @@ void Group::close(std::chrono::milliseconds patience, FunctionRef<void(Call&)> l
 }
 
 void Group::disconnect() noexcept {
+  if (watchdog_) watchdog_->stop();
   if (fabric_) fabric_->transport.reset();
   endpoint_->close(std::exchange(closed_in_order_, false));
 }
@@ -166,6 +177,7 @@ FatalError Group::fail_later(ErrorCode code, const std::string& message) {
   const std::lock_guard lock(cause_mutex_);
   if (!cause_) cause_.emplace(code, message);
   failed_ = true;
+  if (watchdog_) watchdog_->give_up(*cause_);
   return *cause_;
 }
 
@@ -190,6 +202,7 @@ FatalError Group::fail(ErrorCode code, const std::string& message, bool tell_oth
   if (failed_elsewhere_) return *failure_;
   try {
     report_to_others(notices_, *failure_);
+    if (watchdog_) watchdog_->warn_others(*failure_);
   } catch (const Error&) {
     // They will find out at their own deadlines.
   }

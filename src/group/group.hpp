@@ -29,6 +29,7 @@ namespace repliq::detail {
 
 class Call;
 struct Fabric;
+class Watchdog;
 
 /// A numbered set of peers, and the one sequence of collective calls that they make together.
 /// Nothing that a rank has stored belongs to it, so replicas outlive its failure and its close.
@@ -45,7 +46,14 @@ class Group {
     ~BackgroundCall() = default;
   };
 
-  Group(std::unique_ptr<Endpoint> endpoint, std::shared_ptr<Telemetry> telemetry);
+  /// Those of a group's calls. Groups that share an endpoint need different ones.
+  struct Tags {
+    Tag steps;
+    Tag notices;
+  };
+
+  Group(std::shared_ptr<Endpoint> endpoint, std::shared_ptr<Telemetry> telemetry,
+        Tags tags = {Tag::control, Tag::notice});
   ~Group();
 
   Endpoint& endpoint() const noexcept { return *endpoint_; }
@@ -56,7 +64,11 @@ class Group {
   std::string name_with_host(int rank) const;
   /// How payload travels between the ranks. There is none until set_fabric.
   Fabric& fabric() const noexcept { return *fabric_; }
-  void set_fabric(std::unique_ptr<Fabric> fabric) noexcept;
+  void set_fabric(std::unique_ptr<Fabric> fabric);
+  /// There is one if the fabric has NCCL.
+  Watchdog& watchdog() const noexcept { return *watchdog_; }
+  /// Waits until all that the watchdog has been given is confirmed, and throws if any has failed.
+  void synchronize() const;
 
   Log& log() noexcept { return log_; }
   Trace& trace() noexcept { return telemetry_->trace; }
@@ -114,8 +126,9 @@ class Group {
   friend class Call;
   friend class RollCall;
   friend class LivenessMonitor;
+  friend class Watchdog;
   /// What the ranks compare when they agree: this rank's so far, and one that is coming in.
-  using Votes = std::array<std::array<std::uint64_t, 4>, 2>;
+  using Votes = std::array<std::array<std::uint64_t, 5>, 2>;
 
   void run_here(std::string_view description, FunctionRef<void(Call&)> body);
   /// Ends the group, and tells the other ranks why unless they told us.
@@ -124,7 +137,8 @@ class Group {
   /// Why the group must fail, if the endpoint has lost a peer that is still needed.
   std::optional<std::string> describe_loss() const;
 
-  std::unique_ptr<Endpoint> endpoint_;
+  std::shared_ptr<Endpoint> endpoint_;
+  const Tags tags_;
   const Peers& peers_;
   std::shared_ptr<Telemetry> telemetry_;
   Mailbox notices_;
@@ -162,6 +176,7 @@ class Group {
   std::atomic<bool> closed_ = false;
   bool closed_in_order_ = false;
   HomeProcess home_;
+  std::unique_ptr<Watchdog> watchdog_;
   Task background_;
 };
 

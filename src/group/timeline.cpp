@@ -48,7 +48,7 @@ void Timeline::write(Call& call) const {
 }
 
 void Timeline::write_own_part() const noexcept try {
-  if (!trace_.on()) return;
+  if (!trace_.on() || path_.empty()) return;
   const std::filesystem::path path = own_path();
   if (!(std::ofstream(path) << "[\n" << own_events() << "\n]\n" << std::flush))
     log_.error(cannot_write(path));

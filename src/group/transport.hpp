@@ -86,20 +86,24 @@ class GpuLinks {
   virtual void cancel() noexcept = 0;
 };
 
-/// Sums over every GPU of the job. After any failure, the only thing left to do is abort.
-class GpuSums {
+/// Collectives in place, over every GPU of the job. After any failure, the only thing left to do is
+/// abort.
+class GpuCollectives {
  public:
-  virtual ~GpuSums() = default;
-  virtual std::size_t gpus() const = 0;
+  virtual ~GpuCollectives() = default;
   /// For collectives, which must hold it from their first launch until they are done.
   virtual GpuLinks::Turn wait_for_turn(Call& call) = 0;
-  /// Queues a sum or a mean in place, on the collective lane of each GPU's first device. `buffers`
-  /// has an entry for each device.
+  /// Queues a sum on the collective lane of each GPU's first device. `buffers` has an entry for
+  /// each device.
   virtual void all_reduce(Call& call, std::span<std::byte* const> buffers, std::size_t bytes,
-                          DType dtype, bool mean) = 0;
+                          DType dtype) = 0;
+  /// Likewise queues a broadcast from the first GPU of rank `root`.
+  virtual void broadcast(Call& call, std::span<std::byte* const> buffers, std::size_t bytes,
+                         int root) = 0;
   /// As Call::wait, watching for errors: after one, the kernels may never end.
   virtual void wait(Call& call, std::string_view what, FunctionRef<bool()> done) = 0;
-  /// Ends whatever is in flight, and frees the communicator. Takes a bounded time.
+  /// Ends whatever is in flight, and frees the communicator. Takes a bounded time. This and wait
+  /// may be called while another thread launches.
   virtual void abort() noexcept = 0;
 };
 
@@ -118,7 +122,7 @@ class Transport {
 
   /// Null unless it is NCCL.
   virtual GpuLinks* gpu_links() { return nullptr; }
-  virtual GpuSums* gpu_sums() { return nullptr; }
+  virtual GpuCollectives* gpu_collectives() { return nullptr; }
 
   virtual std::shared_ptr<Transfer> prepare(std::vector<Extent> extents, int root) = 0;
   /// The clean way to end, when every rank is closing. Otherwise the destructor aborts.

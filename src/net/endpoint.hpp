@@ -22,8 +22,10 @@ enum class Tag : std::uint8_t {
   payload,  ///< Chunks of a push, and partial sums.
   result,   ///< Finished sums.
   fetched,  ///< The bytes that a reader has asked for.
+  watched,  ///< The steps of a watchdog's call.
   // Messages, which come unannounced.
   notice,       ///< Between ranks that are in a collective call.
+  watchdog,     ///< Between watchdogs that are in a call.
   liveness,     ///< Between liveness monitors.
   replication,  ///< Between replication services.
 };

@@ -57,10 +57,13 @@ void Exchange::send_partial(const Bucket& bucket, const ExchangeSlot& slot,
     const std::size_t domain = (own_ + step) % domains;
     const Shard theirs(bucket, domain, domains);
     const int leader = leaders_[domain];
-    partials_.push_back(receive({term_of(domain), own.count * sum_width}, leader, Tag::payload));
+    if (factors_of_domains[domain].of_floats > 0)
+      partials_.push_back(receive({term_of(domain), own.count * sum_width}, leader, Tag::payload));
     others_.push_back(
         receive({slot.result + theirs.first * width, theirs.count * width}, leader, Tag::result));
-    send({slot.partial + theirs.first * sum_width, theirs.count * sum_width}, leader, Tag::payload);
+    if (factors_of_domains[own_].of_floats > 0)
+      send({slot.partial + theirs.first * sum_width, theirs.count * sum_width}, leader,
+           Tag::payload);
   }
 }
 

@@ -41,7 +41,8 @@ class Exchange {
  public:
   Exchange(Group& group, const std::vector<int>& leaders);
 
-  /// Every leader calls each of these two for the buckets in one order.
+  /// Every leader calls each of these two for the buckets in one order. A domain whose factor is
+  /// zero sends no sums.
   void send_partial(const Bucket& bucket, const ExchangeSlot& slot,
                     std::span<const Factor> factors_of_domains);
   /// Does nothing, and says so, while sums are still to come. Sets `overflow` if it finds one.

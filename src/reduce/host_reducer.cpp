@@ -7,8 +7,9 @@
 namespace repliq::detail {
 namespace {
 
-/// How many buckets a rank has got through each stage. The rest of its domain reads them.
-struct alignas(block_alignment) Stages {
+/// How many buckets a rank has got through each stage, in all its reductions. The rest of its
+/// domain reads them.
+struct Stages {
   std::atomic<std::size_t> filled = 0;
   std::atomic<std::size_t> reduced = 0;
   std::atomic<std::size_t> exchanged = 0;
@@ -39,30 +40,35 @@ class ShardedReducer final : public HostReducer {
     for (const int leader : leaders_) domains_.push_back(fabric_.topology.domain(leader));
   }
 
-  void prepare(std::size_t /*gpu_bucket_bytes*/, std::span<Offer> offers) override {
+  const Buckets& prepare(const Call& /*call*/, Operation operation,
+                         std::span<Offer> offers) override {
     // Small enough to stay in the cache, yet with a fair message for each other domain.
     const std::size_t bucket_bytes =
         std::min(fabric_.chunk_bytes / 4 * std::max<std::size_t>(leaders_.size(), 2), 16 * mib);
     buckets_.clear();
     for (const ReductionInputs::Member& member : inputs_.members())
-      buckets_.push_back(&member.copy->buckets(bucket_bytes));
+      buckets_.push_back(&member.copy->buckets(bucket_bytes, operation == Operation::broadcast));
     take_scratch();
     for (std::size_t device = 0; device < own_.size(); ++device) {
       offers[device].stages = expose(reinterpret_cast<std::byte*>(stages_));
+      offers[device].exchange_slots = exchanges_.empty() ? 0 : expose(exchange_slots_);
       offers[device].start = expose(own_[device].start);
       offers[device].in_place = own_[device].in_place;
     }
+    return *buckets_.front();
   }
 
   void rehearse(Call& call, const ReductionPlan& plan) override {
     pass(call, plan, &Buckets::integers, false);
     call.agree();
-    stages_ = new (stages_) Stages;
-    call.agree();
   }
 
   void run(Call& call, const ReductionPlan& plan) override {
     pass(call, plan, integers_only_ ? &Buckets::integers : &Buckets::all, true);
+  }
+
+  bool needs_barrier() const noexcept override {
+    return exchanges_sums_ && fabric_.topology.any_shared();
   }
 
  private:
@@ -78,6 +84,7 @@ class ShardedReducer final : public HostReducer {
     selection_ = selection;
     writes_ = writes;
     overflow_.reset();
+    call.keep(stages_memory_);
     meet(plan);
     filling_ = partials_sent_ = results_sent_ = draining_ = drained_ = 0;
     std::optional<Meter::Use> shared_memory;
@@ -91,6 +98,7 @@ class ShardedReducer final : public HostReducer {
         call.note_work();
       return drained_ == selected().size();
     });
+    earlier_buckets_ += selected().size();
     if (overflow_) call.attempt([&] { report(*overflow_); });
   }
 
@@ -113,22 +121,26 @@ class ShardedReducer final : public HostReducer {
     return ExchangeSlot::bytes(*buckets_.front(), leaders_.size());
   }
 
-  /// It has the stages, then a leader's exchange slots, and then the rings.
+  /// It has a leader's exchange slots, and then the rings.
   void take_scratch() {
     const auto in_place = [&](const ReductionInputs::Member& member) {
       return backend_.is_host() && member.copy->flat() != nullptr;
     };
     const auto& members = inputs_.members();
-    const std::size_t rings_start =
-        sizeof(Stages) + (exchanges_sums_ && is_leader_ ? window_ * exchange_bytes() : 0);
+    const std::size_t rings_start = exchanges_.size() * exchange_bytes();
     const std::size_t rings = members.size() - std::ranges::count_if(members, in_place);
     uses_slots_ = rings > 0 || exchanges_sums_;
-    Block& scratch = *members.front().copy->scratch;
-    if (const std::size_t bytes = rings_start + rings * window_ * room(); scratch.size() < bytes) {
-      Pools& pools = *local_.pools;
-      scratch = (backend_.is_host() ? pools.host_replicas() : pools.pinned()).allocate(bytes);
+    CachingAllocator& allocator =
+        backend_.is_host() ? local_.pools->host_replicas() : local_.pools->pinned();
+    if (stages_ == nullptr) {
+      // Only ranks on the host share memory.
+      if (domain_.size() > 1) *stages_memory_ = allocator.allocate(sizeof(Stages));
+      stages_ = domain_.size() > 1 ? new (stages_memory_->data()) Stages : &unshared_stages_;
     }
-    stages_ = new (scratch.data()) Stages;
+    Block& scratch = *members.front().copy->scratch;
+    if (const std::size_t bytes = rings_start + rings * window_ * room(); scratch.size() < bytes)
+      scratch = allocator.allocate(bytes);
+    exchange_slots_ = scratch.data();
     own_.clear();
     std::byte* ring = scratch.data() + rings_start;
     for (const ReductionInputs::Member& member : members) {
@@ -139,22 +151,23 @@ class ShardedReducer final : public HostReducer {
   }
 
   std::uint64_t expose(const std::byte* own) const {
-    return domain_.size() > 1 ? fabric_.shared.own->offset_of(own) : 0;
+    return domain_.size() > 1 && own != nullptr ? fabric_.shared.own->offset_of(own) : 0;
   }
 
   void meet(const ReductionPlan& plan) {
     rounding_ = plan.rounding();
     // In a mean, each domain takes its own first, so that equal values stay equal at every step.
-    factors_of_domains_.assign(domains_.size(), {plan.is_mean() ? 0.0 : 1.0, 1});
+    factors_of_domains_.assign(domains_.size(), {0, 1});
     double own_factor = 1;
-    for (std::size_t domain = 0; plan.is_mean() && exchanges_sums_ && domain < domains_.size();
-         ++domain) {
+    for (std::size_t domain = 0; exchanges_sums_ && domain < domains_.size(); ++domain) {
       double& factor = factors_of_domains_[domain].of_floats;
       for (const int rank : domains_[domain]) {
         for (const Offer& offer : plan.of(rank)) factor += offer.factor.of_floats;
       }
+      if (factor > 0 && !plan.is_mean()) factor = 1;
       if (domains_[domain] == domain_ && factor > 0) own_factor = factor;
     }
+    keeps_sources_ = plan.operation() == Operation::broadcast;
 
     domain_stages_.clear();
     replicas_.clear();
@@ -171,6 +184,7 @@ class ShardedReducer final : public HostReducer {
                              offer.in_place,
                              {offer.factor.of_floats / own_factor, offer.factor.of_integers}});
       }
+      if (!self && rank == domain_.front()) exchange_slots_ = reach(offers[0].exchange_slots);
       if (self) shard_ = domain_stages_.size() - 1;
     }
   }
@@ -179,13 +193,16 @@ class ShardedReducer final : public HostReducer {
     return replica.start + (replica.in_place ? selected()[index].offset : index % window_ * room());
   }
   ExchangeSlot exchange_slot(std::size_t index) const {
-    auto* slots = reinterpret_cast<std::byte*>(domain_stages_.front() + 1);
-    return ExchangeSlot::at(slots + index % window_ * exchange_bytes(), *buckets_.front());
+    return ExchangeSlot::at(exchange_slots_ + index % window_ * exchange_bytes(),
+                            *buckets_.front());
+  }
+  /// How many buckets of this pass a counter has.
+  std::size_t passed(const std::atomic<std::size_t>& counter) const {
+    return counter.load(std::memory_order_acquire) - earlier_buckets_;
   }
   bool domain_has(std::atomic<std::size_t> Stages::*stage, std::size_t index) const {
-    return std::ranges::all_of(domain_stages_, [&](const Stages* other) {
-      return (other->*stage).load(std::memory_order_acquire) > index;
-    });
+    return std::ranges::all_of(domain_stages_,
+                               [&](const Stages* other) { return passed(other->*stage) > index; });
   }
   Queue queue(std::size_t device, Lane lane) const {
     return backend_.queue(backend_.devices()[device], lane);
@@ -216,8 +233,9 @@ class ShardedReducer final : public HostReducer {
       const Queue lane = queue(device, Lane::collective);
       std::byte* slot = place(own_[device], filling_);
       inputs_.follow(device, bucket, lane);
-      buckets.load(bucket, backend_.is_host() ? slot : buckets.on_device(bucket), lane);
-      if (!backend_.is_host())
+      const bool counts = inputs_.members()[device].weight > 0;
+      if (counts) buckets.load(bucket, backend_.is_host() ? slot : buckets.on_device(bucket), lane);
+      if (counts && !backend_.is_host())
         backend_.copy(slot, {}, {buckets.on_device(bucket), bucket.bytes}, lane.device, lane);
       fills_.push_back(backend_.record(lane));
     }
@@ -226,7 +244,7 @@ class ShardedReducer final : public HostReducer {
   }
 
   bool reduce() {
-    const std::size_t index = stages_->reduced.load(std::memory_order_relaxed);
+    const std::size_t index = passed(stages_->reduced);
     if (!domain_has(&Stages::filled, index)) return false;
     const Bucket& bucket = selected()[index];
     const Shard shard(bucket, shard_, domain_.size());
@@ -246,15 +264,15 @@ class ShardedReducer final : public HostReducer {
     const std::size_t others = replicas_.size() - own_.size();
     local_.traffic().shared_memory.count(
         {others, 0, others * shard.count * element_bytes(bucket.dtype)});
-    stages_->reduced.store(index + 1, std::memory_order_release);
+    stages_->reduced.fetch_add(1, std::memory_order_release);
     return true;
   }
 
   bool exchange() {
     if (exchanges_.empty()) return false;
-    const std::size_t oldest = stages_->exchanged.load(std::memory_order_relaxed);
+    const std::size_t oldest = passed(stages_->exchanged);
     if (oldest < results_sent_ && exchanges_[oldest % window_].finished()) {
-      stages_->exchanged.store(oldest + 1, std::memory_order_release);
+      stages_->exchanged.fetch_add(1, std::memory_order_release);
       return true;
     }
     if (results_sent_ < partials_sent_ &&
@@ -274,10 +292,8 @@ class ShardedReducer final : public HostReducer {
       ++drained_;
       return true;
     }
-    const bool arrived =
-        exchanges_sums_
-            ? domain_stages_.front()->exchanged.load(std::memory_order_acquire) > draining_
-            : domain_has(&Stages::reduced, draining_);
+    const bool arrived = exchanges_sums_ ? passed(domain_stages_.front()->exchanged) > draining_
+                                         : domain_has(&Stages::reduced, draining_);
     if (!arrived) return false;
     if (!writes_) {
       drained_ = ++draining_;
@@ -287,12 +303,13 @@ class ShardedReducer final : public HostReducer {
       const Buckets& buckets = *buckets_[device];
       const Bucket& bucket = selected(device)[draining_];
       const Queue lane = queue(device, Lane::collective);
-      const std::byte* result =
+      std::byte* result =
           exchanges_sums_ ? exchange_slot(draining_).result : place(own_[device], draining_);
-      const bool store_suffices = backend_.is_host() && !own_[device].in_place;
-      if (!store_suffices && result != buckets.on_device(bucket))
-        backend_.copy(buckets.on_device(bucket), lane.device, {result, bucket.bytes}, {}, lane);
-      buckets.store(bucket, store_suffices ? result : buckets.on_device(bucket), lane);
+      if (!keeps_sources_ || inputs_.members()[device].weight == 0) {
+        if (!backend_.is_host())
+          backend_.copy(buckets.on_device(bucket), lane.device, {result, bucket.bytes}, {}, lane);
+        buckets.store(bucket, backend_.is_host() ? result : buckets.on_device(bucket), lane);
+      }
       drains_.push_back(backend_.record(lane));
     }
     ++draining_;
@@ -313,6 +330,12 @@ class ShardedReducer final : public HostReducer {
   /// How many buckets may be in slots at once.
   const std::size_t window_;
   bool uses_slots_ = false;
+  Stages* stages_ = nullptr;
+  /// They lie here if other ranks read them.
+  std::shared_ptr<Block> stages_memory_ = std::make_shared<Block>();
+  Stages unshared_stages_;
+  /// What the stages counted when the running pass began. It is the same in the whole domain.
+  std::size_t earlier_buckets_ = 0;
 
   // For each of this rank's devices.
   std::vector<const Buckets*> buckets_;
@@ -320,15 +343,17 @@ class ShardedReducer final : public HostReducer {
   // For the whole domain.
   std::vector<Stages*> domain_stages_;
   std::vector<Replica> replicas_;
+  std::byte* exchange_slots_ = nullptr;
   std::size_t shard_ = 0;
 
   // For the pass that is running.
   Selection selection_ = &Buckets::all;
   bool writes_ = true;
+  /// In a broadcast, the root's arrays need not be written.
+  bool keeps_sources_ = false;
   WeightedSum::Rounding rounding_;
   std::vector<Factor> factors_of_domains_;
   std::optional<Overflow> overflow_;
-  Stages* stages_ = nullptr;
   std::size_t filling_ = 0;
   std::size_t partials_sent_ = 0;
   std::size_t results_sent_ = 0;

@@ -20,8 +20,11 @@ void ReductionInputs::release() noexcept {
     member.after_all = nullptr;
     member.all_ready = false;
     member.marked_names.clear();
+    member.marked.clear();
     member.after.clear();
+    member.marked_in_next = 0;
   }
+  early_buckets_ = {};
   abandoned_ = false;
 }
 
@@ -64,16 +67,36 @@ std::string ReductionInputs::name_arrays_in(const Bucket& bucket) const {
                      bucket.buffers.size());
 }
 
+void ReductionInputs::start_on_marks(std::span<const Bucket> buckets) {
+  const std::lock_guard lock(mutex_);
+  early_buckets_ = buckets;
+  for (Member& member : members_) advance(member);
+}
+
+void ReductionInputs::advance(Member& member) const {
+  if (member.all_ready || member.marked.empty()) return;
+  std::size_t ready = member.after.size();
+  std::size_t at = member.marked_in_next;
+  for (; ready < early_buckets_.size(); ++ready, at = 0) {
+    const std::vector<std::size_t>& buffers = early_buckets_[ready].buffers;
+    while (at < buffers.size() && member.marked[buffers[at]]) ++at;
+    if (at < buffers.size()) break;
+  }
+  if (ready > member.after.size()) {
+    const Queue queue = for_any_thread({member.copy->device, member.stream});
+    member.after.resize(ready, local_.backend().record(queue));
+  }
+  member.marked_in_next = at;
+}
+
 void ReductionInputs::mark_ready(std::string_view name, std::optional<Device> device) {
-  Backend& backend = local_.backend();
-  if (device) backend.index_of(*device);
+  if (device) local_.backend().index_of(*device);
   for (Member& member : members_) {
     if (device && member.copy->device != *device) continue;
     const std::size_t buffer = member.copy->buffer_of(name);
-    Event event = backend.record({member.copy->device, member.stream});
     const std::lock_guard lock(mutex_);
-    member.after.resize(member.copy->buffers.size());
-    if (member.after[buffer]) continue;
+    member.marked.resize(member.copy->buffers.size());
+    if (member.marked[buffer]) continue;
     if (const std::vector<std::string>& names = member.copy->buffers[buffer].names;
         names.size() > 1) {
       const auto is_marked = [&](const std::string& each) {
@@ -82,7 +105,8 @@ void ReductionInputs::mark_ready(std::string_view name, std::optional<Device> de
       member.marked_names.push_back(&*std::ranges::find(names, name));
       if (!std::ranges::all_of(names, is_marked)) continue;
     }
-    member.after[buffer] = std::move(event);
+    member.marked[buffer] = true;
+    advance(member);
   }
 }
 
@@ -113,9 +137,7 @@ bool ReductionInputs::abandoned() const {
 bool ReductionInputs::is_ready(const Bucket& bucket) const {
   const std::lock_guard lock(mutex_);
   return std::ranges::all_of(members_, [&](const Member& member) {
-    const auto marked = [&](std::size_t buffer) { return member.after[buffer].has_value(); };
-    return member.all_ready ||
-           (!member.after.empty() && std::ranges::all_of(bucket.buffers, marked));
+    return member.all_ready || bucket.position < member.after.size();
   });
 }
 
@@ -123,20 +145,28 @@ const std::string* ReductionInputs::last_unready() const {
   const std::lock_guard lock(mutex_);
   for (const Member& member : members_) {
     for (std::size_t index = member.copy->buffers.size(); !member.all_ready && index-- > 0;) {
-      if (member.after.empty() || !member.after[index])
+      if (member.marked.empty() || !member.marked[index])
         return &member.copy->buffers[index].names.front();
     }
   }
   return nullptr;
 }
 
+std::vector<Event> ReductionInputs::ends_of_work() const {
+  const std::lock_guard lock(mutex_);
+  std::vector<Event> ends;
+  for (const Member& member : members_)
+    ends.push_back(member.all_ready || member.after.empty() ? member.after_all
+                                                            : member.after.back());
+  return ends;
+}
+
 void ReductionInputs::follow(std::size_t index, const Bucket& bucket, Queue queue) const {
   Backend& backend = local_.backend();
   const std::lock_guard lock(mutex_);
   const Member& member = members_[index];
-  if (member.after.empty()) return backend.order_after(queue, member.after_all);
-  for (const std::size_t buffer : bucket.buffers)
-    backend.order_after(queue, member.after[buffer].value_or(member.after_all));
+  const bool is_early = bucket.position < member.after.size();
+  backend.order_after(queue, is_early ? member.after[bucket.position] : member.after_all);
 }
 
 }  // namespace repliq::detail

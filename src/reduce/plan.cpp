@@ -4,21 +4,21 @@
 #include <cmath>
 #include <numeric>
 
+#include "group/fabric.hpp"
+
 namespace repliq::detail {
 
-ReductionPlan::ReductionPlan(const std::vector<int>& devices_of_ranks) {
+ReductionPlan::ReductionPlan(const std::vector<int>& devices_of_ranks, Operation operation)
+    : operation_(operation) {
   for (const int devices : devices_of_ranks) {
     offers_.resize(offers_.size() + devices);
     starts_.push_back(offers_.size() * sizeof(Offer));
   }
 }
 
-void ReductionPlan::agree(Call& call, const ReductionInputs& inputs, Operation operation) {
-  for (Offer* offer = of(call.rank()).data();
-       const ReductionInputs::Member& member : inputs.members()) {
-    offer->description_hash = member.copy->description_hash();
-    offer++->factor = {member.weight};
-  }
+void ReductionPlan::exchange(Call& call, const ReductionInputs& inputs,
+                             std::span<const Offer> own) {
+  std::ranges::copy(own, &offers_[first(call.rank())]);
   call.all_gather_in_place(offers_.data(), starts_);
 
   const std::uint64_t model = offers_.front().description_hash;
@@ -27,7 +27,7 @@ void ReductionPlan::agree(Call& call, const ReductionInputs& inputs, Operation o
   const auto weight_of = [](const Offer& offer) { return offer.factor.of_floats; };
   const double most = weight_of(std::ranges::max(offers_, {}, weight_of));
   if (most == 0) call.refuse("every weight is zero");
-  const bool mean = operation == Operation::average;
+  const bool mean = is_mean();
   even_mean_ = mean && weight_of(std::ranges::min(offers_, {}, weight_of)) == most;
   rounding_ = {mean ? Bound::sources : Bound::none};
 
@@ -55,6 +55,28 @@ void ReductionPlan::weigh_integers(Call& call, double unit, double total) {
     offer.factor.of_integers /= common;
     if (is_mean()) rounding_.divisor += offer.factor.of_integers;
   }
+}
+
+const ReductionPlan& ReductionPlans::agree(Call& call, const ReductionInputs& inputs,
+                                           Operation operation, std::span<const Offer> own) {
+  const std::tuple key(inputs.members().front().copy->description_hash(), operation,
+                       call.overlaps_caller());
+  const auto found = plans_.find(key);
+  std::shared_ptr<ReductionPlan> plan = found != plans_.end() ? found->second : nullptr;
+  const std::uint64_t known = plan && std::ranges::equal(plan->own_, own) ? plan->agreed_in_ : 0;
+  const bool all_know_it = call.agree_on(known) && known != 0;
+  if (plan) plan->is_warm_ = true;
+  if (all_know_it) return *plan;
+
+  if (!plan) plan = std::make_shared<ReductionPlan>(call.fabric().devices_of_ranks, operation);
+  call.keep(plan);  // The endpoint writes the offers.
+  plan->agreed_in_ = 0;
+  plan->exchange(call, inputs, own);
+  plan->own_.assign(own.begin(), own.end());
+  plan->agreed_in_ = call.number();
+  constexpr std::size_t most_plans = 1024;
+  if (found == plans_.end() && plans_.size() == most_plans) plans_.clear();
+  return *(plans_[key] = plan);
 }
 
 }  // namespace repliq::detail

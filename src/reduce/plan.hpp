@@ -1,7 +1,10 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
+#include <memory>
 #include <span>
+#include <tuple>
 #include <vector>
 
 #include "reduce/inputs.hpp"
@@ -9,7 +12,8 @@
 
 namespace repliq::detail {
 
-enum class Operation { average, sum };
+/// A broadcast is a sum of opaque bytes, in which only the root has weight.
+enum class Operation { average, sum, broadcast };
 
 /// What one working copy brings to a reduction.
 struct Offer {
@@ -18,41 +22,62 @@ struct Offer {
   Factor factor;
   // On the host, and as offsets in its rank's arena:
   std::uint64_t stages;
+  std::uint64_t exchange_slots;
   std::uint64_t start;
   /// Whether its buckets lie at `start`, as opposed to a ring of slots that they pass through.
   bool in_place;
+
+  friend bool operator==(const Offer&, const Offer&) = default;
 };
 
-/// What every device of the job brings to a reduction, and how the sums are to be finished. The
-/// endpoint writes the offers, so a call must keep the plan.
+/// What every device of the job brings to a reduction, and how the sums are to be finished.
 class ReductionPlan {
  public:
-  explicit ReductionPlan(const std::vector<int>& devices_of_ranks);
+  ReductionPlan(const std::vector<int>& devices_of_ranks, Operation operation);
 
-  /// Collective. Throws an AgreedError unless the working copies are alike, and one has weight.
-  void agree(Call& call, const ReductionInputs& inputs, Operation operation);
-
-  std::span<Offer> of(int rank) { return std::span(offers_).subspan(first(rank), count(rank)); }
   std::span<const Offer> of(int rank) const {
-    return std::span(offers_).subspan(first(rank), count(rank));
+    return std::span(offers_).subspan(first(rank), first(rank + 1) - first(rank));
   }
+  Operation operation() const noexcept { return operation_; }
   std::size_t replicas() const noexcept { return offers_.size(); }
   /// Whether the factors make a plain mean.
   bool even_mean() const noexcept { return even_mean_; }
-  bool is_mean() const noexcept { return rounding_.bound != Bound::none; }
+  bool is_mean() const noexcept { return operation_ == Operation::average; }
   const WeightedSum::Rounding& rounding() const noexcept { return rounding_; }
+  /// Whether the same buckets have been reduced before. It is the same on every rank.
+  bool is_warm() const noexcept { return is_warm_; }
 
  private:
+  friend class ReductionPlans;
+
+  /// Collective. Throws an AgreedError unless the working copies are alike, and one has weight.
+  void exchange(Call& call, const ReductionInputs& inputs, std::span<const Offer> own);
   /// `unit` is the largest weight, and `total` their sum in that unit.
   void weigh_integers(Call& call, double unit, double total);
   std::size_t first(int rank) const { return starts_[rank] / sizeof(Offer); }
-  std::size_t count(int rank) const { return first(rank + 1) - first(rank); }
 
+  Operation operation_;
   std::vector<Offer> offers_;
   /// The byte at which each rank's offers start, and then the end of the last.
   std::vector<std::size_t> starts_{0};
   bool even_mean_ = false;
   WeightedSum::Rounding rounding_;
+  bool is_warm_ = false;
+  /// The number of the call that exchanged the offers, or 0, and this rank's as it gave them.
+  std::uint64_t agreed_in_ = 0;
+  std::vector<Offer> own_;
+};
+
+/// The plans of a group's reductions. The ranks exchange their offers only when one has changed.
+class ReductionPlans {
+ public:
+  /// Collective, and a call's first agreement. `own` has an offer for each of the inputs.
+  const ReductionPlan& agree(Call& call, const ReductionInputs& inputs, Operation operation,
+                             std::span<const Offer> own);
+
+ private:
+  /// By description, operation, and whether they overlap the caller. All ranks have the same keys.
+  std::map<std::tuple<std::uint64_t, Operation, bool>, std::shared_ptr<ReductionPlan>> plans_;
 };
 
 }  // namespace repliq::detail

@@ -14,10 +14,10 @@ class Reducer {
  public:
   virtual ~Reducer() = default;
   /// Takes all the memory that the inputs need, so that nothing is left to fail on one rank alone,
-  /// and says in this rank's `offers` where the others will find it.
-  virtual void prepare(std::size_t gpu_bucket_bytes, std::span<Offer> offers) = 0;
-  /// Returns when this rank's working copies have the result.
-  virtual void run(Call& call, const ReductionPlan& plan) = 0;
+  /// and says in this rank's `offers` where the others will find it. Returns the first device's
+  /// buckets.
+  virtual const Buckets& prepare(const Call& call, Operation operation,
+                                 std::span<Offer> offers) = 0;
 };
 
 /// The reducer that adds up on the host, in shared memory and through the endpoint. GPUs go through
@@ -26,10 +26,24 @@ class HostReducer : public Reducer {
  public:
   /// Before run: adds up the integers, writes nothing, and throws an AgreedError if they overflow.
   virtual void rehearse(Call& call, const ReductionPlan& plan) = 0;
+  /// Returns when this rank's working copies have the result.
+  virtual void run(Call& call, const ReductionPlan& plan) = 0;
+  /// Whether other ranks may still be reading this one's memory then, until they have all agreed.
+  virtual bool needs_barrier() const noexcept = 0;
 };
 
-/// For floats, with NCCL, or on the one GPU that a job has.
-std::unique_ptr<Reducer> make_gpu_reducer(const ReductionInputs& inputs, Fabric& fabric);
+/// The reducer for floats, with NCCL, or on the one GPU that a job has.
+class GpuReducer : public Reducer {
+ public:
+  /// Queues the reduction. Next comes one of the three ways to end it.
+  virtual void enqueue(Call& call, const ReductionPlan& plan) = 0;
+  virtual void wait(Call& call) = 0;
+  /// Leaves it to the watchdog, and sets `ends` to its end on each device.
+  virtual void detach(Call& call, std::vector<Event>& ends) = 0;
+  virtual void abort() noexcept = 0;
+};
+
+std::unique_ptr<GpuReducer> make_gpu_reducer(const ReductionInputs& inputs, Fabric& fabric);
 std::unique_ptr<HostReducer> make_host_reducer(const ReductionInputs& inputs, Group& group,
                                                bool integers_only);
 

@@ -16,15 +16,17 @@ bool gpus_can_reduce(const LocalState& local, const Group& group) {
   const bool one_gpu =
       group.peers().ranks() == 1 && !local.backend().is_host() &&
       std::ranges::count(devices, devices[0].ordinal(), &Device::ordinal) == std::ssize(devices);
-  return one_gpu || group.fabric().transport->gpu_sums() != nullptr;
+  return one_gpu || group.fabric().transport->gpu_collectives() != nullptr;
 }
 
 /// What is queued may still write the working copies, or the caller's memory after it has gone.
 void let_gpus_settle(Backend& backend) noexcept try {
   const Clock::time_point give_up = Clock::now() + std::chrono::seconds(1);
   for (const Device device : backend.devices()) {
-    while (!backend.idle(backend.queue(device, Lane::collective)) && Clock::now() < give_up)
-      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    for (const Lane lane : {Lane::flatten, Lane::collective, Lane::unflatten}) {
+      while (!backend.idle(backend.queue(device, lane)) && Clock::now() < give_up)
+        std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    }
   }
 } catch (const std::exception&) {
   // A GPU that has faulted runs nothing more.
@@ -40,20 +42,25 @@ Reductions::Reductions(LocalState& local, Group& group)
     : local_(local),
       group_(group),
       inputs_(local),
-      plan_(std::make_shared<ReductionPlan>(group.fabric().devices_of_ranks)),
       on_gpus_(gpus_can_reduce(local, group) ? make_gpu_reducer(inputs_, group.fabric()) : nullptr),
       on_host_(make_host_reducer(inputs_, group, on_gpus_ != nullptr)) {}
 
-void Reductions::run(std::span<const Contribution> contributions, Operation operation) {
-  group_.run(name_of(operation), [&](Call& call) {
+void Reductions::run(std::span<const Contribution> contributions, Operation operation, int root) {
+  const bool is_broadcast = operation == Operation::broadcast;
+  const std::string broadcast =
+      is_broadcast ? fmt::format("broadcast of working copies from rank {}", root) : "";
+  group_.run(is_broadcast ? broadcast : name_of(operation), [&](Call& call) {
     const std::unique_ptr<ReductionInputs, Release> until_done(&inputs_);
     operation_ = operation;
     inputs_.assemble(contributions);
     call.attempt([&] {
+      call.require_rank(root, "root");
+      if (is_broadcast) inputs_.weigh_first_device_alone(root == call.rank() ? 1 : 0);
       inputs_.check();
       inputs_.mark_all_ready();
     });
-    reduce(call, group_.fabric().bucket_bytes);
+    reduce(call);
+    order_streams();
   });
 }
 
@@ -81,9 +88,23 @@ void Reductions::wait() {
   group_.wait_for_background_call();
 }
 
+void Reductions::order_streams() {
+  for (std::size_t device = 0; device < ends_.size(); ++device) {
+    const ReductionInputs::Member& member = inputs_.members()[device];
+    local_.backend().order_after({member.copy->device, member.stream}, ends_[device]);
+  }
+  ends_.clear();
+}
+
 std::exception_ptr Reductions::finish() noexcept {
   inputs_.abandon();
   std::exception_ptr error = group_.join();
+  try {
+    order_streams();
+  } catch (const std::exception&) {
+    ends_.clear();
+    error = std::current_exception();
+  }
   for (const ReductionInputs::Member& member : inputs_.members()) member.copy->busy = false;
   inputs_.release();
   return error;
@@ -95,50 +116,54 @@ void Reductions::run_in(Call& call) {
     return name != nullptr ? fmt::format("has not marked array {} ready", quote(*name)) : "";
   });
   call.attempt([&] { inputs_.check(); });
-  // The first bucket cannot start before all its arrays are ready, so these are smaller.
-  reduce(call, group_.fabric().bucket_bytes / 4);
+  reduce(call);
 }
 
-void Reductions::reduce(Call& call, std::size_t gpu_bucket_bytes) {
+void Reductions::prepare(Call& call, bool needs_host) {
+  offers_.clear();
+  for (const ReductionInputs::Member& member : inputs_.members()) {
+    if (operation_ != Operation::broadcast) member.copy->require_arithmetic();
+    if (!std::isfinite(member.weight) || member.weight < 0) {
+      reject("the weight on device {} is {}, and must be finite and not negative",
+             member.copy->device.index(), member.weight);
+    }
+    offers_.push_back({member.copy->description_hash(), {member.weight}, 0, 0, 0, false});
+  }
+  const Buckets* buckets = needs_host ? &on_host_->prepare(call, operation_, offers_) : nullptr;
+  if (on_gpus_) buckets = &on_gpus_->prepare(call, operation_, offers_);
+  if (buckets != nullptr) inputs_.start_on_marks(buckets->floats());
+}
+
+void Reductions::reduce(Call& call) {
   const Call::Subject subject(call, [&] {
     const std::vector<NamedArray>& arrays = inputs_.members().front().copy->arrays;
     return arrays.empty() ? "" : name_arrays(arrays.front().name, arrays.size());
   });
-  const bool has_integers = inputs_.members().front().copy->has_integers();
+  ends_.clear();
+  const bool has_integers =
+      operation_ != Operation::broadcast && inputs_.members().front().copy->has_integers();
   const bool needs_host = !on_gpus_ || has_integers;
-  call.attempt([&] {
-    for (const ReductionInputs::Member& member : inputs_.members()) {
-      member.copy->require_arithmetic();
-      if (std::isfinite(member.weight) && member.weight >= 0) continue;
-      reject("the weight on device {} is {}, and must be finite and not negative",
-             member.copy->device.index(), member.weight);
-    }
-    if (on_gpus_) on_gpus_->prepare(gpu_bucket_bytes, plan_->of(call.rank()));
-    if (needs_host) on_host_->prepare(gpu_bucket_bytes, plan_->of(call.rank()));
-  });
-  call.agree();
-  call.keep(plan_);
-  plan_->agree(call, inputs_, operation_);
+  call.attempt([&] { prepare(call, needs_host); });
+  const ReductionPlan& plan = plans_.agree(call, inputs_, operation_, offers_);
 
   for (const ReductionInputs::Member& member : inputs_.members()) member.copy->lend_to(call);
   bool has_written = false;
   try {
     // Arrays that are still being computed cannot be checked before others are written.
     if (has_integers && operation_ == Operation::sum && !call.overlaps_caller())
-      on_host_->rehearse(call, *plan_);
+      on_host_->rehearse(call, plan);
     has_written = true;
-    if (on_gpus_) on_gpus_->run(call, *plan_);
-    if (needs_host) on_host_->run(call, *plan_);
-    call.attempt([&] {
-      if (inputs_.abandoned()) reject("the {} was dropped before its wait", name_of(operation_));
-    });
-    call.agree();  // Until then others may be reading this rank's scratch memory.
+    if (on_gpus_) on_gpus_->enqueue(call, plan);
+    if (on_gpus_ && needs_host) on_gpus_->wait(call);
+    if (needs_host) on_host_->run(call, plan);
+    conclude(call, needs_host);
   } catch (const AgreedError&) {
     for (const ReductionInputs::Member& member : inputs_.members()) {
       if (has_written) member.copy->invalidate();
     }
     throw;
   } catch (...) {
+    if (on_gpus_) on_gpus_->abort();
     let_gpus_settle(local_.backend());
     for (const ReductionInputs::Member& member : inputs_.members()) {
       member.copy->invalidate();
@@ -146,6 +171,21 @@ void Reductions::reduce(Call& call, std::size_t gpu_bucket_bytes) {
     }
     throw;
   }
+}
+
+void Reductions::conclude(Call& call, bool needs_host) {
+  // Once the GPUs have been waited for, an agreement shows that no rank has aborted NCCL.
+  const bool needs_agreement =
+      call.overlaps_caller() || (needs_host && (on_gpus_ || on_host_->needs_barrier()));
+  const bool was_dropped = inputs_.abandoned();
+  if (needs_agreement && call.agree(was_dropped ? 1 : 0) != 0) {
+    if (on_gpus_) on_gpus_->wait(call);
+    call.attempt([&] {
+      if (was_dropped) reject("the {} was dropped before its wait", name_of(operation_));
+    });
+    call.agree();
+  }
+  if (!needs_host) on_gpus_->detach(call, ends_);
 }
 
 }  // namespace repliq::detail

@@ -7,14 +7,14 @@
 
 namespace repliq::detail {
 
-/// A group's averages and sums, one at a time. It keeps all that one needs for the next, so that
-/// a warm step allocates nothing.
+/// A group's averages, sums and broadcasts of working copies, one at a time. It keeps all that one
+/// needs for the next, so that a warm step allocates nothing.
 class Reductions final : private Group::BackgroundCall {
  public:
   Reductions(LocalState& local, Group& group);
 
-  /// Collective.
-  void run(std::span<const Contribution> contributions, Operation operation);
+  /// Collective. `root` is for a broadcast.
+  void run(std::span<const Contribution> contributions, Operation operation, int root = 0);
 
   /// The same on another thread, which takes arrays as they are marked ready in `inputs`.
   void start(std::span<const Contribution> contributions, Operation operation);
@@ -28,15 +28,24 @@ class Reductions final : private Group::BackgroundCall {
  private:
   void run_in(Call& call) override;
   void give_up() noexcept override { inputs_.abandon(); }
-  void reduce(Call& call, std::size_t gpu_bucket_bytes);
+  /// Takes this rank's memory, and fills in its offers.
+  void prepare(Call& call, bool needs_host);
+  void reduce(Call& call);
+  /// Once the last bucket is done on the host, or queued on the GPUs.
+  void conclude(Call& call, bool needs_host);
+  /// On the caller's thread: puts its streams' later work after the reduction.
+  void order_streams();
 
   LocalState& local_;
   Group& group_;
   ReductionInputs inputs_;
   Operation operation_ = Operation::average;
-  std::shared_ptr<ReductionPlan> plan_;
+  std::vector<Offer> offers_;
+  ReductionPlans plans_;
+  /// For each device, the end of a reduction that is still queued.
+  std::vector<Event> ends_;
   /// Null where the host adds up everything. Otherwise it takes the floats, and the host the rest.
-  std::unique_ptr<Reducer> on_gpus_;
+  std::unique_ptr<GpuReducer> on_gpus_;
   std::unique_ptr<HostReducer> on_host_;
 };
 

@@ -82,6 +82,13 @@ std::optional<std::size_t> WeightedSum::add_on_host(DType dtype, Form from, Form
                                                     std::size_t elements,
                                                     const Rounding& rounding) const {
   std::optional<std::size_t> overflow;
+  if (dtype == opaque_bytes) {
+    for (std::byte* target : targets_) {
+      if (!sources_.empty() && target != sources_.front())
+        std::memcpy(target, sources_.front(), elements);
+    }
+    return overflow;
+  }
   if (arithmetic_of(dtype) == Arithmetic::floating) {
     const auto dtype_in = [&](Form form) { return form == Form::plain ? dtype : sum_dtype(dtype); };
     // Halves are added up with so many digits to spare that rounding brings them back in bounds.

@@ -29,6 +29,7 @@ class WeightedSum {
   /// For floats.
   Combination job(DType from, DType to, std::size_t elements, Bound bound) const;
   /// Returns the first element at which an integer result does not fit the dtype, if any does not.
+  /// Opaque bytes have one source at most, which is copied.
   std::optional<std::size_t> add_on_host(DType dtype, Form from, Form to, std::size_t elements,
                                          const Rounding& rounding) const;
 

@@ -12,11 +12,6 @@
 namespace repliq::detail {
 namespace {
 
-void require_rank(const Call& call, int rank, std::string_view role) {
-  if (rank < 0 || rank >= call.ranks())
-    reject("the {} cannot be rank {}: the job has ranks 0 to {}", role, rank, call.ranks() - 1);
-}
-
 /// Collective. Gets the packs of `update` onto every device of the job.
 void push_update(LocalState& local, Call& call, Update& update, Message patches, int root,
                  const Progress& progress) {
@@ -60,7 +55,7 @@ void StoreState::join(const std::shared_ptr<Replicator>& replicator, int writer)
     ++replicator->stores_made;
     std::shared_ptr<History> history;
     call.attempt([&] {
-      require_rank(call, writer, "writer");
+      call.require_rank(writer, "writer");
       if (!is_lazy() && options_.pin_limit != unlimited)
         reject("store {} has a pin_limit, which needs lazy mode", quote(name_));
       if (is_lazy() || newest > 0) replicator->start_service(name_);
@@ -101,6 +96,7 @@ std::unique_ptr<Draft> StoreState::new_draft() const {
 
 std::uint64_t StoreState::commit(Draft& draft) {
   const TraceScope traced(group().trace(), Trace::Kind::local, "commit");
+  group().synchronize();  // The values may come from an average that is still queued.
   for (const auto& pack : draft.packer().seal()) {
     if (!is_lazy()) pack->fill_remaining_replicas();
   }
@@ -157,7 +153,8 @@ SyncReport StoreState::publish(Call& call, const Publication& publication) {
   const bool is_root = call.rank() == publication.root;
   const std::unique_ptr<Draft> draft = new_draft();
   call.attempt([&] {
-    require_rank(call, publication.root, "root");
+    call.require_rank(publication.root, "root");
+    if (is_root) group().synchronize();
     if (is_root) publication.write(*draft);
     draft->packer().seal();
   });
@@ -236,7 +233,7 @@ void StoreState::tidy_after_push(Call& call, int root) {
 }
 
 void StoreState::hand_over(Call& call, int rank) {
-  call.attempt([&] { require_rank(call, rank, "writer"); });
+  call.attempt([&] { call.require_rank(rank, "writer"); });
   sync(call);
   writer_ = rank;
   history_->hand_over(rank, nullptr);

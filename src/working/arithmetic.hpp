@@ -32,11 +32,15 @@ constexpr Arithmetic arithmetic_of(DType dtype) {
   }
 }
 
+/// The dtype that a broadcast gives every array: one byte wide, and with no arithmetic.
+inline constexpr DType opaque_bytes = DType::boolean;
+
 /// Holds any weighted sum of 64-bit integers whose weights add up to less than 2^63.
 __extension__ using WideInteger = __int128;
 
 /// The size of an element of a sum that is not finished.
 constexpr std::size_t partial_sum_bytes(DType dtype) {
+  if (dtype == opaque_bytes) return 1;
   return arithmetic_of(dtype) == Arithmetic::integer ? sizeof(WideInteger)
                                                      : bits(sum_dtype(dtype)) / 8;
 }
@@ -46,6 +50,8 @@ struct Factor {
   double of_floats = 0;
   /// The sum is divided afterwards, by a divisor that all sources share.
   std::uint64_t of_integers = 0;
+
+  friend bool operator==(const Factor&, const Factor&) = default;
 };
 
 }  // namespace repliq::detail

@@ -1,9 +1,11 @@
 #include "working/buckets.hpp"
 
 #include <algorithm>
+#include <cstring>
 #include <map>
 #include <set>
 
+#include "memory/staging.hpp"
 #include "working/state.hpp"
 
 namespace repliq::detail {
@@ -61,14 +63,20 @@ void add_overlapping_buffers(Bucket& bucket, const WorkingState& copy) {
 
 }  // namespace
 
-Buckets::Buckets(const WorkingState& copy, std::size_t bucket_bytes)
+Buckets::Buckets(const WorkingState& copy, std::size_t bucket_bytes, bool opaque)
     : backend_(copy.local->pools->shared_backend()), flat_(copy.flat()) {
   std::map<DType, std::vector<Bucket>> by_dtype;
   for (std::size_t index = 0; index < copy.buffers.size(); ++index) {
     const WorkingState::Buffer& buffer = copy.buffers[index];
-    const std::size_t end = buffer.offset + (buffer.overlap ? buffer.share.size() : buffer.bytes);
+    const bool shares = buffer.overlap && !opaque;
+    const std::size_t end = buffer.offset + (shares ? buffer.share.size() : buffer.bytes);
     if (end == buffer.offset) continue;
-    const DType dtype = buffer.dtype == DType::c64 ? DType::f32 : buffer.dtype;
+    const DType dtype = opaque                       ? opaque_bytes
+                        : buffer.dtype == DType::c64 ? DType::f32
+                                                     : buffer.dtype;
+    if (!copy.device.is_host() &&
+        reinterpret_cast<std::uintptr_t>(buffer.array.data()) % element_bytes(dtype) != 0)
+      reject("array {} is not aligned to the size of its elements", quote(buffer.names.front()));
     const std::size_t widening = partial_sum_bytes(dtype) / element_bytes(dtype);
     // Its partial sums take no more than twice the bucket size.
     const std::size_t limit =
@@ -83,11 +91,11 @@ Buckets::Buckets(const WorkingState& copy, std::size_t bucket_bytes)
       room_ = std::max(room_, round_up(bucket.bytes, block_alignment));
       room_for_sums_ = std::max(room_for_sums_, round_up(bucket.bytes * widening, block_alignment));
       if (flat_ != nullptr) continue;
-      add_pieces(bucket.pieces,
-                 buffer.overlap ? buffer.share.data()
-                                : static_cast<std::byte*>(buffer.array.mutable_data()),
-                 buffer.overlap ? ByteLayout{buffer.share.size(), {}} : byte_layout(buffer.array),
-                 at - buffer.offset, at - buffer.offset + bytes, at - bucket.offset);
+      add_pieces(
+          bucket.pieces,
+          shares ? buffer.share.data() : static_cast<std::byte*>(buffer.array.mutable_data()),
+          shares ? ByteLayout{buffer.share.size(), {}} : byte_layout(buffer.array),
+          at - buffer.offset, at - buffer.offset + bytes, at - bucket.offset);
     }
   }
   for (auto& [dtype, buckets] : by_dtype) std::ranges::move(buckets, std::back_inserter(all_));
@@ -97,31 +105,99 @@ Buckets::Buckets(const WorkingState& copy, std::size_t bucket_bytes)
   floats_ = std::ranges::find_if(all_, has_integers) - all_.begin();
   for (Bucket& bucket : copy.overlaps.empty() ? std::span<Bucket>() : all_)
     add_overlapping_buffers(bucket, copy);
-  if (flat_ == nullptr && !copy.device.is_host())
-    slot_ = copy.local->pools->on(copy.device).allocate(room_);
+  for (Bucket& bucket : all_) bucket.position = &bucket - all_.data();
+  if (flat_ != nullptr || copy.device.is_host() || all_.empty()) return;
+  slots_ = copy.local->pools->on(copy.device).allocate(std::min(most_slots, all_.size()) * room_);
+  upload_tiles(*copy.local->pools, copy.device);
 }
 
-void Buckets::load(const Bucket& bucket, std::byte* slot, Queue queue) const {
+Buckets::~Buckets() {
+  for (const Event& use : last_uses_) {
+    for (Block* block : {&slots_, &tiles_}) block->hold_until(use);
+  }
+}
+
+/// The table has the axes of the strided pieces, and then the tiles of each bucket in turn.
+void Buckets::upload_tiles(Pools& pools, Device device) {
+  std::vector<ByteLayout::Axis> axes;
+  std::size_t tile_count = 0;
+  for (const Bucket& bucket : all_) {
+    for (const Bucket::Piece& piece : bucket.pieces) {
+      axes.insert(axes.end(), piece.layout.axes.begin(), piece.layout.axes.end());
+      tile_count += ceil_div(piece.bytes, bucket_tile_bytes);
+    }
+  }
+  const std::size_t axes_bytes = std::span(axes).size_bytes();
+  tiles_ = pools.on(device).allocate(axes_bytes + tile_count * sizeof(BucketTile));
+  const auto* next_axis = reinterpret_cast<const ByteLayout::Axis*>(tiles_.data());
+  const auto* first_tile = reinterpret_cast<const BucketTile*>(tiles_.data() + axes_bytes);
+
+  std::vector<BucketTile> tiles;
+  for (Bucket& bucket : all_) {
+    const std::size_t before = tiles.size();
+    for (const auto& [start, layout, offset, bytes] : bucket.pieces) {
+      for (std::size_t at = 0; at < bytes; at += bucket_tile_bytes) {
+        const std::size_t size = std::min(bucket_tile_bytes, bytes - at);
+        tiles.push_back(layout.axes.empty() ? BucketTile{start + at, offset + at, size}
+                                            : BucketTile{start, offset + at, size, next_axis,
+                                                         layout.axes.size(), layout.run_bytes, at});
+      }
+      next_axis += layout.axes.size();
+    }
+    bucket.tiles = {first_tile + before, tiles.size() - before};
+  }
+
+  Uploader uploader(pools, device);
+  std::byte* target = tiles_.data();
+  try {
+    for (const ConstBytes part :
+         {std::as_bytes(std::span(axes)), std::as_bytes(std::span(tiles))}) {
+      uploader.upload(
+          {std::exchange(target, target + part.size()), part.size()},
+          [&](std::size_t at, Bytes out) { std::memcpy(out.data(), &part[at], out.size()); });
+    }
+    wait(backend_->record(uploader.queue()));
+  } catch (...) {
+    tiles_.hold_until(never());
+    throw;
+  }
+}
+
+void Buckets::load(const Bucket& bucket, std::byte* slot, Queue queue, double scale) const {
   // Whatever lay between the pieces could overflow when it is added up.
   if (has_integers(bucket) && bucket.pieces.size() > 1)
     backend_->fill(slot, {bucket.bytes, {}}, bucket.bytes, 0, queue);
-  for (const auto& [start, layout, offset, bytes] : bucket.pieces) {
-    if (layout.axes.empty()) {
-      backend_->copy(slot + offset, queue.device, {start, bytes}, queue.device, queue);
-    } else {
-      backend_->gather({slot + offset, bytes}, start, layout, queue);
-    }
-  }
+  copy(bucket, true, slot, queue, scale);
 }
 
-void Buckets::store(const Bucket& bucket, const std::byte* slot, Queue queue) const {
-  for (const auto& [start, layout, offset, bytes] : bucket.pieces) {
-    if (layout.axes.empty()) {
-      backend_->copy(start, queue.device, {slot + offset, bytes}, queue.device, queue);
-    } else {
-      backend_->scatter(start, layout, {slot + offset, bytes}, queue);
-    }
+void Buckets::store(const Bucket& bucket, std::byte* slot, Queue queue, double scale) const {
+  copy(bucket, false, slot, queue, scale);
+}
+
+void Buckets::copy(const Bucket& bucket, bool to_slot, std::byte* slot, Queue queue,
+                   double scale) const {
+  std::byte* const flat = flat_ != nullptr ? flat_ + bucket.offset : nullptr;
+  if (flat == slot && scale == 1) return;
+  if (!backend_->is_host()) {
+    const std::size_t tiles =
+        flat != nullptr ? ceil_div(bucket.bytes, bucket_tile_bytes) : bucket.tiles.size();
+    return backend_->copy_bucket({to_slot, slot, bucket.tiles.data(), tiles, flat, bucket.bytes,
+                                  bucket.dtype, element_bytes(bucket.dtype), scale},
+                                 queue);
   }
+  const auto copy_piece = [&](const Bucket::Piece& piece) {
+    const Bytes in_slot(slot + piece.offset, piece.bytes);
+    if (piece.layout.axes.empty()) {
+      backend_->copy(to_slot ? in_slot.data() : piece.start, queue.device,
+                     to_slot ? Bytes(piece.start, piece.bytes) : in_slot, queue.device, queue);
+    } else if (to_slot) {
+      backend_->gather(in_slot, piece.start, piece.layout, queue);
+    } else {
+      backend_->scatter(piece.start, piece.layout, in_slot, queue);
+    }
+  };
+  if (flat != nullptr) copy_piece({flat, {}, 0, bucket.bytes});
+  std::ranges::for_each(bucket.pieces, copy_piece);
 }
 
 }  // namespace repliq::detail

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <memory>
 #include <span>
@@ -29,13 +30,21 @@ struct Bucket {
   /// Those that it has some of, in order, and then those that overlap them.
   std::vector<std::size_t> buffers{};
   std::vector<Piece> pieces{};
+  /// Its place in the order of the reduction.
+  std::size_t position = 0;
+  /// On a GPU, the tiles of its pieces, in the device's memory.
+  std::span<const BucketTile> tiles{};
 };
 
 /// A working copy, cut up in the order in which a backward pass finishes it: the floats from the
 /// last array to the first, and then the integers. Only the pieces differ between replicas.
 class Buckets {
  public:
-  Buckets(const WorkingState& copy, std::size_t bucket_bytes);
+  /// With `opaque`, every array counts as bytes with no arithmetic, and those count as floats.
+  Buckets(const WorkingState& copy, std::size_t bucket_bytes, bool opaque);
+  ~Buckets();
+  Buckets(const Buckets&) = delete;
+  Buckets& operator=(const Buckets&) = delete;
 
   std::span<const Bucket> all() const noexcept { return all_; }
   std::span<const Bucket> floats() const noexcept { return all().first(floats_); }
@@ -44,22 +53,34 @@ class Buckets {
   std::size_t room() const noexcept { return room_; }
   std::size_t room_for_sums() const noexcept { return room_for_sums_; }
 
-  /// Where the bucket lies on the device. For lent arrays that is a slot that all buckets share.
+  /// Where the bucket lies on the device. For lent arrays that is one of a few slots, in turn.
   std::byte* on_device(const Bucket& bucket) const noexcept {
-    return flat_ != nullptr ? flat_ + bucket.offset : slot_.data();
+    return flat_ != nullptr ? flat_ + bucket.offset : slots_.data() + slot_of(bucket) * room_;
   }
-  /// These copy the lent arrays' pieces to `slot`, and back. With no lent array they do nothing.
-  void load(const Bucket& bucket, std::byte* slot, Queue queue) const;
-  void store(const Bucket& bucket, const std::byte* slot, Queue queue) const;
+  /// The end of the queued work on the last bucket that had the same slot.
+  Event& last_use_of_slot(const Bucket& bucket) { return last_uses_[slot_of(bucket)]; }
+
+  /// These copy the bucket from the arrays to `slot`, and back. Only a GPU can scale it on the way.
+  void load(const Bucket& bucket, std::byte* slot, Queue queue, double scale = 1) const;
+  void store(const Bucket& bucket, std::byte* slot, Queue queue, double scale = 1) const;
 
  private:
+  /// One bucket can be flattened, one reduced and one unflattened at a time.
+  static constexpr std::size_t most_slots = 3;
+
+  static std::size_t slot_of(const Bucket& bucket) noexcept { return bucket.position % most_slots; }
+  void upload_tiles(Pools& pools, Device device);
+  void copy(const Bucket& bucket, bool to_slot, std::byte* slot, Queue queue, double scale) const;
+
   std::shared_ptr<Backend> backend_;
   std::byte* flat_;
   std::vector<Bucket> all_;
   std::size_t floats_ = 0;
   std::size_t room_ = 0;
   std::size_t room_for_sums_ = 0;
-  Block slot_;
+  Block slots_;
+  Block tiles_;
+  std::array<Event, most_slots> last_uses_;
 };
 
 }  // namespace repliq::detail

@@ -60,8 +60,9 @@ std::vector<bool> PendingPull::find_stale() const {
   std::vector<bool> stale(values_.size());
   for (std::size_t buffer = 0; buffer < values_.size(); ++buffer) {
     const Revisions& values = values_[buffer];
-    stale[buffer] = !values.empty() && (options_.everything || values.size() > 1 ||
-                                        copy_->buffers[buffer].holds != id_of(*values[0]));
+    stale[buffer] =
+        !values.empty() && (options_.everything || !*copy_->valid || values.size() > 1 ||
+                            copy_->buffers[buffer].holds != id_of(*values[0]));
   }
   for (const Overlap& overlap : copy_->overlaps) {
     if (std::ranges::none_of(overlap.members,
@@ -232,7 +233,7 @@ std::uint64_t PendingPull::apply(Stream stream) {
     throw;
   }
   ++copy_->exchanges;
-  copy_->valid = true;
+  *copy_->valid = true;
   return version_->number();
 }
 

@@ -168,7 +168,7 @@ std::vector<std::string> WorkingState::describe() const {
 }
 
 void WorkingState::require_valid() const {
-  if (!valid) {
+  if (!*valid) {
     reject("the working copy on {} is invalid, as a call failed while writing it; pull or zero it",
            to_string(device));
   }
@@ -188,7 +188,7 @@ void WorkingState::require_arithmetic() const {
 }
 
 void WorkingState::invalidate() noexcept {
-  valid = false;
+  *valid = false;
   forget_origins();
 }
 
@@ -217,7 +217,7 @@ void WorkingState::zero(Stream stream) {
     for (const Buffer& buffer : buffers)
       fill(buffer.array, buffer.array.mutable_data(), byte_layout(buffer.array), buffer.bytes);
   }
-  valid = true;
+  *valid = true;
 }
 
 void WorkingState::write_to(Draft& draft, Stream stream) {
@@ -245,9 +245,16 @@ void WorkingState::write_to(Draft& draft, Stream stream) {
       });
 }
 
-Buckets& WorkingState::buckets(std::size_t bucket_bytes) {
-  std::shared_ptr<Buckets>& made = buckets_[bucket_bytes];
-  if (!made) made = std::make_shared<Buckets>(*this, bucket_bytes);
+void WorkingState::hold_until(const Event& event) const noexcept {
+  for (const Buffer& buffer : buffers) {
+    if (const auto& storage = ArrayAccess::storage(buffer.array)) storage->hold_until(event);
+    if (flat() != nullptr) return;  // All have that storage.
+  }
+}
+
+Buckets& WorkingState::buckets(std::size_t bucket_bytes, bool opaque) {
+  std::shared_ptr<Buckets>& made = buckets_[{bucket_bytes, opaque}];
+  if (!made) made = std::make_shared<Buckets>(*this, bucket_bytes, opaque);
   return *made;
 }
 

@@ -56,7 +56,8 @@ class WorkingState : public std::enable_shared_from_this<WorkingState> {
   std::vector<Buffer> buffers;
   std::vector<NamedArray> arrays;
   std::vector<Overlap> overlaps;
-  std::atomic<bool> valid = true;
+  /// Shared with the watchdog of a queued reduction, which must not keep the arrays alive.
+  const std::shared_ptr<std::atomic<bool>> valid = std::make_shared<std::atomic<bool>>(true);
   /// Whether another thread is reducing it.
   bool busy = false;
   /// Counts the calls that have pulled or committed it.
@@ -84,8 +85,11 @@ class WorkingState : public std::enable_shared_from_this<WorkingState> {
   void zero(Stream stream);
   void write_to(Draft& draft, Stream stream);
 
-  /// Made at the first call for each size.
-  Buckets& buckets(std::size_t bucket_bytes);
+  /// Keeps the arrays' memory from reuse until then.
+  void hold_until(const Event& event) const noexcept;
+
+  /// Made at the first call with those arguments.
+  Buckets& buckets(std::size_t bucket_bytes, bool opaque);
   /// For a reduction on the host, kept from one to the next.
   std::shared_ptr<Block> scratch = std::make_shared<Block>();
   /// Keeps its memory, and any that a reduction uses, until the call ends.
@@ -110,7 +114,7 @@ class WorkingState : public std::enable_shared_from_this<WorkingState> {
   Bytes flat_;
   /// The values of the buffers, for as long as a failed transfer may need them.
   std::shared_ptr<std::vector<Array>> memory_ = std::make_shared<std::vector<Array>>();
-  std::map<std::size_t, std::shared_ptr<Buckets>> buckets_;
+  std::map<std::pair<std::size_t, bool>, std::shared_ptr<Buckets>> buckets_;
 };
 
 }  // namespace repliq::detail

@@ -19,6 +19,12 @@ class SimulatedFaults : public ::testing::Test {
   SyncReport publish(Store& store, int root = 0) const {
     return store.broadcast({{"w", Array::borrow(values)}}, root);
   }
+  static std::vector<Contribution> gradients(const Context& context) {
+    std::vector<Contribution> parts;
+    for (const Device device : context.devices())
+      parts.push_back({{context, device, {{"w", DType::f32, {3}}}}});
+    return parts;
+  }
 
   const Bytes values = pattern(3 * mebibyte, 1);
 };
@@ -60,19 +66,44 @@ TEST_F(SimulatedFaults, WhenNcclCannotStartOnOneRankAllStageInstead) {
   }
 }
 
-TEST_F(SimulatedFaults, AnNcclErrorInAnAverageLeavesWorkingCopiesInvalidUntilZeroed) {
-  for (const char* step : {"NCCL kernel", "ncclAllReduce"}) {
+TEST_F(SimulatedFaults, AnNcclErrorInAnAverageLeavesNothingToCommitAndNoStreamStuck) {
+  for (const std::string step : {"NCCL kernel", "ncclAllReduce"}) {
     Context context;
-    std::vector<Contribution> parts;
-    for (const Device device : context.devices())
-      parts.push_back({{context, device, {{"w", DType::f32, {3}}}}});
+    Store store(context, "test");
+    std::vector<Contribution> parts = gradients(context);
     if (unlucky()) sim::fail(step, ncclSystemError);
-    EXPECT_EQ(thrown_by<FatalError>([&] { average(parts); }).code(), ErrorCode::transport);
+    bool was_queued = false;
+    const auto error = thrown_by<FatalError>([&] {
+      average(parts);
+      was_queued = true;
+      read_back<float>(context, parts[0].copy["w"]);
+      context.synchronize();
+    });
+    EXPECT_EQ(error.code(), ErrorCode::transport);
+    if (was_queued && context.rank() == 0) {
+      EXPECT_THAT(message_of<FatalError>([&] { store.set("w", Array::borrow(values)); }),
+                  HasSubstr("computed since may be wrong"));
+    }
     // The other rank may hear of the error before it has written anything.
-    if (unlucky()) EXPECT_FALSE(parts[0].copy.valid());
+    if (unlucky() || was_queued) EXPECT_FALSE(parts[0].copy.valid());
     parts[0].copy.zero();
     EXPECT_THAT(read_back<float>(context, parts[0].copy["w"]), Each(0));
   }
+}
+
+TEST_F(SimulatedFaults, AQueuedAverageNamesTheRankWhoseStreamIsStuck) {
+  Context context({.timeout = 2s});
+  UserStream stream(context, context.device(0));
+  std::vector<Contribution> parts = gradients(context);
+  parts[0].stream = stream.get();
+  average(parts);
+  if (unlucky()) stream.stall(60s);
+  average(parts);
+  if (!unlucky()) stream.finish();  // It would hang, but for the watchdog.
+  EXPECT_THAT(message_of<FatalError>([&] { context.synchronize(); }),
+              AllOf(HasSubstr("average timed out"),
+                    HasSubstr("rank " + std::to_string(last_rank()) + " has earlier work stuck")));
+  EXPECT_THROW(average(parts), FatalError);
 }
 
 TEST_F(SimulatedFaults, AnNcclErrorEndsEveryRanksCallAndKeepsTheOldVersion) {

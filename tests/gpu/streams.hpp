@@ -30,8 +30,11 @@ class UserStream {
 
   /// Work queued from now on waits for finish, or for `longest`.
   void stall(std::chrono::milliseconds longest = std::chrono::seconds(10)) {
-    resume_at_ = std::chrono::steady_clock::now() + longest;
+    resume_in(longest);
     EXPECT_CUDA(cudaLaunchHostFunc(handle_, wait_for_resumption, this));
+  }
+  void resume_in(std::chrono::milliseconds time) {
+    resume_at_ = std::chrono::steady_clock::now() + time;
   }
   bool stalled() const { return std::chrono::steady_clock::now() < resume_at_.load(); }
   void finish() {

@@ -109,7 +109,7 @@ TEST_P(StrictStores, AWorkingCopyIsReadyOnEveryStreamAndHeldForTheDefaultOne) {
 
 using StrictAverages = Strict;
 
-TEST_F(StrictAverages, FollowEachStreamAndAreOverOnReturn) {
+TEST_F(StrictAverages, ComeBetweenEachStreamsEarlierAndLaterWork) {
   for (const bool nccl : {true, false}) {
     Context own({.nccl = nccl});
     std::vector<Contribution> parts;
@@ -127,9 +127,30 @@ TEST_F(StrictAverages, FollowEachStreamAndAreOverOnReturn) {
       } else {
         sum(parts);
       }
-      side.fill(parts[0].copy["w"], 1);
-      side.finish();
+      home.fill(parts[0].copy["w"], 1);
     }
+    home.finish();
+    on_other_device.finish();
+  }
+}
+
+TEST_F(StrictAverages, OfLentArraysTakeTurnsInTheirSlotsAndHoldTheirMemory) {
+  Context own(direct({.bucket_bytes = 16 * kibibyte}));
+  for (const bool drops_arrays_first : {false, true}) {
+    std::vector<Contribution> parts;
+    for (UserStream* stream : {&home, &on_other_device}) {
+      const Array array =
+          own.memory().allocate(DType::f32, {size}, own.device(stream == &home ? 0 : 1));
+      sim::let_work_finish();
+      read_back(own, array);
+      stream->fill(array, 0);
+      parts.push_back({{own, {{"w", array}}}, 1, stream->get()});
+    }
+    average(parts);
+    if (drops_arrays_first) parts.clear();
+    own.memory().purge();
+    home.finish();
+    on_other_device.finish();
   }
 }
 
@@ -139,7 +160,7 @@ TEST_F(StrictAverages, ThatFailHaveStoppedWritingOnReturn) {
   std::vector<Contribution> parts;
   for (const Device each : own.devices())
     parts.push_back({{own, each, {{"w", DType::f32, {size}}}}});
-  sim::fail("cudaMemcpyAsync", cudaErrorUnknown);
+  sim::fail("cudaLaunchKernel", cudaErrorUnknown, 1);
   EXPECT_THROW(average(parts), FatalError);
   side.fill(parts[0].copy["w"], 1);
   side.finish();

@@ -26,7 +26,7 @@ TEST_F(WorkingCopyOrder, APullAndACommitFollowTheirStreamWithoutBlocking) {
   EXPECT_TRUE(read_back(context, params["w"]) == Bytes(size, 1));
 }
 
-TEST_F(WorkingCopyOrder, AnAverageWaitsForEachStreamAndIsWholeOnReturn) {
+TEST_F(WorkingCopyOrder, AnAverageTakesItsPlaceOnEachStream) {
   warm_caches();
   std::deque<UserStream> streams;
   std::vector<Contribution> parts;
@@ -47,9 +47,37 @@ TEST_F(WorkingCopyOrder, AnAverageWaitsForEachStreamAndIsWholeOnReturn) {
     } else {
       average(parts);
     }
-    EXPECT_TRUE(read_back<float>(context, parts.back().copy["w"]) ==
+    EXPECT_TRUE(read_back<float>(context, parts.back().copy["w"], parts.back().stream) ==
                 Floats(size, in_background ? 2 : 4));
   }
+}
+
+TEST_F(WorkingCopyOrder, WarmAveragesReturnWhileTheStreamIsBusyAndACommitWaitsForThem) {
+  warm_caches();
+  UserStream stream(context, context.device(0));
+  std::vector<Contribution> parts;
+  for (const Device device : context.devices())
+    parts.push_back({{context, device, {{"w", DType::f32, {size}}}}});
+  parts[0].stream = stream.get();
+  average(parts);
+  start_average(parts).wait();
+  const bool uses_nccl = context.counters().nccl.transfers > 0;
+  if (!uses_nccl && context.ranks() > 1) GTEST_SKIP() << "the hosts add up what NCCL cannot";
+  context.synchronize();
+
+  stream.stall();
+  for (int step = 0; step < 3; ++step) {
+    average(parts);
+    start_average(parts).wait();
+  }
+  EXPECT_TRUE(stream.stalled());
+  barrier();
+  stream.resume_in(100ms);
+  if (is_writer() && uses_nccl) {
+    parts[0].copy.commit(store, stream.get());
+    EXPECT_FALSE(stream.stalled());
+  }
+  context.synchronize();
 }
 
 TEST_F(WorkingCopyOrder, ARankMayAllocateWhileAnotherHasYetToMarkItsArrays) {

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "core/bucket_copy.hpp"
 #include "device/cuda/delta_bodies.hpp"
 #include "device/cuda/kernel_bodies.hpp"
 #include "sim/runtime_call.hpp"
@@ -86,6 +87,41 @@ Twin combine_twin(Machine& machine, Stream& stream, CombineArgs args, std::int64
   args.target = claim(machine, stream, args.target, args.count * size, Use::write);
   return [args, threads] {
     for (std::int64_t thread = threads; thread-- > 0;) combine_thread(args, thread, threads);
+    return true;
+  };
+}
+
+/// The table must be on the device by the launch, as it says what else the kernel uses.
+Twin bucket_twin(Machine& machine, Stream& stream, BucketCopy args, std::size_t blocks) {
+  const auto read = [&]<class T>(const T*& start, std::size_t count) {
+    if (start == nullptr) return;
+    start = reinterpret_cast<const T*>(claim(machine, stream, start, count * sizeof(T), Use::read));
+  };
+  read(args.tiles, blocks);
+  const Use of_arrays = args.to_slot ? Use::read : Use::write;
+  std::vector<BucketTile> tiles;
+  std::byte* slot = nullptr;
+  for (std::size_t block = 0; block < blocks; ++block) {
+    BucketTile& tile = tiles.emplace_back(args.tile(block));
+    read(tile.axes, tile.axis_count);
+    require_aligned(machine, tile.start, args.element_bytes);
+    require_aligned(machine, args.slot + tile.offset, args.element_bytes);
+    // Of a strided tile, two elements stand for all. Its bounds would not do, since another stream
+    // may be using the bytes between its elements.
+    const std::size_t bytes = tile.axis_count == 0 ? tile.bytes : args.element_bytes;
+    if (bytes < tile.bytes)
+      claim(machine, stream, tile.address_of(tile.bytes - bytes), bytes, of_arrays);
+    tile.start += claim(machine, stream, tile.address_of(0), bytes, of_arrays) - tile.address_of(0);
+    slot = claim(machine, stream, args.slot + tile.offset, tile.bytes,
+                 args.to_slot ? Use::write : Use::read) -
+           tile.offset;
+  }
+  args.slot = slot;
+  return [args, tiles] {
+    for (const BucketTile& tile : tiles) {
+      for (unsigned thread = threads_per_block; thread-- > 0;)
+        bucket_thread(args, tile, thread, threads_per_block);
+    }
     return true;
   };
 }
@@ -175,6 +211,8 @@ cudaError_t cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void** a
       twin = convert_twin(machine, stream, *static_cast<Conversion*>(arguments[0]), threads);
     } else if (name.find("combine_kernel") != std::string::npos) {
       twin = combine_twin(machine, stream, *static_cast<CombineArgs*>(arguments[0]), threads);
+    } else if (name.find("bucket_kernel") != std::string::npos) {
+      twin = bucket_twin(machine, stream, *static_cast<BucketCopy*>(arguments[0]), grid.x);
     } else if (name.find("delta_kernel") != std::string::npos) {
       twin = delta_twin(machine, stream, *static_cast<DeltaArgs*>(arguments[0]), threads);
     } else if (name.find("digest_kernel") != std::string::npos) {

@@ -75,12 +75,10 @@ bool CollectiveKernel::all_reduce() {
     return false;
   with_type(collective_.dtype, [&]<class T>(T) {
     const auto rounded = [](double value) { return number_cast<double>(number_cast<T>(value)); };
-    const double factor = collective_.mean ? rounded(1.0 / ranks_) : 1;
     for (std::size_t at = 0; at < chunk / sizeof(T); ++at) {
       double sum = -0.0;
       for (const Fabric::Rank& rank : ranks)
-        sum = rounded(sum + rounded(factor * number_cast<double>(reinterpret_cast<const T*>(
-                                                 rank.terms.data())[at])));
+        sum = rounded(sum + number_cast<double>(reinterpret_cast<const T*>(rank.terms.data())[at]));
       reinterpret_cast<T*>(target_ + moved_)[at] = number_cast<T>(sum);
     }
   });

@@ -21,7 +21,6 @@ struct Fabric {
     int root;
     /// For an all-reduce, which has no root.
     repliq::DType dtype = repliq::DType::u8;
-    bool mean = false;
 
     friend bool operator==(const Collective&, const Collective&) = default;
   };

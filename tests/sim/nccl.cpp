@@ -244,13 +244,12 @@ ncclResult_t ncclAllReduce(const void* source, void* target, std::size_t count, 
       {ncclFloat16, {DType::f16, 2}},
       {ncclBfloat16, {DType::bf16, 2}}};
   return nccl_call(__func__, [&](Machine& machine) {
-    require(
-        floats.contains(type) && source == target && (operation == ncclSum || operation == ncclAvg),
-        "only sums and means of floats, in place, are simulated");
+    require(floats.contains(type) && source == target && operation == ncclSum,
+            "only sums of floats, in place, are simulated; a switch cannot reduce with ncclAvg");
     const auto [dtype, width] = floats.at(type);
     require(reinterpret_cast<std::uintptr_t>(target) % width == 0,
             "NCCL was given a misaligned buffer");
-    const sim::Fabric::Collective collective{count * width, 0, dtype, operation == ncclAvg};
+    const sim::Fabric::Collective collective{count * width, 0, dtype};
     require_idle(*comm);
     comm->fabric->ranks[comm->rank].asked_to_reduce = true;
     return ask(machine, *comm, count, ncclUint8, 0, handle, [=, &machine](sim::Stream& stream) {

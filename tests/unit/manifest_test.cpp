@@ -30,7 +30,7 @@ detail::Update read(const Fields& fields) {
   manifest.moves = {{fields.moved_into, 8, 1, 0}};
   manifest.arrays = {{fields.array_pack, fields.offset, fields.dimensions, fields.dtype}};
   manifest.shapes = {fields.extent};
-  manifest.text = "a";
+  manifest.text = {'a'};
   manifest.lengths = fields.lengths;
 
   const auto pools =

@@ -171,6 +171,10 @@ class CudaBackend final : public Backend {
     const CurrentGpu gpu(queue.device.ordinal());
     combine_on_gpu(job, queue.stream.handle());
   }
+  void copy_bucket(const BucketCopy& job, Queue queue) override {
+    const CurrentGpu gpu(queue.device.ordinal());
+    copy_bucket_on_gpu(job, queue.stream.handle());
+  }
   std::size_t digest_scratch_bytes(std::size_t bytes, std::size_t runs) const override {
     return gpu_digest_scratch_bytes(bytes, runs);
   }

@@ -52,8 +52,8 @@ void launch_kernel(const void* kernel, std::size_t blocks, void* argument, cudaS
 }
 
 void load_kernels() {
-  for (const void* kernel :
-       {strided_entry(), convert_entry(), combine_entry(), digest_entry(), delta_entry()}) {
+  for (const void* kernel : {strided_entry(), convert_entry(), combine_entry(), bucket_entry(),
+                             digest_entry(), delta_entry()}) {
     cudaFuncAttributes attributes{};
     check(cudaFuncGetAttributes(&attributes, kernel), "loading repliq's kernels");
   }
@@ -89,6 +89,10 @@ void combine_on_gpu(const Combination& job, cudaStream_t stream) {
   std::copy_n(job.sources, job.source_count, args.sources);
   std::copy_n(job.weights, job.source_count, args.weights);
   launch_kernel(combine_entry(), blocks_for(job.count), &args, stream);
+}
+
+void copy_bucket_on_gpu(BucketCopy job, cudaStream_t stream) {
+  launch_kernel(bucket_entry(), job.tile_count, &job, stream);
 }
 
 std::size_t gpu_digest_scratch_bytes(std::size_t bytes, std::size_t runs) {

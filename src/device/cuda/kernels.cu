@@ -1,3 +1,4 @@
+#include "core/bucket_copy.hpp"
 #include "device/cuda/delta_bodies.hpp"
 #include "device/cuda/kernel_bodies.hpp"
 
@@ -16,6 +17,10 @@ __global__ void convert_kernel(const Conversion args) {
 __global__ void combine_kernel(const __grid_constant__ CombineArgs args) {
   const std::int64_t block_threads = blockDim.x;
   combine_thread(args, blockIdx.x * block_threads + threadIdx.x, gridDim.x * block_threads);
+}
+
+__global__ void bucket_kernel(const __grid_constant__ BucketCopy args) {
+  bucket_thread(args, args.tile(blockIdx.x), threadIdx.x, blockDim.x);
 }
 
 __global__ void digest_kernel(const DigestArgs args) {
@@ -45,6 +50,7 @@ const void* delta_entry() { return reinterpret_cast<const void*>(&delta_kernel);
 const void* strided_entry() { return reinterpret_cast<const void*>(&strided_kernel); }
 const void* convert_entry() { return reinterpret_cast<const void*>(&convert_kernel); }
 const void* combine_entry() { return reinterpret_cast<const void*>(&combine_kernel); }
+const void* bucket_entry() { return reinterpret_cast<const void*>(&bucket_kernel); }
 const void* digest_entry() { return reinterpret_cast<const void*>(&digest_kernel); }
 
 }  // namespace repliq::detail

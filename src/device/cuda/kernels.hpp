@@ -17,6 +17,7 @@ namespace repliq::detail {
 const void* strided_entry();
 const void* convert_entry();
 const void* combine_entry();
+const void* bucket_entry();
 const void* digest_entry();
 const void* delta_entry();
 
@@ -34,6 +35,7 @@ void fill_on_gpu(std::byte* target, const ByteLayout& layout, std::size_t bytes,
                  std::uint64_t pattern, cudaStream_t stream);
 void convert_on_gpu(Conversion conversion, cudaStream_t stream);
 void combine_on_gpu(const Combination& job, cudaStream_t stream);
+void copy_bucket_on_gpu(BucketCopy job, cudaStream_t stream);
 
 std::size_t gpu_digest_scratch_bytes(std::size_t bytes, std::size_t runs);
 DigestReader digest_on_gpu(std::span<const ConstBytes> runs, Bytes scratch, Bytes pinned_scratch,

@@ -59,10 +59,8 @@ void NcclBroadcast::run(Call& call, Supply& supply) {
       clique_.wait(call, "an NCCL broadcast", [&] {
         return all_landed() || in_flight.size() < most_in_flight * clique_.members().size();
       });
-      for (Event& event :
-           clique_.launch(call, [&](const Clique::Member& member) { enqueue(bucket, member); })) {
-        in_flight.push_back(std::move(event));
-      }
+      clique_.launch(call, [&](const Clique::Member& member) { enqueue(bucket, member); });
+      for (Event& event : clique_.record()) in_flight.push_back(std::move(event));
       for (const Slice& slice : bucket) {
         const bool sends = sender(extents_[slice.extent]) != nullptr;
         traffic_.nccl.count({1, sends ? slice.bytes : 0, sends ? 0 : slice.bytes});

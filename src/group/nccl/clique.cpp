@@ -36,9 +36,7 @@ GpuLinks::Turn Clique::wait_for_turn(Call& call) {
   collective_waits_ = true;
   call.wait("an NCCL transfer", [&] { return !turn_taken_.exchange(true); });
   collective_waits_ = false;
-  Turn turn(&turn_taken_, [](std::atomic<bool>* taken) { *taken = false; });
-  if (aborted_) fail(ErrorCode::transport, "NCCL was aborted after a transfer failed");
-  return turn;
+  return {&turn_taken_, [](std::atomic<bool>* taken) { *taken = false; }};
 }
 
 void Clique::run(const Exchange& exchange, Clock::duration timeout) {
@@ -50,7 +48,7 @@ void Clique::run(const Exchange& exchange, Clock::duration timeout) {
     for (;; back_off(Clock::now() - start)) {
       const bool over = finished();
       if (settled() && over) return;
-      if (Clock::now() - start < timeout && !aborted_) continue;
+      if (Clock::now() - start < timeout) continue;
       fail(ErrorCode::timeout, "an NCCL transfer with rank {} timed out", exchange.peer);
     }
   };
@@ -91,13 +89,13 @@ void Clique::connect(Call& call, const ncclUniqueId& id, int nccl_ranks) {
   });
 }
 
-std::vector<Event> Clique::launch(Call& call, FunctionRef<void(const Member&)> enqueue) {
-  {
-    const DriverGate::Closure no_driver_calls(backend_.driver_gate());
-    wait(call, "another thread's call to the GPU driver",
-         [&] { return no_driver_calls.drained(); });
-    as_group(call, "NCCL to launch", enqueue);
-  }
+void Clique::launch(Call& call, FunctionRef<void(const Member&)> enqueue) {
+  const DriverGate::Closure no_driver_calls(backend_.driver_gate());
+  wait(call, "another thread's call to the GPU driver", [&] { return no_driver_calls.drained(); });
+  as_group(call, "NCCL to launch", enqueue);
+}
+
+std::vector<Event> Clique::record() const {
   std::vector<Event> events;
   events.reserve(members_.size());
   for (const Member& member : members_) events.push_back(backend_.record(member.queue));
@@ -105,17 +103,26 @@ std::vector<Event> Clique::launch(Call& call, FunctionRef<void(const Member&)> e
 }
 
 void Clique::all_reduce(Call& call, std::span<std::byte* const> buffers, std::size_t bytes,
-                        DType dtype, bool mean) {
+                        DType dtype) {
   const ncclDataType_t type = dtype == DType::f64   ? ncclFloat64
                               : dtype == DType::f32 ? ncclFloat32
                               : dtype == DType::f16 ? ncclFloat16
                                                     : ncclBfloat16;
   launch(call, [&](const Member& member) {
     std::byte* buffer = buffers[member.queue.device.index()];
-    check_nccl(
-        ncclAllReduce(buffer, buffer, 8 * bytes / bits(dtype), type, mean ? ncclAvg : ncclSum,
-                      member.communicator, member.queue.stream.handle()),
-        "ncclAllReduce");
+    check_nccl(ncclAllReduce(buffer, buffer, 8 * bytes / bits(dtype), type, ncclSum,
+                             member.communicator, member.queue.stream.handle()),
+               "ncclAllReduce");
+  });
+}
+
+void Clique::broadcast(Call& call, std::span<std::byte* const> buffers, std::size_t bytes,
+                       int root) {
+  launch(call, [&](const Member& member) {
+    std::byte* buffer = buffers[member.queue.device.index()];
+    check_nccl(ncclBroadcast(buffer, buffer, bytes, ncclUint8, numbering_[root].front(),
+                             member.communicator, member.queue.stream.handle()),
+               "ncclBroadcast");
   });
 }
 
@@ -144,6 +151,7 @@ void Clique::abort() noexcept {
   // behind.
   std::vector<std::future<void>> aborts;
   try {
+    const std::lock_guard lock(communicators_mutex_);
     for (Member& member : members_) {
       ncclComm_t communicator = std::exchange(member.communicator, nullptr);
       if (communicator == nullptr || cuda_is_unloading()) continue;
@@ -167,6 +175,7 @@ void Clique::as_group(Call& call, std::string_view what, FunctionRef<void(Member
 }
 
 void Clique::start_group(FunctionRef<void(Member&)> each) {
+  const std::unique_lock lock = lock_communicators();
   // NCCL switches to each member's GPU and then back to whichever was current.
   const CurrentGpu gpu(members_.front().queue.device.ordinal());
   check_nccl(ncclGroupStart(), "ncclGroupStart");
@@ -179,7 +188,14 @@ void Clique::start_group(FunctionRef<void(Member&)> each) {
   check_nccl(ncclGroupEnd(), "ncclGroupEnd");
 }
 
+std::unique_lock<std::mutex> Clique::lock_communicators() const {
+  std::unique_lock lock(communicators_mutex_);
+  if (aborted_) fail(ErrorCode::transport, "NCCL was aborted after a transfer failed");
+  return lock;
+}
+
 bool Clique::settled() const {
+  const std::unique_lock lock = lock_communicators();
   bool all = true;
   for (const Member& member : members_) {
     ncclResult_t state = ncclSuccess;

@@ -1,8 +1,8 @@
 #pragma once
 
-#include <algorithm>
 #include <atomic>
 #include <cstddef>
+#include <mutex>
 #include <string>
 #include <vector>
 
@@ -20,7 +20,7 @@ void check_nccl(ncclResult_t status, std::string_view call);
 class Alarm : public std::exception {};
 
 /// This rank's part of one nonblocking NCCL communicator: a member for each of its GPUs.
-class Clique final : public GpuLinks, public GpuSums {
+class Clique final : public GpuLinks, public GpuCollectives {
  public:
   struct Member {
     Queue queue;
@@ -38,10 +38,12 @@ class Clique final : public GpuLinks, public GpuSums {
 
   const std::vector<int>& nccl_ranks_of(int rank) const { return numbering_[rank]; }
 
+  /// For each member, the end of the work now on its stream.
+  std::vector<Event> record() const;
+
   Turn try_turn() override;
   void run(const Exchange& exchange, Clock::duration timeout) override;
   void cancel() noexcept override { aborted_ = true; }
-  std::size_t gpus() const override { return std::ranges::max(numbering_.back()) + 1; }
   Turn wait_for_turn(Call& call) override;
 
   // Each of these throws on an NCCL error, at the deadline, or when another rank raises the alarm.
@@ -49,10 +51,12 @@ class Clique final : public GpuLinks, public GpuSums {
 
   void connect(Call& call, const ncclUniqueId& id, int nccl_ranks);
   /// Runs `enqueue` for each member inside one group, and returns when all of it is on the
-  /// streams, with an event for each member.
-  std::vector<Event> launch(Call& call, FunctionRef<void(const Member&)> enqueue);
-  void all_reduce(Call& call, std::span<std::byte* const> buffers, std::size_t bytes, DType dtype,
-                  bool mean) override;
+  /// streams.
+  void launch(Call& call, FunctionRef<void(const Member&)> enqueue);
+  void all_reduce(Call& call, std::span<std::byte* const> buffers, std::size_t bytes,
+                  DType dtype) override;
+  void broadcast(Call& call, std::span<std::byte* const> buffers, std::size_t bytes,
+                 int root) override;
   void wait(Call& call, std::string_view what, FunctionRef<bool()> done) override;
   void close(Call& call);
 
@@ -63,11 +67,14 @@ class Clique final : public GpuLinks, public GpuSums {
   void as_group(Call& call, std::string_view what, FunctionRef<void(Member&)> each);
   void start_group(FunctionRef<void(Member&)> each);
   bool settled() const;
+  /// Keeps the communicators from being aborted. Throws if they have been.
+  std::unique_lock<std::mutex> lock_communicators() const;
 
   Backend& backend_;
   int rank_;
   std::vector<std::vector<int>> numbering_;
   std::vector<Member> members_;
+  mutable std::mutex communicators_mutex_;
   std::atomic<bool> turn_taken_ = false;
   std::atomic<bool> collective_waits_ = false;
   std::atomic<bool> aborted_ = false;

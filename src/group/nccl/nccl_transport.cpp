@@ -68,12 +68,13 @@ class NcclTransport final : public Transport {
     }
     try {
       clique_.connect(call, id, nccl_ranks_);
-      const std::vector<Event> events = clique_.launch(call, [&](const Clique::Member& member) {
+      clique_.launch(call, [&](const Clique::Member& member) {
         const Bytes buffer = buffers->at(member.nccl_rank).bytes();
         check_nccl(ncclBroadcast(buffer.data(), buffer.data(), buffer.size(), ncclUint8, 0,
                                  member.communicator, member.queue.stream.handle()),
                    "ncclBroadcast");
       });
+      const std::vector<Event> events = clique_.record();
       clique_.wait(call, "NCCL's first broadcast",
                    [&] { return std::all_of(events.begin(), events.end(), done); });
     } catch (...) {
@@ -89,7 +90,7 @@ class NcclTransport final : public Transport {
   }
   bool prefers_long_extents() const override { return true; }
   GpuLinks* gpu_links() override { return &clique_; }
-  GpuSums* gpu_sums() override { return &clique_; }
+  GpuCollectives* gpu_collectives() override { return &clique_; }
 
   std::shared_ptr<Transfer> prepare(std::vector<Extent> extents, int root) override {
     return std::make_shared<NcclBroadcast>(clique_, pools_, std::move(extents),

@@ -62,7 +62,18 @@ def test_data_parallel_training_learns():
     assert accuracy and float(accuracy[1]) > 95, output
 
 
-def test_the_benchmark_checks_its_results(tmp_path):
-    benchmark = [sys.executable, ROOT / "benchmarks/against_gloo.py", tmp_path / "gloo"]
-    output = succeeded(on_ranks(2, *benchmark, env={**ONE_THREAD, "BENCH_CHECK_ONLY": "1"}))
-    assert output == "torch.broadcast.gpt2: checked\ntorch.average.gpt2: checked\n"
+@pytest.mark.parametrize(
+    ("script", "cases"),
+    [
+        (
+            "against_gloo.py",
+            ["torch.broadcast.gpt2", "torch.average.gpt2.lent", "torch.average.gpt2"],
+        ),
+        ("against_ddp.py", ["train.mlp.2ranks"]),
+    ],
+)
+def test_the_benchmarks_check_their_results(script, cases, tmp_path):
+    benchmark = [sys.executable, ROOT / "benchmarks" / script, tmp_path / "gloo"]
+    variables = {**ONE_THREAD, "BENCH_CHECK_ONLY": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    output = succeeded(on_ranks(2, *benchmark, env=variables))
+    assert output.splitlines() == [f"{case}: checked" for case in cases]

@@ -52,6 +52,11 @@ def test_torchruns_ranks_join_with_or_without_a_group_and_after_a_restart(tmp_pa
         dist.init_process_group("gloo")
         with repliq.Context() as second:
             check(second, rank, 2)
+            import repliq.torch, torch
+            model = repliq.torch.DataParallel(second, torch.nn.Linear(1, 1))
+            for _ in range(2):
+                model(torch.tensor([float(rank)])).backward()
+            assert model.module.weight.grad == 1
         dist.destroy_process_group()
         if rank == 1:
             try:

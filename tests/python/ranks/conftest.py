@@ -29,3 +29,16 @@ def device(context):
     import repliq.torch  # Not above, as the simulator's tests must run without PyTorch.
 
     return repliq.torch.device(context)
+
+
+@pytest.fixture
+def gloo(context, folder, monkeypatch):
+    """PyTorch's own process group, of the same ranks."""
+    import torch.distributed as dist
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group(
+        "gloo", init_method=f"file://{folder}/gloo", rank=context.rank, world_size=context.ranks
+    )
+    yield
+    dist.destroy_process_group()

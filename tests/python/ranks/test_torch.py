@@ -1,11 +1,11 @@
 import copy
+import weakref
 
 import pytest
 import repliq
 import repliq.torch
 import safetensors.torch
 import torch
-import torch.distributed as dist
 from torch import nn
 
 
@@ -65,13 +65,7 @@ def test_after_a_pull_logits_are_those_of_the_saved_checkpoint(context, folder, 
     assert addresses(model) == before and model.head.weight is model.embedding.weight
 
 
-def test_ten_steps_agree_with_distributed_data_parallel(
-    context, store, folder, device, monkeypatch
-):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    dist.init_process_group(
-        "gloo", init_method=f"file://{folder}/gloo", rank=context.rank, world_size=context.ranks
-    )
+def test_ten_steps_agree_with_distributed_data_parallel(context, store, device, gloo):
     ours = Tiny(context.rank).to(device)
     theirs = nn.parallel.DistributedDataParallel(copy.deepcopy(ours), find_unused_parameters=True)
     weights = repliq.torch.lend(context, ours)
@@ -88,10 +82,26 @@ def test_ten_steps_agree_with_distributed_data_parallel(
                 weights.average_gradients()
                 assert (ours.extra.weight.grad is None) == (step % 3 == 2)
             optimizer.step()
-    dist.destroy_process_group()
     for mine, other, first in zip(*(m.parameters() for m in [ours, theirs, start]), strict=True):
         torch.testing.assert_close(mine, other)
         assert not torch.equal(mine, first)
+
+
+def test_gradients_are_lent_anew_only_when_they_move_and_are_not_kept(context, device):
+    model = nn.Linear(3, 1, device=device)
+    weights = repliq.torch.lend(context, model)
+    copies = []
+    for moves in [True, False, True]:
+        old = model.weight.grad  # So that a new one gets another address.
+        model.zero_grad(set_to_none=moves)
+        model(torch.full((3,), 2.0 * context.rank, device=device)).backward()
+        weights.average_gradients()
+        copies.append(weights._gradients._copy)
+        assert model.weight.grad.tolist() == [[pytest.approx(context.ranks - 1)] * 3]
+    assert copies[0] is copies[1] is not copies[2] and old is not None
+    memory = weakref.ref(model.weight.grad.untyped_storage())
+    model.zero_grad()
+    assert memory() is None
 
 
 def test_gradients_are_weighted_and_may_be_complex(context, device):

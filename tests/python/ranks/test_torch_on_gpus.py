@@ -72,3 +72,17 @@ def test_a_cast_is_freed_once_it_has_been_copied(context, store, device):
     del cast
     torch.cuda.synchronize()
     assert store.version == 1 and storage() is None
+
+
+def test_a_warm_step_does_not_wait_for_the_gpu_and_follows_its_stream(context, device):
+    module = torch.nn.Sequential(torch.nn.Linear(9, 9), torch.nn.BatchNorm1d(9)).to(device)
+    model = repliq.torch.DataParallel(context, module)
+    batch = torch.ones(4, 9, device=device)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream(device)):
+        for step in range(4):
+            model.zero_grad()
+            keep_busy()
+            (model(batch).mean(0).sum() * step * 2 * context.rank).backward()
+        assert not torch.cuda.current_stream().query()
+        assert module[1].bias.grad.tolist() == pytest.approx([3 * (context.ranks - 1)] * 9)

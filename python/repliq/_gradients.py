@@ -1,0 +1,221 @@
+"""A module's gradients, in memory that repliq averages where it lies."""
+
+import json
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+from torch.utils.dlpack import from_dlpack
+
+from ._context import Context
+from ._loan import Loan, device
+from ._reductions import Reduction, average, start_average
+from ._working_copy import WorkingCopy
+
+
+@dataclass(eq=False, slots=True)
+class Slot:
+    """One parameter's place among the gradients."""
+
+    name: str
+    parameter: nn.Parameter
+    array_name: str = ""
+    view: torch.Tensor | None = None
+    # Reentrant checkpoints accumulate a shared parameter's gradient several times in one pass.
+    arrivals: int = 0
+    most_arrivals: int = 0
+    # From its hand-over until the average has ended, `view` must be left alone.
+    is_handed_over: bool = False
+    is_used: bool = False
+
+    def has_gradient_elsewhere(self) -> bool:
+        gradient = self.parameter.grad
+        if gradient is None or self.view is None or gradient.layout != torch.strided:
+            return gradient is not None
+        return not gradient.is_set_to(self.view) or gradient.requires_grad
+
+    def shield(self) -> None:
+        """Before a gradient is accumulated: sends one that comes after the hand-over elsewhere."""
+        if self.is_handed_over and not self.has_gradient_elsewhere():
+            self.parameter.grad = None
+
+
+def _form_of(parameter: nn.Parameter) -> tuple[torch.dtype, torch.Size, tuple[int, ...]]:
+    dtype = getattr(parameter, "grad_dtype", None) or parameter.dtype
+    return dtype, parameter.shape, parameter.stride()
+
+
+def _memory_order(parameter: nn.Parameter) -> list[int]:
+    """Its axes, outermost first. A gradient with its parameter's strides is accumulated fastest."""
+    axes = list(range(parameter.dim()))
+    return axes if parameter.is_contiguous() else sorted(axes, key=lambda a: -parameter.stride()[a])
+
+
+class Gradients:
+    """The first pass only notes the order in which gradients become ready. They are then laid out
+    in that order, so that each later pass can average the first while it computes the rest.
+    """
+
+    def __init__(self, context: Context, slots: list[Slot], suffix: str) -> None:
+        self.slots = slots
+        # Those that have ever required a gradient. Freezing one again needs no new layout.
+        self.trained: list[Slot] = []
+        self.refusal = ""
+        self._context = context
+        self._suffix = suffix
+        self._device = device(context)
+        self._forms: list[object] = []
+        self._arrived: dict[Slot, None] = {}
+        self._copy: WorkingCopy | None = None
+        self._reduction: Reduction | None = None
+        self._stream: torch.cuda.Stream | None = None
+
+    def begin(self, weight: float, overlaps: bool) -> None:
+        before = set(self.trained)
+        trained = [slot for slot in self.slots if slot.parameter.requires_grad or slot in before]
+        forms: list[object] = [_form_of(slot.parameter) for slot in trained]
+        if trained != self.trained or forms != self._forms:
+            self.trained, self._forms, self._copy = trained, forms, None
+            for slot in trained:
+                slot.view = None
+        if overlaps and self._copy is not None:
+            self._start(self._copy, weight)
+            for slot in trained:
+                if not slot.parameter.requires_grad:
+                    self._hand_over(slot)
+
+    def note_arrival(self, slot: Slot) -> None:
+        slot.arrivals += 1
+        self._arrived[slot] = None
+        if self._reduction is not None and slot.arrivals == slot.most_arrivals:
+            self._hand_over(slot)
+        elif not slot.is_handed_over:
+            self.move_in(slot)
+
+    def move_in(self, slot: Slot) -> None:
+        """Puts the parameter's gradient in its place, if it has one and that is known."""
+        gradient, view = slot.parameter.grad, slot.view
+        if gradient is None or view is None or not slot.has_gradient_elsewhere():
+            return
+        if not self._accepts(slot, gradient):
+            slot.parameter.grad = None
+        elif (gradient.dtype, gradient.shape) == (view.dtype, view.shape):
+            # An alias, so that assigning to its `data` cannot redirect the view itself.
+            slot.parameter.grad = view.copy_(gradient).detach()
+
+    def average(self, weight: float) -> None:
+        """Collective. Ends the average of all that has arrived before its hand-over."""
+        reduction = self._reduction or self._start(self._copy or self._allocate(), weight)
+        for slot in self.trained:
+            self._hand_over(slot)
+        self._follow_current_stream()
+        reduction.wait()
+        self._reduction = None
+        if self._stream is not None:
+            torch.cuda.current_stream(self._device).wait_stream(self._stream)
+
+    def find_late(self) -> list[int]:
+        """The positions in `trained` of those with a gradient that came after its hand-over."""
+        return [
+            position
+            for position, slot in enumerate(self.trained)
+            if slot.arrivals > slot.most_arrivals and slot.has_gradient_elsewhere()
+            if slot.parameter.grad is not None and self._accepts(slot, slot.parameter.grad)
+        ]
+
+    def add_late(self, positions: list[int], weight: float) -> None:
+        """Collective. A mean of sums is the sum of the means."""
+        views = {slot: slot.view for at in positions if (slot := self.trained[at]).view is not None}
+        late = {
+            slot.name: slot.parameter.grad.resolve_conj().resolve_neg().contiguous()
+            if slot.parameter.grad is not None and slot.has_gradient_elsewhere()
+            else torch.zeros_like(view)
+            for slot, view in views.items()
+        }
+        average(Loan(self._context).of(late), weight=weight)
+        for slot, view in views.items():
+            view.add_(late[slot.name])
+
+    def publish(self, unused: set[int]) -> None:
+        """Ends the pass. The parameters at `unused` in `trained` are left with no gradient."""
+        for position, slot in enumerate(self.trained):
+            if position in unused or slot.view is None:
+                slot.parameter.grad = None
+            elif slot.parameter.grad is None or slot.arrivals > slot.most_arrivals:
+                slot.parameter.grad = slot.view.detach()
+            slot.most_arrivals = max(slot.most_arrivals, slot.arrivals)
+            slot.arrivals, slot.is_handed_over = 0, False
+        self._arrived.clear()
+
+    def discard(self) -> bool:
+        """Ends a failed pass with no gradients. Says whether the other ranks will know of it."""
+        reduction, self._reduction = self._reduction, None
+        if reduction is not None:
+            reduction._core.drop()
+        self.refusal = ""
+        self.publish(set(range(len(self.trained))))
+        if self._copy is not None and not self._copy.valid:
+            self._copy.zero()
+        return reduction is not None
+
+    def _accepts(self, slot: Slot, gradient: torch.Tensor) -> bool:
+        if gradient.layout != torch.strided:
+            self.refusal = f"the gradient of {slot.name!r} is sparse; make it dense, or ignore it"
+        elif gradient.requires_grad:
+            self.refusal = (
+                f"the gradient of {slot.name!r} has a graph, which an average would lose; use "
+                "torch.autograd.grad in place of backward(create_graph=True)"
+            )
+        return gradient.layout == torch.strided and not gradient.requires_grad
+
+    def _start(self, copy: WorkingCopy, weight: float) -> Reduction:
+        if self._device.type == "cuda":
+            self._stream = torch.cuda.current_stream(self._device)
+        self._reduction = start_average(copy, weight=weight, stream=self._stream)
+        return self._reduction
+
+    def _hand_over(self, slot: Slot) -> None:
+        if slot.is_handed_over or slot.view is None or self._reduction is None:
+            return
+        self.move_in(slot)
+        slot.is_used = slot.parameter.grad is not None
+        if not slot.is_used:
+            slot.view.zero_()
+        slot.is_handed_over = True
+        self._follow_current_stream()
+        self._reduction._core.ready(slot.array_name)
+
+    def _follow_current_stream(self) -> None:
+        """Each gradient is computed on the stream of its forward pass."""
+        if self._stream is not None:
+            current = torch.cuda.current_stream(self._device)
+            if current != self._stream:
+                self._stream.wait_stream(current)
+
+    def _allocate(self) -> WorkingCopy:
+        """Collective. Every rank takes the order of the first that has seen any gradient."""
+        own = [slot.name for slot in self._arrived]
+        orders = self._context.all_gather(json.dumps(own).encode() if own else b"")
+        order = {name: at for at, name in enumerate(json.loads(next(filter(None, orders), b"[]")))}
+        arrays = {}
+        # An average goes from the last array to the first.
+        for slot in sorted(self.trained, key=lambda slot: -order.get(slot.name, len(order))):
+            dtype, shape, _ = _form_of(slot.parameter)
+            axes = _memory_order(slot.parameter)
+            # The name has what else must be the same on every rank.
+            permuted = f" with its axes in the order {axes}" if axes != sorted(axes) else ""
+            slot.array_name = slot.name + permuted + self._suffix
+            parts = [2] if dtype.is_complex else []
+            arrays[slot.array_name] = dtype.to_real(), [shape[axis] for axis in axes] + parts
+
+        with self._context._input_to("start_average"):
+            torch.cuda.empty_cache()  # PyTorch would keep what the activations had.
+            copy = WorkingCopy.allocate(self._context, arrays)
+        for slot in self.trained:
+            view = from_dlpack(copy[slot.array_name])
+            if slot.parameter.is_complex():
+                view = torch.view_as_complex(view)
+            axes = _memory_order(slot.parameter)
+            slot.view = view.permute([axes.index(axis) for axis in range(len(axes))]).detach()
+        self._copy = copy
+        return copy

@@ -1,0 +1,204 @@
+"""Keeps a live PyTorch module's weights replicated through a store, in place."""
+
+import dataclasses
+from collections.abc import Iterable
+
+import torch
+
+from ._arguments import StreamLike
+from ._context import Context
+from ._core import UNSAVED
+from ._errors import ArgumentError
+from ._loan import Loan, device, layout_of
+from ._module_tensors import ModuleTensors, Wrapper
+from ._reductions import VERIFY, average, verify
+from ._reports import SyncReport, VerifyReport
+from ._snapshot import Snapshot
+from ._store import Store
+from ._working_copy import StagedPull, WorkingCopy, pin
+
+_WAS_USED = "(whether each parameter has a gradient)"
+
+
+def lend(context: Context, module: torch.nn.Module, *, ignore: Iterable[str] = ()) -> "LentModule":
+    """Lends all the module's parameters and buffers, under the names of its plain state dict.
+
+    Buffers outside the state dict travel too, but no checkpoint has them. A weight that cannot be
+    reached is an error, unless `ignore` has its name or that of a submodule above it.
+
+    They lie on one device. Move or convert the module first, not afterwards. Not collective.
+    """
+    return LentModule(context, module, ignore)
+
+
+class LentModule:
+    """What `lend` returns. On a GPU, its calls follow PyTorch's current stream."""
+
+    def __init__(self, context: Context, module: torch.nn.Module, ignore: Iterable[str]) -> None:
+        wrapped = isinstance(module, Wrapper | torch.nn.parallel.DistributedDataParallel)
+        self.module = module.get_submodule("module") if wrapped else module
+        self._context = context
+        self._found = ModuleTensors(self.module, ignore)
+        self._lend(self._found.find())
+        self._gradients = Loan(context)
+        self._shares = torch.empty(
+            0, dtype=torch.float32, device=device(context, self.working_copy.device)
+        )
+
+    def _lend(self, tensors: dict[str, torch.Tensor]) -> None:
+        self.working_copy = WorkingCopy.lend(self._context, tensors)
+        self._tensors = tensors
+        self._layouts = {name: layout_of(tensor) for name, tensor in tensors.items()}
+        # The store's version that the tensors last had, and how often they had been written then.
+        self._version: tuple[object, int] | None = None
+        self._writes = self._count_writes()
+
+    def broadcast(self, store: Store, *, root: int = 0) -> SyncReport:
+        """Collective. Commits `root`'s tensors as one version, and pulls it on every other rank."""
+        with store._input_to(f"broadcast from rank {root}"):
+            whole = self._with_caches()
+        report = store.broadcast(whole, root=root)
+        with store.snapshot() as pinned:
+            if store.lazy:
+                store.sync()  # Until every rank has pinned this version, the root makes no other.
+            if self._context.rank == root:
+                self.working_copy._core.forget_origins()  # What it last pulled is not what it has.
+                self._note_version(store, report.version)
+            else:
+                if whole is not self.working_copy:
+                    whole.pull(pinned)
+                self._stage(pinned, True, False).write(stream=None)
+        return report
+
+    def commit(self, store: Store) -> int:
+        """On the writer: makes the tensors the store's next version, and returns that."""
+        self._require_unmoved()
+        return self._note_version(store, self.working_copy.commit(store))
+
+    def pull(
+        self, source: Store | Snapshot, *, everything: bool = True, stage_on_host: bool = False
+    ) -> int:
+        """Makes the tensors those of the newest version, or of a snapshot's, and returns it.
+
+        With `everything=False` it writes only what the store has changed, unless PyTorch has
+        counted a write to the module since. It misses fused optimizers and `.data`.
+        """
+        self._require_unmoved()
+        return self._stage(source, everything, stage_on_host).write(stream=None)
+
+    def stage(
+        self, source: Store | Snapshot, *, everything: bool = True, stage_on_host: bool = False
+    ) -> StagedPull:
+        """Starts the slow half of a pull. The module is free for use until its `apply`."""
+        self._require_unmoved()
+        return self._stage(source, everything, stage_on_host)
+
+    def _stage(
+        self, source: Store | Snapshot, everything: bool, stage_on_host: bool
+    ) -> "_StagedModulePull":
+        pinned = pin(source)
+        rewrites = everything or self._count_writes() != self._writes
+        staged = self.working_copy.stage(pinned, everything=rewrites, stage_on_host=stage_on_host)
+        return _StagedModulePull(self, staged, pinned, rewrites)
+
+    def average_gradients(self, *, weight: float = 1) -> None:
+        """Collective. Replaces each `grad` by the weighted mean over the ranks, in place.
+
+        One that is None counts as zeros, and is None afterwards if no rank with weight had one.
+        """
+        with self._context._input_to("average"):
+            trained = {n: p for n, p in self._found.parameters().items() if p.requires_grad}
+            used = [parameter.grad is not None for parameter in trained.values()]
+            gradients = {
+                name: torch.zeros_like(p) if p.grad is None else p.grad.resolve_conj().resolve_neg()
+                for name, p in trained.items()
+            }
+            if len(self._shares) != len(used):
+                self._shares = self._shares.new_empty(len(used))
+            shares = self._shares.detach().copy_(
+                torch.tensor(used, device="cpu"), non_blocking=True
+            )
+            copy = self._gradients.of({**gradients, _WAS_USED: shares})
+        average(copy, weight=weight)
+        if weight == 0 or not all(used):  # Otherwise a GPU is spared the wait.
+            used = [share > 0 for share in shares.tolist()]
+        for (name, parameter), is_used in zip(trained.items(), used, strict=True):
+            parameter.grad = gradients[name] if is_used else None
+
+    def verify(self) -> VerifyReport:
+        """Collective. Names each tensor and rank that differs from most."""
+        with self._context._input_to(VERIFY):
+            whole = self._with_caches()
+        report = verify(whole)
+        named = (
+            dataclasses.replace(found, name=found.name.removeprefix(UNSAVED))
+            for found in report.mismatches
+        )
+        return dataclasses.replace(report, mismatches=tuple(named))
+
+    def _with_caches(self) -> WorkingCopy:
+        """The working copy, or a passing one that has the buffers which the module manages too."""
+        tensors = self._require_unmoved()
+        if len(tensors) == len(self._tensors):
+            return self.working_copy
+        return WorkingCopy.lend(self._context, tensors)
+
+    def _require_unmoved(self) -> dict[str, torch.Tensor]:
+        """Returns the module's tensors as they are now.
+
+        An unsaved buffer that the module has replaced is a cache that it manages, often together
+        with plain attributes. A pull would put the two out of step, so it is no longer lent.
+        """
+        tensors = self._found.find()
+        layouts = {name: layout_of(tensor) for name, tensor in tensors.items()}
+        if layouts == self._layouts:
+            return tensors
+        moved = [n for n in self._layouts | layouts if layouts.get(n) != self._layouts.get(n)]
+        for name in moved:
+            if not name.startswith(UNSAVED):
+                raise ArgumentError(
+                    f"tensor {name!r} has been added, replaced, moved or converted since its "
+                    "module was lent; lend the module again"
+                )
+        if not self._tensors.keys().isdisjoint(moved):
+            self._lend({name: t for name, t in self._tensors.items() if name not in moved})
+        return tensors
+
+    def _tracked_tensors(self) -> list[torch.Tensor]:
+        return [tensor for tensor in self._tensors.values() if not tensor.is_inference()]
+
+    def _count_writes(self) -> int:
+        return sum(tensor._version for tensor in self._tracked_tensors())
+
+    def _note_version(self, source: Store | Snapshot, version: int) -> int:
+        self._version = source._identity, version
+        self._writes = self._count_writes()
+        return version
+
+
+class _StagedModulePull(StagedPull):
+    def __init__(
+        self, lent: LentModule, staged: StagedPull, pinned: Snapshot, rewrites: bool
+    ) -> None:
+        super().__init__(lent.working_copy, staged._core)
+        self._lent = lent
+        self._pinned = pinned
+        self._rewrites = rewrites
+
+    def apply(self, *, stream: StreamLike = None) -> int:
+        lent = self._lent
+        lent._require_unmoved()
+        was_written = not self._rewrites and lent._count_writes() != lent._writes
+        if was_written or self._copy is not lent.working_copy:
+            return lent._stage(self._pinned, True, False).write(stream)
+        return self.write(stream)
+
+    def write(self, stream: StreamLike) -> int:
+        lent, pinned = self._lent, self._pinned
+        is_current = lent._version == (pinned._identity, pinned.version) and lent.working_copy.valid
+        if self._rewrites or not is_current:
+            super().apply(stream=stream)
+            # So that a backward pass through the old values is an error, as after any write.
+            torch.autograd.graph.increment_version(lent._tracked_tensors())
+        pinned.release()
+        return lent._note_version(pinned, pinned.version)

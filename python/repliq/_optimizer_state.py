@@ -1,0 +1,115 @@
+"""Gives every rank one rank's optimizer state."""
+
+import io
+import json
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ._context import Context
+from ._core import ErrorCode
+from ._errors import ArgumentError, make_error
+from ._loan import Loan, device
+from ._reductions import broadcast, name_broadcast
+
+
+def broadcast_optimizer(
+    context: Context, optimizer: torch.optim.Optimizer, *, root: int = 0
+) -> None:
+    """Collective. Gives the optimizer the state, step counts and group options that `root`'s has.
+
+    The others need have no state yet. All must have like parameters, in the same groups and order.
+    """
+    place = device(context)
+    tensors: dict[str, torch.Tensor] = {}
+
+    def set_aside(path: str, tensor: torch.Tensor) -> torch.Tensor:
+        """Large tensors travel in place. Numbers on the host, such as step counts, are pickled."""
+        if tensor.layout != torch.strided or (
+            tensor.is_cpu and (place.type != "cpu" or tensor.dim() == 0)
+        ):
+            return tensor
+        tensors[path] = tensor
+        return torch.empty_like(tensor, device="meta")
+
+    with context._input_to("all_gather"):
+        if root not in range(context.ranks):
+            raise ArgumentError(f"the root cannot be rank {root}: the job has {context.ranks}")
+        outline = _map_tensors(set_aside, optimizer.state_dict())
+        pickled = io.BytesIO()
+        if context.rank == root:
+            torch.save(outline, pickled)
+        groups = [
+            [f"{p.dtype}{list(p.shape)}" for p in group["params"]]
+            for group in optimizer.param_groups
+        ]
+    _require_alike(context.all_gather(json.dumps([root, groups]).encode()))
+    sent = context.all_gather(pickled.getvalue())[root]
+
+    own, tensors = tensors, {}
+
+    def make_room(path: str, model: torch.Tensor) -> torch.Tensor:
+        if not model.is_meta:
+            return model
+        old = own.pop(path, None)
+        fits = old is not None and (old.dtype, old.shape) == (model.dtype, model.shape)
+        tensors[path] = old if old is not None and fits else torch.empty_like(model, device=place)
+        return tensors[path]
+
+    with context._input_to(name_broadcast(root)):
+        state = _map_tensors(make_room, torch.load(io.BytesIO(sent), weights_only=False))
+        copy = Loan(context).of(tensors)
+    broadcast(copy, root=root)
+    if context.rank != root:
+        _load(optimizer, state)
+
+
+def _load(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
+    """PyTorch converts state to its parameter's dtype, though the root may keep it in another."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Optimizer.load_state_dict currently casts")
+        optimizer.load_state_dict(state)
+    for group, sent in zip(optimizer.param_groups, state["param_groups"], strict=True):
+        for parameter, key in zip(group["params"], sent["params"], strict=True):
+            for name, value in state["state"].get(key, {}).items():
+                loaded = optimizer.state[parameter].get(name)
+                if (
+                    torch.is_tensor(value)
+                    and torch.is_tensor(loaded)
+                    and loaded.dtype != value.dtype
+                ):
+                    optimizer.state[parameter][name] = value
+
+
+def _require_alike(descriptions: list[bytes]) -> None:
+    differing = [rank for rank, text in enumerate(descriptions) if text != descriptions[0]]
+    if not differing:
+        return
+    first, other = (_lines_of(descriptions[rank]) for rank in (0, differing[0]))
+    expected, found = next(pair for pair in zip(first, other, strict=False) if pair[0] != pair[1])
+    message = f"optimizers differ: rank {differing[0]} has {found}, and rank 0 has {expected}"
+    raise make_error("agreed", ErrorCode.mismatch, message, differing)
+
+
+def _lines_of(description: bytes) -> list[str]:
+    root, groups = json.loads(description)
+    lines = [f"rank {root} as the root", f"{len(groups)} parameter groups"]
+    for number, group in enumerate(groups):
+        lines.append(f"{len(group)} parameters in group {number}")
+        lines += [f"{form} as parameter {at} of group {number}" for at, form in enumerate(group)]
+    return lines
+
+
+def _map_tensors(
+    convert: Callable[[str, torch.Tensor], torch.Tensor], value: Any, path: str = "optimizer"
+) -> Any:
+    if isinstance(value, torch.Tensor):
+        return convert(path, value)
+    if type(value) is dict:
+        return {key: _map_tensors(convert, part, f"{path}[{key!r}]") for key, part in value.items()}
+    if type(value) in (list, tuple):
+        parts = (_map_tensors(convert, part, f"{path}[{at}]") for at, part in enumerate(value))
+        return type(value)(parts)
+    return value
