@@ -1,6 +1,7 @@
 """Whole training steps of a network of 25M parameters, with DataParallel and with DDP over Gloo.
 
-The batch is one at which DDP spends about half of a step on its gradients' traffic.
+Usage: against_ddp.py MEETING_FILE [BATCH]. By default the batch is one at which
+DDP spends about half of a step on its gradients' traffic.
 """
 
 import copy
@@ -56,20 +57,21 @@ def ddp(megabytes: int) -> Trainer:
 
 
 def choose_batch(alone: Trainer) -> int:
-    """The size at which a step without traffic takes as long as DDP's traffic does by itself."""
+    """The size at which a step without traffic takes half as long as one with DDP."""
     baseline = ddp(25)
 
     def time_of(trainer: Trainer, size: int) -> float:
         return min(trainer.step(torch.randn(size, WIDTH)) for _ in range(3))
 
-    fixed = time_of(alone, 4)
+    size, fixed = 4, time_of(alone, 4)
     for_each_row = max(time_of(alone, 132) - fixed, 1e-3) / 128
-    traffic = time_of(baseline, 4) - fixed
-    return min(max(round(4 + (traffic - fixed) / for_each_row), 4), 4096)
+    for _ in range(3):
+        size = min(max(round(4 + (time_of(baseline, size) / 2 - fixed) / for_each_row), 4), 4096)
+    return size
 
 
 alone = Trainer(copy.deepcopy(network))
-size = 4 if CHECK_ONLY else choose_batch(alone)
+size = int(sys.argv[2]) if len(sys.argv) > 2 else choose_batch(alone)
 trainers = {
     "repliq": Trainer(repliq.torch.DataParallel(context, copy.deepcopy(network))),
     "DDP with 25 MB buckets": ddp(25),

@@ -11,6 +11,9 @@
 namespace repliq::detail {
 namespace {
 
+/// Notices cost a probe, which a short wait can do without, as can a call right after another.
+constexpr auto notice_period = std::chrono::milliseconds(1);
+
 /// Texts, each with the ranks that gave it, in the order of their lowest ranks.
 class TextsByRank {
  public:
@@ -124,8 +127,6 @@ void Call::wait(std::string_view what, FunctionRef<bool()> done) {
     return subject.empty() ? std::string(what) : fmt::format("{} ({})", what, subject);
   };
   roll_call_.restart();
-  // Notices cost a probe, which a short wait can do without.
-  constexpr auto notice_period = std::chrono::milliseconds(1);
   Clock::time_point next_notices = Clock::now() + notice_period;
   for (std::uint64_t progress = 0; !done();) {
     if (Clock::now() >= next_notices) {
@@ -134,9 +135,23 @@ void Call::wait(std::string_view what, FunctionRef<bool()> done) {
       roll_call_.enforce(awaited);
       next_notices = Clock::now() + notice_period;
     }
-    endpoint().pause(roll_call_.idle(), progress);
+    if (group_.caller_is_busy_) {
+      // This thread may share the caller's core. A sleeper gets that back as soon as it wakes, and
+      // one that yields only after the caller's time slice.
+      std::this_thread::sleep_for(std::chrono::microseconds(200));
+    } else {
+      endpoint().pause(roll_call_.idle(), progress);
+    }
   }
   roll_call_.restart();
+}
+
+void Call::begin() {
+  group_.require_sound();
+  const Clock::time_point now = Clock::now();
+  if (now < group_.next_notices_) return roll_call_.note_work();
+  group_.next_notices_ = now + notice_period;
+  keep_alive();
 }
 
 void Call::keep_alive() {

@@ -59,6 +59,8 @@ class Call {
   /// Counts the group's calls, from 1.
   std::uint64_t number() const noexcept { return number_; }
 
+  /// Throws if word of a failure came while this rank was away.
+  void begin();
   /// Runs `work` unless an earlier attempt failed, and keeps what it throws for `agree`.
   void attempt(FunctionRef<void()> work);
   /// Throws the same AgreedError on every rank if one has failed or is in another call. Otherwise

@@ -28,8 +28,13 @@ void Call::run_rounds(std::string_view what, FunctionRef<bool(Round&)> start_rou
   Round round{};
   if (!start_round(round)) return;
   wait(what, [&] {
-    while (std::ranges::all_of(round, &Request::test)) {
-      if (!start_round(round)) return true;
+    // A test that fails may itself have yielded the core, so a pause right after it would be lost.
+    for (int misses = 0; misses < 4;) {
+      if (!std::ranges::all_of(round, &Request::test)) {
+        ++misses;
+      } else if (!start_round(round)) {
+        return true;
+      }
     }
     return false;
   });

@@ -51,21 +51,25 @@ void Group::start(std::string_view description, BackgroundCall& body) {
   refuse_if_started(description);
   refuse_if_forked(description);
   started_ = {description, &body};
+  caller_is_busy_ = true;
   try {
     background_.start();
   } catch (...) {
+    caller_is_busy_ = false;
     started_.reset();
     throw;
   }
 }
 
 std::exception_ptr Group::join() noexcept {
+  caller_is_busy_ = false;
   background_.wait();
   started_.reset();
   return background_.error();
 }
 
 void Group::wait_for_background_call() {
+  caller_is_busy_ = false;
   while (!background_.wait_for(interrupt_period)) {
     if (!failed_ && interrupted()) fail_for_interrupt(started_->description);
   }
@@ -116,7 +120,7 @@ void Group::run_here(std::string_view description, FunctionRef<void(Call&)> body
   try {
     const TraceScope traced(trace(), Trace::Kind::collective, description);
     if (log_.wants(LogLevel::debug)) log_.debug(fmt::format("call {}: {}", calls_, description));
-    call.keep_alive();  // Hears of a failure that came while this rank was away.
+    call.begin();
     body(call);
     in_call_ = false;
   } catch (const AgreedError&) {
@@ -133,6 +137,7 @@ void Group::run_here(std::string_view description, FunctionRef<void(Call&)> body
 
 void Group::close(std::chrono::milliseconds patience, FunctionRef<void(Call&)> last_step) noexcept {
   if (started_) {
+    caller_is_busy_ = false;
     started_->body->give_up();
     background_.wait();
   }

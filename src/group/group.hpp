@@ -156,6 +156,9 @@ class Group {
     BackgroundCall* body;
   };
   std::optional<Started> started_;
+  /// From the start of a background call until its caller waits for it.
+  std::atomic<bool> caller_is_busy_ = false;
+  Clock::time_point next_notices_{};
   // What every call needs, kept so that it takes nothing from the heap.
   std::vector<std::shared_ptr<const void>> buffers_;
   std::shared_ptr<Votes> votes_ = std::make_shared<Votes>();

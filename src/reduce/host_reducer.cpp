@@ -33,18 +33,23 @@ class ShardedReducer final : public HostReducer {
         leaders_(fabric_.topology.leaders()),
         domain_(fabric_.topology.domain(group_.rank())),
         exchanges_sums_(leaders_.size() > 1),
-        is_leader_(domain_.front() == group_.rank()),
-        window_(exchanges_sums_ ? 8 : 3) {
-    for (std::size_t slot = 0; exchanges_sums_ && is_leader_ && slot < window_; ++slot)
+        is_leader_(domain_.front() == group_.rank()) {
+    for (std::size_t slot = 0; exchanges_sums_ && is_leader_ && slot < widest_window; ++slot)
       exchanges_.emplace_back(group_, leaders_);
     for (const int leader : leaders_) domains_.push_back(fabric_.topology.domain(leader));
   }
 
-  const Buckets& prepare(const Call& /*call*/, Operation operation,
-                         std::span<Offer> offers) override {
+  const Buckets& prepare(const Call& call, Operation operation, std::span<Offer> offers) override {
     // Small enough to stay in the cache, yet with a fair message for each other domain.
     const std::size_t bucket_bytes =
         std::min(fabric_.chunk_bytes / 4 * std::max<std::size_t>(leaders_.size(), 2), 16 * mib);
+    // A thread that shares a core with its caller runs seldom, and must leave the link enough to
+    // do.
+    constexpr std::size_t long_backlog = 16 * mib;
+    window_ = !exchanges_sums_ ? 3
+              : !call.overlaps_caller()
+                  ? 8
+                  : std::clamp<std::size_t>(long_backlog / bucket_bytes, 8, widest_window);
     buckets_.clear();
     for (const ReductionInputs::Member& member : inputs_.members())
       buckets_.push_back(&member.copy->buckets(bucket_bytes, operation == Operation::broadcast));
@@ -74,6 +79,8 @@ class ShardedReducer final : public HostReducer {
  private:
   using Selection = std::span<const Bucket> (Buckets::*)() const noexcept;
 
+  static constexpr std::size_t widest_window = 32;
+
   struct Replica {
     std::byte* start;
     bool in_place;
@@ -86,6 +93,8 @@ class ShardedReducer final : public HostReducer {
     overflow_.reset();
     call.keep(stages_memory_);
     meet(plan);
+    starts_filled_ = !call.overlaps_caller() && !exchanges_sums_ &&
+                     std::ranges::all_of(replicas_, &Replica::in_place);
     filling_ = partials_sent_ = results_sent_ = draining_ = drained_ = 0;
     std::optional<Meter::Use> shared_memory;
     std::optional<Meter::Use> network;
@@ -127,7 +136,7 @@ class ShardedReducer final : public HostReducer {
       return backend_.is_host() && member.copy->flat() != nullptr;
     };
     const auto& members = inputs_.members();
-    const std::size_t rings_start = exchanges_.size() * exchange_bytes();
+    const std::size_t rings_start = exchanges_.empty() ? 0 : window_ * exchange_bytes();
     const std::size_t rings = members.size() - std::ranges::count_if(members, in_place);
     uses_slots_ = rings > 0 || exchanges_sums_;
     CachingAllocator& allocator =
@@ -204,6 +213,15 @@ class ShardedReducer final : public HostReducer {
     return std::ranges::all_of(domain_stages_,
                                [&](const Stages* other) { return passed(other->*stage) > index; });
   }
+  /// A small bucket need not wait for the ranks that have no shard of it.
+  bool is_reduced(std::size_t index) const {
+    if (passed(stages_->reduced) <= index) return false;
+    for (std::size_t part = 0; part < domain_.size(); ++part) {
+      if (passed(domain_stages_[part]->reduced) <= index)
+        return Shard(selected()[index], part, domain_.size()).count == 0;
+    }
+    return true;
+  }
   Queue queue(std::size_t device, Lane lane) const {
     return backend_.queue(backend_.devices()[device], lane);
   }
@@ -245,7 +263,8 @@ class ShardedReducer final : public HostReducer {
 
   bool reduce() {
     const std::size_t index = passed(stages_->reduced);
-    if (!domain_has(&Stages::filled, index)) return false;
+    if (starts_filled_ ? index >= passed(stages_->filled) : !domain_has(&Stages::filled, index))
+      return false;
     const Bucket& bucket = selected()[index];
     const Shard shard(bucket, shard_, domain_.size());
     sum_.clear();
@@ -293,7 +312,7 @@ class ShardedReducer final : public HostReducer {
       return true;
     }
     const bool arrived = exchanges_sums_ ? passed(domain_stages_.front()->exchanged) > draining_
-                                         : domain_has(&Stages::reduced, draining_);
+                                         : is_reduced(draining_);
     if (!arrived) return false;
     if (!writes_) {
       drained_ = ++draining_;
@@ -328,7 +347,7 @@ class ShardedReducer final : public HostReducer {
   const bool exchanges_sums_;
   const bool is_leader_;
   /// How many buckets may be in slots at once.
-  const std::size_t window_;
+  std::size_t window_ = 0;
   bool uses_slots_ = false;
   Stages* stages_ = nullptr;
   /// They lie here if other ranks read them.
@@ -349,6 +368,8 @@ class ShardedReducer final : public HostReducer {
   // For the pass that is running.
   Selection selection_ = &Buckets::all;
   bool writes_ = true;
+  /// Whether every replica is in its place once its rank has agreed to the call.
+  bool starts_filled_ = false;
   /// In a broadcast, the root's arrays need not be written.
   bool keeps_sources_ = false;
   WeightedSum::Rounding rounding_;
