@@ -110,10 +110,11 @@ group_torch() {
   # On a virtual host, since torchrun's store listens on every interface.
   "$root/launch/virtual-hosts.sh" 1 0 "$root/build/venv/bin/python" -m torch.distributed.run \
     --nproc-per-node 2 "$root/benchmarks/against_gloo.py" "$meeting-torchrun" || [[ $? -eq 77 ]]
+  # As by default where each rank has a slot, MPI does not yield. It would at every poll, to compute.
   local train=("$root/build/venv/bin/python" "$root/benchmarks/against_ddp.py")
   on_ranks 2 env GLOO_SOCKET_IFNAME=lo "${train[@]}" "$meeting-2ranks"
   YIELD_WHEN_IDLE=0 on_hosts 2 1 env GLOO_SOCKET_IFNAME=eth0 "${train[@]}" "$meeting-2hosts"
-  on_hosts 2 2 env GLOO_SOCKET_IFNAME=eth0 "${train[@]}" "$meeting-2x2hosts"
+  YIELD_WHEN_IDLE=0 on_hosts 2 2 env GLOO_SOCKET_IFNAME=eth0 "${train[@]}" "$meeting-2x2hosts"
 }
 
 group_tracing() {

@@ -128,7 +128,7 @@ void Call::wait(std::string_view what, FunctionRef<bool()> done) {
   };
   roll_call_.restart();
   Clock::time_point next_notices = Clock::now() + notice_period;
-  for (std::uint64_t progress = 0; !done();) {
+  for (std::uint64_t progress = 0, polls = 1; !done(); ++polls) {
     if (Clock::now() >= next_notices) {
       roll_call_.serve();
       stop_if_interrupted();
@@ -137,8 +137,8 @@ void Call::wait(std::string_view what, FunctionRef<bool()> done) {
     }
     if (group_.caller_is_busy_) {
       // This thread may share the caller's core. A sleeper gets that back as soon as it wakes, and
-      // one that yields only after the caller's time slice.
-      std::this_thread::sleep_for(std::chrono::microseconds(200));
+      // one that yields only after the caller's time slice. MPI moves a fragment at each poll.
+      if (polls % 8 == 0) std::this_thread::sleep_for(std::chrono::microseconds(250));
     } else {
       endpoint().pause(roll_call_.idle(), progress);
     }

@@ -58,9 +58,8 @@ void Exchange::send_partial(const Bucket& bucket, const ExchangeSlot& slot,
     const Shard theirs(bucket, domain, domains);
     const int leader = leaders_[domain];
     if (factors_of_domains[domain].of_floats > 0)
-      partials_.push_back(receive({term_of(domain), own.count * sum_width}, leader, Tag::payload));
-    others_.push_back(
-        receive({slot.result + theirs.first * width, theirs.count * width}, leader, Tag::result));
+      receive({term_of(domain), own.count * sum_width}, leader, Tag::payload);
+    receive({slot.result + theirs.first * width, theirs.count * width}, leader, Tag::result);
     if (factors_of_domains[own_].of_floats > 0)
       send({slot.partial + theirs.first * sum_width, theirs.count * sum_width}, leader,
            Tag::payload);
@@ -85,14 +84,20 @@ bool Exchange::try_to_send_result(const WeightedSum::Rounding& rounding,
 bool Exchange::finished() { return all_over(others_); }
 
 void Exchange::send(ConstBytes bytes, int to, Tag tag) {
-  if (bytes.empty()) return;
-  others_.push_back(group_.endpoint().send(bytes, to, tag));
-  group_.fabric().network.count({.transfers = 1, .bytes_sent = bytes.size()});
+  for (std::size_t size = 0; !bytes.empty(); bytes = bytes.subspan(size)) {
+    size = std::min(bytes.size(), message_bytes_);
+    others_.push_back(group_.endpoint().send(bytes.first(size), to, tag));
+    group_.fabric().network.count({.transfers = 1, .bytes_sent = size});
+  }
 }
 
-Request Exchange::receive(Bytes bytes, int from, Tag tag) {
+void Exchange::receive(Bytes bytes, int from, Tag tag) {
   group_.fabric().network.count({.bytes_received = bytes.size()});
-  return bytes.empty() ? Request{} : group_.endpoint().receive(bytes, from, tag);
+  for (std::size_t size = 0; !bytes.empty(); bytes = bytes.subspan(size)) {
+    size = std::min(bytes.size(), message_bytes_);
+    (tag == Tag::payload ? partials_ : others_)
+        .push_back(group_.endpoint().receive(bytes.first(size), from, tag));
+  }
 }
 
 }  // namespace repliq::detail

@@ -41,6 +41,12 @@ class Exchange {
  public:
   Exchange(Group& group, const std::vector<int>& leaders);
 
+  /// Over TCP, MPI sends a short message at once, and a long one only after a handshake. That
+  /// leaves the link idle if either rank polls seldom, as one that is computing does.
+  void use_short_messages(bool wanted) noexcept {
+    message_bytes_ = wanted ? 60 * kib : largest_send;
+  }
+
   /// Every leader calls each of these two for the buckets in one order. A domain whose factor is
   /// zero sends no sums.
   void send_partial(const Bucket& bucket, const ExchangeSlot& slot,
@@ -51,11 +57,12 @@ class Exchange {
 
  private:
   void send(ConstBytes bytes, int to, Tag tag);
-  Request receive(Bytes bytes, int from, Tag tag);
+  void receive(Bytes bytes, int from, Tag tag);
 
   Group& group_;
   const std::vector<int>& leaders_;
   std::size_t own_;
+  std::size_t message_bytes_ = largest_send;
   const Bucket* bucket_ = nullptr;
   std::byte* result_ = nullptr;
   WeightedSum sum_;

@@ -33,8 +33,9 @@ class ShardedReducer final : public HostReducer {
         leaders_(fabric_.topology.leaders()),
         domain_(fabric_.topology.domain(group_.rank())),
         exchanges_sums_(leaders_.size() > 1),
-        is_leader_(domain_.front() == group_.rank()) {
-    for (std::size_t slot = 0; exchanges_sums_ && is_leader_ && slot < widest_window; ++slot)
+        is_leader_(domain_.front() == group_.rank()),
+        window_(exchanges_sums_ ? 8 : 3) {
+    for (std::size_t slot = 0; exchanges_sums_ && is_leader_ && slot < window_; ++slot)
       exchanges_.emplace_back(group_, leaders_);
     for (const int leader : leaders_) domains_.push_back(fabric_.topology.domain(leader));
   }
@@ -43,13 +44,7 @@ class ShardedReducer final : public HostReducer {
     // Small enough to stay in the cache, yet with a fair message for each other domain.
     const std::size_t bucket_bytes =
         std::min(fabric_.chunk_bytes / 4 * std::max<std::size_t>(leaders_.size(), 2), 16 * mib);
-    // A thread that shares a core with its caller runs seldom, and must leave the link enough to
-    // do.
-    constexpr std::size_t long_backlog = 16 * mib;
-    window_ = !exchanges_sums_ ? 3
-              : !call.overlaps_caller()
-                  ? 8
-                  : std::clamp<std::size_t>(long_backlog / bucket_bytes, 8, widest_window);
+    for (Exchange& exchange : exchanges_) exchange.use_short_messages(call.overlaps_caller());
     buckets_.clear();
     for (const ReductionInputs::Member& member : inputs_.members())
       buckets_.push_back(&member.copy->buckets(bucket_bytes, operation == Operation::broadcast));
@@ -78,8 +73,6 @@ class ShardedReducer final : public HostReducer {
 
  private:
   using Selection = std::span<const Bucket> (Buckets::*)() const noexcept;
-
-  static constexpr std::size_t widest_window = 32;
 
   struct Replica {
     std::byte* start;
@@ -136,7 +129,7 @@ class ShardedReducer final : public HostReducer {
       return backend_.is_host() && member.copy->flat() != nullptr;
     };
     const auto& members = inputs_.members();
-    const std::size_t rings_start = exchanges_.empty() ? 0 : window_ * exchange_bytes();
+    const std::size_t rings_start = exchanges_.size() * exchange_bytes();
     const std::size_t rings = members.size() - std::ranges::count_if(members, in_place);
     uses_slots_ = rings > 0 || exchanges_sums_;
     CachingAllocator& allocator =
@@ -347,7 +340,7 @@ class ShardedReducer final : public HostReducer {
   const bool exchanges_sums_;
   const bool is_leader_;
   /// How many buckets may be in slots at once.
-  std::size_t window_ = 0;
+  const std::size_t window_;
   bool uses_slots_ = false;
   Stages* stages_ = nullptr;
   /// They lie here if other ranks read them.
