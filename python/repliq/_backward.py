@@ -21,6 +21,10 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def keeps_graph() -> bool:
+    return is_in_backward() and torch._C._autograd._get_current_graph_task_keep_graph()
+
+
 def reaches_every_leaf() -> bool:
     """Whether the running pass is a plain `backward`, and no `grad` or one with `inputs`."""
     return bool(torch.autograd._is_checkpoint_valid())

@@ -234,10 +234,6 @@ class _Exit:
         sys.excepthook = self._on_uncaught
         atexit.register(self._run)
 
-    def synchronize(self) -> None:
-        for context in self._open:
-            context.synchronize()
-
     def watch(self, context: Context) -> None:
         self._open.append(context)
         self._process = os.getpid()
@@ -286,8 +282,3 @@ class _Exit:
 
 
 _exit = _Exit()
-
-
-def synchronize_open_contexts(*_: object) -> None:
-    """For a hook that may be copied or pickled with its module, and so can hold no context."""
-    _exit.synchronize()

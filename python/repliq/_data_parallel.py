@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ._backward import uncompiled
-from ._context import Context, synchronize_open_contexts
+from ._backward import reaches_every_leaf, uncompiled
+from ._context import Context
 from ._errors import AgreedError, ArgumentError
 from ._lent_module import lend
 from ._module_tensors import Wrapper
@@ -21,7 +21,8 @@ class DataParallel(Wrapper):
 
     All ranks start from the parameters and buffers of rank 0's, less the tensors and submodules
     that `ignore` names. From then on each backward pass is collective: it leaves the mean of the
-    ranks' gradients, and rank 0's buffers. A forward pass is not, so one rank may evaluate alone.
+    ranks' gradients, and rank 0's buffers. A forward pass is not, so one rank may evaluate alone
+    under `no_grad` or in eval mode.
     """
 
     def __init__(self, context: Context, module: nn.Module, *, ignore: Iterable[str] = ()) -> None:
@@ -30,14 +31,14 @@ class DataParallel(Wrapper):
         self._ignored = [ignore] if isinstance(ignore, str) else list(ignore)
         self._replica: Replica | None = Replica(context, module, self._ignored)
         self.training = module.training
-        self._after_forward = uncompiled(_after_forward)
-        if context.device().kind == "cuda":  # So that weights from a failed average are not saved.
-            module.register_state_dict_pre_hook(synchronize_open_contexts)
+        self._around_forward = uncompiled(_before_forward), uncompiled(_after_forward)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        before, after = self._around_forward
+        forward = before(self)
         outputs = self.module(*args, **kwargs)
         if torch.is_grad_enabled():
-            self._after_forward(self, outputs)
+            after(self, forward, outputs)
         return outputs
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
@@ -45,7 +46,7 @@ class DataParallel(Wrapper):
         return self._with("syncs", False)
 
     def weighted(self, weight: float) -> contextlib.AbstractContextManager[None]:
-        """A backward pass inside it counts with that weight, such as the size of its batch."""
+        """An average inside it counts this rank with that weight, such as its batch's size."""
         if not (math.isfinite(weight) and weight >= 0):
             raise ArgumentError(f"the weight is {weight}, and must be finite and not negative")
         return self._with("weight", float(weight))
@@ -54,7 +55,7 @@ class DataParallel(Wrapper):
         """Collective. Does what the end of a backward pass does, for gradients from `no_sync`."""
         replica = self._require_original()
         replica.begin(overlaps=False)
-        replica.finish()
+        replica.finish(has_no_pass=True)
 
     def sit_out(self) -> bool:
         """Collective, in place of a step's passes: gets the gradients of the ranks that have data.
@@ -63,7 +64,7 @@ class DataParallel(Wrapper):
         """
         self._require_original().clear_gradients()
         try:
-            with self.weighted(0), self._with("sits_out", True):
+            with self.weighted(0):
                 self.average_gradients()
         except AgreedError as error:
             if str(error) != "every weight is zero":
@@ -74,13 +75,17 @@ class DataParallel(Wrapper):
     def verify(self) -> VerifyReport:
         """Collective. Names each parameter or buffer, and rank, that differs from most."""
         replica = self._require_original()
-        return lend(
-            replica.context, self.module, ignore=self._ignored + replica.own_caches()
-        ).verify()
+        replica.buffers.catch_up()
+        ignored = self._ignored + replica.buffers.caches()
+        return lend(replica.context, self.module, ignore=ignored).verify()
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy, such as an average of the weights over time, can be evaluated but not trained."""
-        return {**vars(self), "_replica": None, "_after_forward": _after_forward}
+        return {
+            **vars(self),
+            "_replica": None,
+            "_around_forward": (_before_forward, _after_forward),
+        }
 
     def _require_original(self) -> Replica:
         if self._replica is None:
@@ -98,13 +103,21 @@ class DataParallel(Wrapper):
             setattr(replica, setting, outer)
 
 
-def _after_forward(model: DataParallel, outputs: object) -> None:
+def _before_forward(model: DataParallel) -> object:
+    return None if model._replica is None else model._replica.before_forward()
+
+
+def _after_forward(model: DataParallel, forward: object, outputs: object) -> None:
+    def refuse_training(_gradients: object) -> None:
+        if reaches_every_leaf():
+            model._require_original()
+
     tensors = list(_tensors_in(outputs))
     if model._replica is not None:
-        model._replica.after_forward(tensors)
+        model._replica.after_forward(forward, tensors)
     elif any(parameter.requires_grad for parameter in model.parameters()):
         for node in filter(None, (tensor.grad_fn for tensor in tensors)):
-            node.register_prehook(lambda _: model._require_original())
+            node.register_prehook(refuse_training)
 
 
 def _tensors_in(value: object) -> Iterator[torch.Tensor]:

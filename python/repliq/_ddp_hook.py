@@ -33,7 +33,7 @@ def average_hook(
 
     The context must have the ranks of the process group, and make no other call during backward.
     """
-    gradients, index = bucket.buffer(), bucket.index()
+    gradients, index, is_last = bucket.buffer(), bucket.index(), bucket.is_last()
     if context not in _AVERAGERS:
         _AVERAGERS[context] = _Averager(gradients.device)
     averager = _AVERAGERS[context]
@@ -50,6 +50,8 @@ def average_hook(
                 with context._input_to("average"):
                     copy = loan.of({f"bucket {index}": gradients})
                 average(copy)
+                if is_last:  # A hook has no other way to keep a wrong gradient from being saved.
+                    context.synchronize()
                 result.set_result(gradients)
         except Exception as error:
             result.set_exception(error)  # type: ignore[arg-type]

@@ -27,6 +27,8 @@ class Slot:
     # From its hand-over until the average has ended, `view` must be left alone.
     is_handed_over: bool = False
     is_used: bool = False
+    # How often the parameter had been written when its gradient came.
+    version: int = 0
 
     def has_gradient_elsewhere(self) -> bool:
         gradient = self.parameter.grad
@@ -36,6 +38,7 @@ class Slot:
 
     def shield(self) -> None:
         """Before a gradient is accumulated: sends one that comes after the hand-over elsewhere."""
+        self.version = self.parameter._version
         if self.is_handed_over and not self.has_gradient_elsewhere():
             self.parameter.grad = None
 
@@ -84,10 +87,11 @@ class Gradients:
                 if not slot.parameter.requires_grad:
                     self._hand_over(slot)
 
-    def note_arrival(self, slot: Slot) -> None:
+    def note_arrival(self, slot: Slot, is_final: bool) -> None:
+        """Unless it `is_final`, other hooks may still change the gradient."""
         slot.arrivals += 1
         self._arrived[slot] = None
-        if self._reduction is not None and slot.arrivals == slot.most_arrivals:
+        if is_final and self._reduction is not None and slot.arrivals == slot.most_arrivals:
             self._hand_over(slot)
         elif not slot.is_handed_over:
             self.move_in(slot)
@@ -113,6 +117,12 @@ class Gradients:
         self._reduction = None
         if self._stream is not None:
             torch.cuda.current_stream(self._device).wait_stream(self._stream)
+        for slot in self._arrived:
+            if not slot.is_used or slot.version != slot.parameter._version:
+                self.refusal = self.refusal or (
+                    f"a hook has updated {slot.name!r}, or dropped its gradient, before the "
+                    "average; step the optimizer after the backward pass"
+                )
 
     def find_late(self) -> list[int]:
         """The positions in `trained` of those with a gradient that came after its hand-over."""
@@ -153,6 +163,8 @@ class Gradients:
         if reduction is not None:
             reduction._core.drop()
         self.refusal = ""
+        for slot in self.trained:
+            slot.arrivals = 0
         self.publish(set(range(len(self.trained))))
         if self._copy is not None and not self._copy.valid:
             self._copy.zero()

@@ -13,6 +13,7 @@ from ._loan import Loan, device, layout_of
 from ._module_tensors import ModuleTensors, Wrapper
 from ._reductions import VERIFY, average, verify
 from ._reports import SyncReport, VerifyReport
+from ._save_guard import guard_saves
 from ._snapshot import Snapshot
 from ._store import Store
 from ._working_copy import StagedPull, WorkingCopy, pin
@@ -113,6 +114,8 @@ class LentModule:
                 name: torch.zeros_like(p) if p.grad is None else p.grad.resolve_conj().resolve_neg()
                 for name, p in trained.items()
             }
+            if not len(self._shares):
+                guard_saves(self._context, self.module)
             if len(self._shares) != len(used):
                 self._shares = self._shares.new_empty(len(used))
             shares = self._shares.detach().copy_(

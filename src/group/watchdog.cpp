@@ -53,13 +53,14 @@ void Watchdog::confirm_all() {
       unconfirmed_.pop_front();
       ++confirmed_;
     } catch (const Error& error) {
-      const FatalError cause = group_.fail_later(error.code(), error.what());
+      const FatalError failure(
+          error.code(),
+          fmt::format("{}; so what the GPUs have computed since may be wrong", error.what()));
+      group_.fail_later(failure.code(), failure.what());
+      gpus_.abort();
       lock.lock();
       for (const Collective& collective : unconfirmed_) collective.on_failure();
-      gpus_.abort();
-      failure_.emplace(
-          cause.code(),
-          fmt::format("{}; so what the GPUs have computed since may be wrong", cause.what()));
+      failure_ = failure;
       unconfirmed_.clear();
     }
     changed_.notify_all();

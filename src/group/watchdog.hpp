@@ -27,7 +27,7 @@ class Watchdog {
     std::vector<Event> inputs;
     std::vector<Event> ends;
     GpuLinks::Turn turn;
-    /// Runs on the watchdog's thread, before NCCL is aborted.
+    /// Runs on the watchdog's thread, once NCCL is aborted.
     std::function<void()> on_failure;
   };
 

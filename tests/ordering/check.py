@@ -29,7 +29,7 @@ SUITES = r"^sim\.(?!bench|huge|itself)|^host\.(2ranks|lazy\.3ranks)$"
 def build():
     statements = []
     source = WORK / "source"
-    for name in ["CMakeLists.txt", "cmake", "include", "launch", "python", "src"]:
+    for name in ["CMakeLists.txt", "cmake", "include", "launch", "python", "src", "third_party"]:
         for path in sorted([ROOT / name, *(ROOT / name).rglob("*")]):
             file = str(path.relative_to(ROOT))
             if path.is_dir() or "__pycache__" in file:

@@ -151,7 +151,11 @@ void Clique::abort() noexcept {
   // behind.
   std::vector<std::future<void>> aborts;
   try {
-    const std::lock_guard lock(communicators_mutex_);
+    // If a launch is stuck, only the abort can end it, and so must go ahead without the lock.
+    std::unique_lock lock(communicators_mutex_, std::defer_lock);
+    for (const auto start = Clock::now();
+         !lock.try_lock() && Clock::now() - start < std::chrono::seconds(1);)
+      back_off(Clock::now() - start);
     for (Member& member : members_) {
       ncclComm_t communicator = std::exchange(member.communicator, nullptr);
       if (communicator == nullptr || cuda_is_unloading()) continue;

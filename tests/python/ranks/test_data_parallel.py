@@ -1,7 +1,9 @@
 """What DataParallel does that DistributedDataParallel does not, and what it refuses."""
 
+import contextlib
 import copy
 import time
+import types
 
 import pytest
 import repliq
@@ -214,6 +216,91 @@ def test_a_skipped_backward_pass_is_named(several, context, device, line, is_las
 
     with pytest.raises(repliq.MismatchError, match=f"rank {context.ranks - 1} in verify"):
         line.verify() if is_last else step(line, 1)
+
+
+@pytest.mark.parametrize("way", ["raises", "opaque", "no_sync"])
+def test_so_is_one_whose_forward_pass_gave_no_output_to_watch(
+    several, context, device, is_last, way
+):
+    class Odd(nn.Linear):
+        def forward(self, value):
+            output = super().forward(value)
+            return types.SimpleNamespace(loss=output) if way == "opaque" else {"loss": output}
+
+    def train():
+        with model.no_sync() if way == "no_sync" else contextlib.nullcontext():
+            output = model(torch.ones(1, device=device))
+        return output.loss if way == "opaque" else output["loss"]
+
+    model = DataParallel(context, Odd(1, 1, device=device))
+    train().backward()
+    if is_last:
+        with contextlib.suppress(RuntimeError):
+            model(torch.ones(2, device=device)) if way == "raises" else train()
+    with pytest.raises(repliq.MismatchError, match=f"rank {context.ranks - 1} has skipped"):
+        train().backward()
+
+
+def test_one_ranks_own_pass_is_not_taken_for_a_step(several, context, line, is_last):
+    with pytest.raises(repliq.MismatchError, match="has not come through the wrapper"):
+        run(line.module if is_last else line, 1)
+    with pytest.raises(repliq.MismatchError, match="is in eval mode"):
+        run(line.train(not is_last), 1)
+    if is_last:
+        with line.no_sync():
+            run(line, 1)
+    assert step(line.train(), 2 * context.rank) == context.ranks - 1
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_the_programs_own_hooks_see_a_gradient_before_its_average(context, line, in_place):
+    def clamp(parameter):
+        time.sleep(0.02)
+        parameter.grad = parameter.grad.clamp_(max=1) if in_place else parameter.grad.clamp(max=1)
+
+    for number in range(4):
+        if number == 2:
+            line.module.weight.register_post_accumulate_grad_hook(clamp)
+        mean = (1 if number >= 2 else 9) * (context.ranks - 1) / context.ranks
+        assert step(line, 9 if context.rank else 0) == mean
+
+
+def test_buffers_that_a_kept_graph_has_saved_wait_for_the_next_forward_pass(context, device):
+    class Scaled(nn.Linear):
+        def forward(self, value):
+            return super().forward(value) * self.scale
+
+    module = Scaled(1, 1, device=device)
+    module.register_buffer("scale", torch.ones(1, device=device))
+    model = DataParallel(context, module)
+    module.scale.fill_(1 + 2 * context.rank)
+    output = model(torch.ones(1, device=device))
+    for _ in range(2):
+        model.zero_grad()
+        output.backward(retain_graph=True)
+        assert module.weight.grad.item() == pytest.approx(context.ranks)
+    assert step(model, 1) == 1
+
+
+def test_what_would_be_averaged_wrongly_is_refused(context, device, line):
+    with line.no_sync(), line.weighted(3):
+        run(line, 1)
+    with pytest.raises(repliq.ArgumentError, match="cannot sit out with gradients from no_sync"):
+        line.sit_out()
+    with pytest.raises(repliq.AgreedError, match="different weights"), line.weighted(5):
+        run(line, 1)
+
+    optimizer = torch.optim.SGD([line.module.bias])
+    hook = line.module.bias.register_post_accumulate_grad_hook(lambda _: optimizer.step())
+    for _ in range(2):
+        with pytest.raises(repliq.AgreedError, match="a hook has updated 'bias'"):
+            run(line, 1)
+    hook.remove()
+
+    sharing = DataParallel(context, nn.Sequential(line.module, nn.Linear(1, 1, device=device)))
+    with pytest.raises(repliq.ArgumentError, match="has been wrapped again"):
+        run(line, 1)
+    run(sharing, 1)
 
 
 def test_a_pass_that_raises_on_one_rank_fails_on_all(context, device, line, is_last):
