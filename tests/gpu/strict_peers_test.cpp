@@ -80,6 +80,22 @@ TEST_F(StrictPeers, AFetchFollowsItsSourceAndBothBases) {
   expect_sound_deltas();
 }
 
+TEST_F(StrictPeers, AFetchFromTwoGpusAtOnceWaitsForBoth) {
+  Context own(direct({}));
+  Store store(own, "test", {.mode = Sync::lazy});
+  const Bytes small = pattern(1000, 1);
+  if (world_rank() == 0) {
+    Transaction change = store.begin();
+    change.set("a", memory.clone(Array::borrow(small), device));
+    change.set("b", memory.clone(Array::borrow(small), other_device));
+    change.commit();
+  }
+  store.sync();
+  store.snapshot().prefetch().wait();
+  for (const char* name : {"a", "b"}) EXPECT_TRUE(read_back(own, store.get(name)) == small);
+  barrier();
+}
+
 TEST_F(StrictPeers, AWholeFetchIsOverBeforeItsBytesAreRead) {
   for (const bool by_nccl : {true, false}) {
     Context own(direct({.nccl_fetch = by_nccl, .deltas = Deltas::off}));

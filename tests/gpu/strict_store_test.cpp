@@ -134,24 +134,22 @@ TEST_F(StrictAverages, ComeBetweenEachStreamsEarlierAndLaterWork) {
   }
 }
 
-TEST_F(StrictAverages, OfLentArraysTakeTurnsInTheirSlotsAndHoldTheirMemory) {
+TEST_F(StrictAverages, OfLentArraysTakeTurnsInSlotsThatOutlastThem) {
   Context own(direct({.bucket_bytes = 16 * kibibyte}));
-  for (const bool drops_arrays_first : {false, true}) {
-    std::vector<Contribution> parts;
-    for (UserStream* stream : {&home, &on_other_device}) {
-      const Array array =
-          own.memory().allocate(DType::f32, {size}, own.device(stream == &home ? 0 : 1));
-      sim::let_work_finish();
-      read_back(own, array);
-      stream->fill(array, 0);
-      parts.push_back({{own, {{"w", array}}}, 1, stream->get()});
-    }
-    average(parts);
-    if (drops_arrays_first) parts.clear();
-    own.memory().purge();
-    home.finish();
-    on_other_device.finish();
-  }
+  const std::array arrays{ready(DType::f32), ready_on(other_device, DType::f32)};
+  average({{{own, {{"w", arrays[0]}}}, 1, home.get()},
+           {{own, {{"w", arrays[1]}}}, 1, on_other_device.get()}});
+  own.memory().purge();
+  home.finish();
+  on_other_device.finish();
+}
+
+TEST_F(StrictAverages, HoldTheMemoryOfAWorkingCopyThatIsDropped) {
+  Context own(direct({.devices = "cuda:0"}));
+  sum(WorkingCopy(own, own.device(0), {{"w", DType::f32, {size}}}), 2, home.get());
+  sim::let_work_finish();
+  own.memory().allocator(own.device(0)).trim();
+  home.finish();
 }
 
 TEST_F(StrictAverages, ThatFailHaveStoppedWritingOnReturn) {
