@@ -61,12 +61,12 @@ def choose_batch(alone: Trainer) -> int:
     baseline = ddp(25)
 
     def time_of(trainer: Trainer, size: int) -> float:
-        return min(trainer.step(torch.randn(size, WIDTH)) for _ in range(3))
+        return statistics.median(trainer.step(torch.randn(size, WIDTH)) for _ in range(3))
 
-    size, fixed = 4, time_of(alone, 4)
-    for_each_row = max(time_of(alone, 132) - fixed, 1e-3) / 128
+    size, fixed = 128, time_of(alone, 1)
     for _ in range(3):
-        size = min(max(round(4 + (time_of(baseline, size) / 2 - fixed) / for_each_row), 4), 4096)
+        for_each_row = max(time_of(alone, size) - fixed, 1e-3) / size
+        size = min(max(round((time_of(baseline, size) / 2 - fixed) / for_each_row), 4), 4096)
     return size
 
 

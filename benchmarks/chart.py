@@ -15,6 +15,7 @@ CASES = {
     "average.resnet50.4ranks": "Average ResNet-50, 4 ranks (MPI_Allreduce)",
     "torch.broadcast.gpt2": "Broadcast a PyTorch GPT-2, 2 ranks (Gloo)",
     "torch.average.gpt2": "Average its gradients, 2 ranks (Gloo)",
+    "train.mlp.2ranks": "A whole training step, 2 ranks (DDP)",
 }
 
 output, *results = map(Path, sys.argv[1:])
@@ -23,7 +24,7 @@ if missing := [case for case in CASES if case not in ratios]:
     sys.exit(f"the results lack {', '.join(missing)}")
 
 matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "repliq"})
-figure = Figure(figsize=(8, 2.9), layout="constrained")
+figure = Figure(figsize=(8, 3.2), layout="constrained")
 axes = figure.subplots()
 bars = axes.barh(list(CASES.values()), [ratios[case] for case in CASES], color="#3b75af")
 axes.bar_label(bars, fmt="%.1f×", padding=3)
