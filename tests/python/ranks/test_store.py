@@ -181,3 +181,14 @@ def test_working_copies_average_and_pull(context, store):
         raise ZeroDivisionError
     assert not copy.valid
     assert copy.pull(store) == 1 and values(copy) == values(store)
+
+
+def test_a_working_copy_is_broadcast_without_a_store(context, store):
+    copy = repliq.WorkingCopy.allocate(context, {"mask": ("bool", 3), "w": ("float32", 2)})
+    store.broadcast({"mask": np.ones(3, bool), "w": np.full(2, 7, np.float32)})
+    if context.rank == context.ranks - 1:
+        copy.pull(store)
+    repliq.broadcast(copy, root=context.ranks - 1)
+    assert np.array(copy["mask"]).all() and np.array(copy["w"]).tolist() == [7, 7]
+    context.synchronize()
+    assert repliq.verify(copy).mismatches == ()
