@@ -70,7 +70,10 @@ std::string ReductionInputs::name_arrays_in(const Bucket& bucket) const {
 void ReductionInputs::start_on_marks(std::span<const Bucket> buckets) {
   const std::lock_guard lock(mutex_);
   early_buckets_ = buckets;
-  for (Member& member : members_) advance(member);
+  for (Member& member : members_) {
+    member.after.reserve(buckets.size());
+    advance(member);
+  }
 }
 
 void ReductionInputs::advance(Member& member) const {

@@ -156,6 +156,7 @@ def test_200000_arrays(tmp_path):
     assert same
 
 
+@on_request
 def test_a_file_past_4_gibibytes(tmp_path):
     size = 2**32 + 8
     source = tmp_path / "in.safetensors"

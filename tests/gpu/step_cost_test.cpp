@@ -42,8 +42,7 @@ class StepCosts : public ::testing::TestWithParam<Way> {
     const auto step = [&] {
       if (GetParam() != Way::marked) return average(copy, 1, stream.get());
       Reduction pending = start_average({{copy, 1, stream.get()}});
-      for (auto array = arrays.rbegin(); array != arrays.rend(); ++array)
-        pending.ready(array->name);
+      for (std::int64_t index = tensors; index-- > 0;) pending.ready(arrays[index].name);
       pending.wait();
     };
     step();
