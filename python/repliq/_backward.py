@@ -52,7 +52,8 @@ class Backward:
 
     @staticmethod
     def of(context: Context) -> "Backward":
-        return _BY_CONTEXT.setdefault(context, Backward())
+        backward: Backward = context._attached.setdefault(Backward, Backward())
+        return backward
 
     def watch(self) -> None:
         """From a hook. The passes that reentrant checkpoints start later belong to this one."""
@@ -85,6 +86,3 @@ class Backward:
             self._callback = None
             while self._joined:
                 self._joined.pop(0).abandon()
-
-
-_BY_CONTEXT: "weakref.WeakKeyDictionary[Context, Backward]" = weakref.WeakKeyDictionary()

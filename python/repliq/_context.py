@@ -157,6 +157,8 @@ class Context:
         self.nodes = self._core.nodes
         self.local_rank = self._core.local_rank
         self.devices = tuple(self._core.devices)
+        # What repliq.torch keeps for each context, by its type. It goes with the context.
+        self._attached: dict[type, Any] = {}
 
     @property
     def failed(self) -> bool:

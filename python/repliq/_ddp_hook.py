@@ -1,7 +1,6 @@
 """A communication hook, for programs that must keep DistributedDataParallel."""
 
 import contextlib
-import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -21,9 +20,6 @@ class _Averager:
         self.loans: dict[tuple[int, int], Loan] = {}
 
 
-_AVERAGERS: "weakref.WeakKeyDictionary[Context, _Averager]" = weakref.WeakKeyDictionary()
-
-
 # DistributedDataParallel checks the name `bucket`, and compares the annotations as objects.
 def average_hook(
     context: Context,
@@ -34,9 +30,9 @@ def average_hook(
     The context must have the ranks of the process group, and make no other call during backward.
     """
     gradients, index, is_last = bucket.buffer(), bucket.index(), bucket.is_last()
-    if context not in _AVERAGERS:
-        _AVERAGERS[context] = _Averager(gradients.device)
-    averager = _AVERAGERS[context]
+    if _Averager not in context._attached:
+        context._attached[_Averager] = _Averager(gradients.device)
+    averager: _Averager = context._attached[_Averager]
     loan = averager.loans.setdefault((index, gradients.numel()), Loan(context))
     stream = averager.stream
     if stream is not None:

@@ -2,6 +2,9 @@
 
 import contextlib
 import copy
+import gc
+import time
+import weakref
 
 import pytest
 import repliq
@@ -236,3 +239,16 @@ def test_the_hook_for_ddp(trial):
     trial.context.close()
     with pytest.raises(RuntimeError, match=r"the context has been (closed|destroyed)"):
         trial.loss(hooked[0], 0).backward()
+
+
+def test_the_hook_does_not_keep_its_context(device, gloo):
+    with repliq.Context() as own:
+        model = DistributedDataParallel(nn.Linear(2, 2, device=device))
+        model.register_comm_hook(own, repliq.torch.average_hook)
+        model(torch.ones(2, device=device)).sum().backward()
+    context = weakref.ref(own)
+    del own, model
+    give_up = time.monotonic() + 30  # The hook's thread may still be on its way out.
+    while context() is not None and time.monotonic() < give_up:
+        gc.collect()
+    assert context() is None
