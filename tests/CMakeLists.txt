@@ -16,6 +16,7 @@ add_test(NAME unit COMMAND unit_tests)
 set_tests_properties(unit PROPERTIES TIMEOUT 120)
 
 add_library(job_support STATIC support/job.cpp)
+target_sources(job_support INTERFACE support/mpi_polling.cpp)
 target_link_libraries(job_support PUBLIC repliq GTest::gmock GTest::gtest)
 # UBSan checks the library. On these tests' own code it would add half to the time to compile.
 target_compile_options(job_support PUBLIC -fno-sanitize=undefined)
