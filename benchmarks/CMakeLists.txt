@@ -12,6 +12,9 @@ target_link_libraries(bench_broadcast PRIVATE bench_support)
 add_executable(bench_cold cold.cpp)
 target_link_libraries(bench_cold PRIVATE bench_support)
 
+add_executable(bench_striped striped.cpp)
+target_link_libraries(bench_striped PRIVATE bench_support)
+
 add_executable(bench_scaling scaling.cpp)
 target_link_libraries(bench_scaling PRIVATE bench_support)
 

@@ -1,3 +1,4 @@
+#include <cstring>
 #include <optional>
 
 #include <fmt/core.h>
@@ -48,6 +49,27 @@ class Broadcast {
   Contender flat() {
     return plain_mpi("one flat MPI_Bcast", [this] { send(0, model_.bytes); });
   }
+  /// What an expert would do on one host. It has one version, which readers see half written.
+  Contender shared_window() {
+    std::byte* window = nullptr;
+    const std::shared_ptr<MPI_Win> owner(new MPI_Win, [](MPI_Win* ending) {
+      MPI_Win_free(ending);
+      delete ending;
+    });
+    auto bytes = static_cast<MPI_Aint>(rank() == 0 ? model_.bytes : 0);
+    int unit = 1;
+    MPI_Win_allocate_shared(bytes, unit, MPI_INFO_NULL, MPI_COMM_WORLD, &window, owner.get());
+    MPI_Win_shared_query(*owner, 0, &bytes, &unit, &window);
+    return {"a copy into a shared MPI window",
+            [this, window, owner] {
+              if (rank() == 0) std::memcpy(window, buffer_.data(), model_.bytes);
+              MPI_Barrier(MPI_COMM_WORLD);
+              for (const Model::Part& part : model_.parts) touch(window + part.offset, part.bytes);
+            },
+            [this, window] {
+              check({window, model_.bytes}, 0, generation_);
+            }};
+  }
 
   std::vector<Timing> race(int rounds, const std::vector<Contender>& contenders) {
     return bench::race(
@@ -94,6 +116,12 @@ void gpt2() {
       work.race(9, {work.ours(), work.one_by_one(), work.flat(), work.ours_in_two_steps()});
   report(fmt::format("broadcast.gpt2.{}ranks", ranks()), {timings[0], timings[1], timings[2]});
   report(fmt::format("commit_sync.gpt2.{}ranks", ranks()), {timings[3], timings[1], timings[2]});
+}
+
+void window() {
+  Broadcast work(Model::gpt2());
+  report(fmt::format("broadcast.window.{}ranks", ranks()),
+         work.race(15, {work.ours(), work.shared_window()}));
 }
 
 void small() {
@@ -147,5 +175,9 @@ void memory() {
 int main(int argc, char** argv) {
   using namespace bench;
   return run_case(argc, argv,
-                  {{"gpt2", gpt2}, {"small", small}, {"hosts", across_hosts}, {"memory", memory}});
+                  {{"gpt2", gpt2},
+                   {"window", window},
+                   {"small", small},
+                   {"hosts", across_hosts},
+                   {"memory", memory}});
 }

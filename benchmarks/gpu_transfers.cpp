@@ -20,9 +20,17 @@ void require_cuda(cudaError_t status) {
   require(status == cudaSuccess, cudaGetErrorString(status));
 }
 
-/// One GPU of each rank, and GPT-2 in a flat buffer on it and on the host.
+std::shared_ptr<std::byte> pinned_buffer(std::size_t bytes) {
+  void* memory = nullptr;
+  require_cuda(cudaHostAlloc(&memory, bytes, cudaHostAllocDefault));
+  return {static_cast<std::byte*>(memory), cudaFreeHost};
+}
+
+/// One GPU of each rank, and a model in a flat buffer on it and on the host.
 struct Rig {
-  Rig() { require_cuda(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking)); }
+  explicit Rig(Model shapes = Model::gpt2()) : model(std::move(shapes)) {
+    require_cuda(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+  }
   ~Rig() { cudaStreamDestroy(stream); }
   Rig(const Rig&) = delete;
   Rig& operator=(const Rig&) = delete;
@@ -39,8 +47,19 @@ struct Rig {
     if (rank() == 0)
       context.memory().copy(flat, Array::borrow(host.data(), DType::u8, flat.shape()));
   }
+  void copy(void* target, const void* source, std::size_t bytes) const {
+    require_cuda(cudaMemcpyAsync(target, source, bytes, cudaMemcpyDefault, stream));
+    require_cuda(cudaStreamSynchronize(stream));
+  }
+  void wipe() const {
+    require_cuda(cudaMemsetAsync(flat.mutable_data(), 0, model.bytes, stream));
+    require_cuda(cudaStreamSynchronize(stream));
+  }
+  repliq::WorkingCopy lend() const {
+    return {context, model.views(static_cast<std::byte*>(flat.mutable_data()), flat.device())};
+  }
 
-  const Model model = Model::gpt2();
+  const Model model;
   repliq::Context context{{.devices = fmt::format("cuda:{}", rank())}};
   const repliq::DeviceScope scope{context, context.device(0)};
   repliq::Store store{context, "weights"};
@@ -57,26 +76,38 @@ void load() {
   const std::filesystem::path path = temporary_checkpoint();
   rig.store.broadcast(rig.model.views(rig.host.data()), 0);
   repliq::save(rig.store, path);
-  void* pinned = nullptr;
-  require_cuda(cudaHostAlloc(&pinned, rig.model.bytes, cudaHostAllocDefault));
-  fill({static_cast<std::byte*>(pinned), rig.model.bytes}, 0, rig.generation);
+  const std::shared_ptr<std::byte> pinned = pinned_buffer(rig.model.bytes);
+  fill({pinned.get(), rig.model.bytes}, 0, rig.generation);
 
   const auto wipe = [&] {
     rig.store.broadcast({{"wte.weight", rig.flat.slice(0, 0, 0)}}, 0);
-    require_cuda(cudaMemsetAsync(rig.flat.mutable_data(), 0, rig.model.bytes, rig.stream));
-    require_cuda(cudaStreamSynchronize(rig.stream));
+    rig.wipe();
   };
-  const auto copy = [&] {
-    require_cuda(cudaMemcpyAsync(rig.flat.mutable_data(), pinned, rig.model.bytes,
-                                 cudaMemcpyHostToDevice, rig.stream));
-    require_cuda(cudaStreamSynchronize(rig.stream));
-  };
+  const auto ours = [&] { repliq::load(rig.store, path, {.on_devices = true}); };
+  const auto copy = [&] { rig.copy(rig.flat.mutable_data(), pinned.get(), rig.model.bytes); };
   report("load.gpt2.gpu",
          race(9, wipe,
-              {{"repliq", [&] { repliq::load(rig.store, path); }, [&] { rig.check_replicas(); }},
+              {{"repliq", ours, [&] { rig.check_replicas(); }},
                {"one pinned cudaMemcpy", copy, [&] { rig.check_array(rig.flat, 0); }}}));
-  require_cuda(cudaFreeHost(pinned));
   std::filesystem::remove(path);
+}
+
+void pull() {
+  Rig rig(Model::uniform(1000, check_only() ? 100 : 125'000));
+  rig.change();
+  repliq::WorkingCopy lent = rig.lend();
+  lent.commit(rig.store, rig.stream);
+  const std::shared_ptr<std::byte> pinned = pinned_buffer(rig.model.bytes);
+  fill({pinned.get(), rig.model.bytes}, 0, rig.generation);
+  const auto ours = [&] {
+    lent.pull(rig.store, rig.stream);
+    require_cuda(cudaStreamSynchronize(rig.stream));
+  };
+  const auto copy = [&] { rig.copy(rig.flat.mutable_data(), pinned.get(), rig.model.bytes); };
+  const auto check_flat = [&] { rig.check_array(rig.flat, 0); };
+  report("pull.1000tensors.gpu",
+         race(9, [&] { rig.wipe(); },
+              {{"repliq", ours, check_flat}, {"one pinned cudaMemcpy", copy, check_flat}}));
 }
 
 void settle(ncclResult_t status, ncclComm_t communicator) {
@@ -117,6 +148,23 @@ void broadcast() {
               {{"repliq", ours, [&] { rig.check_replicas(); }},
                {"one flat ncclBroadcast", plain, [&] { rig.check_array(rig.flat, 0); }}}));
   require(rig.context.counters().nccl.transfers > 0, "repliq to use NCCL");
+
+  // A broadcast into lent tensors also leaves the version in host memory, so both links limit it.
+  repliq::WorkingCopy lent = rig.lend();
+  const std::size_t share = rig.model.bytes / ranks() / sizeof(float) * sizeof(float);
+  const std::shared_ptr<std::byte> pinned = pinned_buffer(share);
+  const auto check_flat = [&] { rig.check_array(rig.flat, 0); };
+  const auto check_share = [&] {
+    if (rank() == 0) check({pinned.get(), share}, 0, rig.generation);
+  };
+  const std::vector<Timing> timings =
+      race(9, [&] { rig.change(); },
+           {{"repliq", [&] { lent.broadcast(rig.store, 0, rig.stream); }, check_flat},
+            {"one flat ncclBroadcast", plain, check_flat},
+            {"each GPU's share of a copy to pinned memory",
+             [&] { rig.copy(pinned.get(), flat + rank() * share, share); }, check_share}});
+  report(fmt::format("broadcast.lent.{}gpus", ranks()),
+         {timings[0], timings[timings[1].median_ms > timings[2].median_ms ? 1 : 2]});
 }
 
 void average() {
@@ -202,6 +250,7 @@ void flatten() {
 int main(int argc, char** argv) {
   return bench::run_case(argc, argv,
                          {{"load", bench::load},
+                          {"pull", bench::pull},
                           {"broadcast", bench::broadcast},
                           {"average", bench::average},
                           {"flatten", bench::flatten}},

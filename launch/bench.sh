@@ -35,16 +35,21 @@ on_all_gpus() {
 
 gpu_broadcast() {
   on_one_gpu bench_gpu_transfers load
+  on_one_gpu bench_gpu_transfers pull
   on_all_gpus broadcast
 }
 
 group_broadcast() {
   on_ranks 2 "$bin/bench_broadcast" gpt2
   on_ranks 4 "$bin/bench_broadcast" gpt2
+  on_ranks 4 "$bin/bench_broadcast" window
+  [[ -n ${ALREADY_BUILT:-} ]] || "$root/launch/python.sh"
+  on_ranks 4 "$root/build/venv/bin/python" "$root/benchmarks/against_shared_memory.py"
   on_ranks 2 "$bin/bench_broadcast" small
   on_hosts 2 2 "$bin/bench_broadcast" hosts
   on_ranks 4 "$bin/bench_broadcast" memory
   on_ranks 4 "$bin/bench_cold" load
+  on_hosts 4 1 "$bin/bench_striped" load
   gpu_broadcast
 }
 

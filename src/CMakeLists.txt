@@ -26,14 +26,17 @@ add_library(repliq_objects OBJECT
   device/host/vector_kernels.cpp
   memory/allocator.cpp
   memory/array_copy.cpp
+  memory/batch_copy.cpp
   memory/block.cpp
   memory/caching_allocator.cpp
   memory/digests.cpp
   memory/elementwise.cpp
   memory/forked_children.cpp
   memory/heap.cpp
+  memory/lingering.cpp
   memory/memory_manager.cpp
   memory/new_array.cpp
+  memory/page_pins.cpp
   memory/parallel_copy.cpp
   memory/pools.cpp
   memory/reclaim_schedule.cpp
@@ -42,6 +45,7 @@ add_library(repliq_objects OBJECT
   memory/storage.cpp
   memory/stream_order.cpp
   memory/sub_tensor_cache.cpp
+  memory/tile_table.cpp
   memory/workspace/backing_file.cpp
   memory/workspace/config.cpp
   memory/workspace/moves.cpp
@@ -76,6 +80,7 @@ add_library(repliq_objects OBJECT
   group/notices.cpp
   group/relay_transport.cpp
   group/roll_call.cpp
+  group/staged_nccl.cpp
   group/timeline.cpp
   group/topology.cpp
   group/watchdog.cpp
@@ -83,6 +88,7 @@ add_library(repliq_objects OBJECT
   model/commit_digests.cpp
   model/compactor.cpp
   model/draft.cpp
+  model/intake.cpp
   model/manifest.cpp
   model/pack.cpp
   model/packer.cpp
@@ -100,6 +106,8 @@ add_library(repliq_objects OBJECT
   replication/messages.cpp
   replication/push/patches.cpp
   replication/push/push.cpp
+  replication/push/stripes.cpp
+  replication/push/update.cpp
   replication/rejoin.cpp
   replication/replicator.cpp
   replication/residency.cpp
@@ -107,6 +115,7 @@ add_library(repliq_objects OBJECT
   replication/store_state.cpp
   replication/verify.cpp
   working/buckets.cpp
+  working/lent_broadcast.cpp
   working/overlaps.cpp
   working/pending_pull.cpp
   working/state.cpp
@@ -139,6 +148,7 @@ add_library(repliq_objects OBJECT
   io/save.cpp
   io/save_lock.cpp
   io/shard_index.cpp
+  io/shared_files.cpp
   io/staged_file.cpp
 )
 target_include_directories(repliq_objects PUBLIC . ${PROJECT_SOURCE_DIR}/include)

@@ -9,7 +9,8 @@ set(on_request ${CMAKE_CURRENT_SOURCE_DIR}/support/on-request.sh)
 
 add_executable(unit_tests unit/allocator_test.cpp unit/array_test.cpp unit/catalog_test.cpp
   unit/host_limits_test.cpp  unit/combination_test.cpp unit/delta_test.cpp unit/elements_test.cpp unit/host_kernels_test.cpp
-  unit/descriptor_socket_test.cpp unit/manifest_test.cpp unit/messages_test.cpp unit/settings_test.cpp unit/tcp_test.cpp
+  unit/descriptor_socket_test.cpp unit/manifest_test.cpp unit/messages_test.cpp unit/read_race_test.cpp
+  unit/settings_test.cpp unit/tcp_test.cpp
   unit/thread_pool_test.cpp unit/topology_test.cpp)
 target_link_libraries(unit_tests PRIVATE repliq_objects hwy::hwy GTest::gmock GTest::gtest_main)
 add_test(NAME unit COMMAND unit_tests)
@@ -23,7 +24,7 @@ target_compile_options(job_support PUBLIC -fno-sanitize=undefined)
 
 add_executable(job_tests job/broadcast_test.cpp job/checkpoint_test.cpp job/context_test.cpp
   job/device_local_test.cpp job/errors_test.cpp job/huge_test.cpp job/store_test.cpp
-  job/holdings_test.cpp job/observing_test.cpp job/saving_over_test.cpp job/warm_loop_test.cpp)
+  job/holdings_test.cpp job/observing_test.cpp job/saving_over_test.cpp job/striped_load_test.cpp job/warm_loop_test.cpp)
 target_link_libraries(job_tests PRIVATE job_support)
 
 # These count an allocator's bytes, so on GPUs they run without NCCL's trial at start-up.
@@ -153,7 +154,7 @@ endif()
 
 if(REPLIQ_HAS_NCCL)
   add_subdirectory(sim)
-  add_executable(sim_tests gpu/faults_test.cpp gpu/simulator_test.cpp gpu/step_cost_test.cpp
+  add_executable(sim_tests gpu/faults_test.cpp gpu/full_gpu_test.cpp gpu/simulator_test.cpp gpu/step_cost_test.cpp
     gpu/strict_memory_test.cpp gpu/strict_peers_test.cpp gpu/strict_store_test.cpp)
   target_include_directories(sim_tests SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
   target_link_libraries(sim_tests PRIVATE job_support sim_cudart sim_nccl)
@@ -206,6 +207,9 @@ if(REPLIQ_HAS_NCCL)
   add_job_test(sim.order.2ranks PROGRAM sim_tests RANKS 2 DEVICES cuda FILTER StrictPeers.*:StrictStaging.*)
   add_job_test(sim.order.2hosts PROGRAM sim_tests HOSTS 2 RANKS 1 DEVICES cuda:0,1 FILTER StrictPeers.*Fetch*)
   add_job_test(sim.step_costs PROGRAM sim_tests RANKS 2 DEVICES cuda FILTER *StepCosts.* ENVIRONMENT SIM_GPUS=2)
+  add_job_test(sim.full_gpu PROGRAM sim_tests RANKS 2 DEVICES cuda FILTER *FullGpus.* ENVIRONMENT SIM_GPUS=2)
+  add_job_test(sim.full_gpu.2hosts PROGRAM sim_tests HOSTS 2 RANKS 2 DEVICES cuda FILTER *FullGpus.Load*
+               ENVIRONMENT SIM_GPUS=2)
   add_job_test(sim.itself PROGRAM sim_tests RANKS 1 DEVICES cuda FILTER Simulator.*)
 else()
   add_skipped_test(sim "the simulator needs the headers of the CUDA Toolkit and NCCL")
@@ -239,7 +243,7 @@ endfunction()
 
 add_program_test(example.broadcast 2 example_01_broadcast)
 set_tests_properties(example.broadcast PROPERTIES PASS_REGULAR_EXPRESSION "rank 1, device 0 .*: 3")
-foreach(case gpt2 small memory)
+foreach(case gpt2 window small memory)
   add_program_test(bench.${case} 2 bench_broadcast ${case})
 endforeach()
 add_program_test(example.workspaces 1 example_03_workspaces)
@@ -255,6 +259,7 @@ foreach(case fresh_read idle commit reads)
   add_program_test(bench.lazy.${case} 2 bench_lazy ${case})
 endforeach()
 add_program_test(bench.cold 2 bench_cold load)
+add_program_test(bench.striped 2 bench_striped load)
 add_program_test(bench.scaling 2 bench_scaling arrays)
 add_program_test(bench.tracing 1 bench_tracing commit)
 foreach(case resnet50 lent scalar)
@@ -272,6 +277,7 @@ if(REPLIQ_HAS_NCCL)
   add_program_test(sim.bench.delta 1 bench_gpu_delta kernels)
   add_program_test(sim.bench.allocate 1 bench_gpu_memory allocate)
   add_program_test(sim.bench.load 1 bench_gpu_transfers load)
+  add_program_test(sim.bench.pull 1 bench_gpu_transfers pull)
   add_program_test(sim.bench.broadcast 2 bench_gpu_transfers broadcast)
   add_program_test(sim.bench.average 2 bench_gpu_transfers average)
   add_program_test(sim.bench.flatten 1 bench_gpu_transfers flatten)

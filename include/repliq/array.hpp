@@ -125,6 +125,7 @@ class REPLIQ_API Array {
   bool writable_ = false;
   bool present_ = false;
   bool owner_ = false;  // As opposed to a view.
+  bool of_working_copy_ = false;
 };
 
 /// What an array is, without its bytes.

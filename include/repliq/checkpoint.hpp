@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <filesystem>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -13,6 +14,10 @@
 
 // A checkpoint is a safetensors file, the index of a sharded set, or a folder that holds either.
 namespace repliq {
+
+namespace detail {
+class Loader;
+}  // namespace detail
 
 struct CheckpointInfo {
   std::vector<std::filesystem::path> files;
@@ -27,18 +32,42 @@ struct CheckpointInfo {
 REPLIQ_API CheckpointInfo inspect(const std::filesystem::path& checkpoint);
 
 struct LoadOptions {
-  /// The rank that reads the files, and becomes the writer. No other rank needs to see them.
+  /// The rank that finds the files, and becomes the writer. No other rank needs to see them.
   int root = 0;
   /// Whether to drop the arrays and metadata that the checkpoint does not have.
   bool replace = false;
   /// Called on the root.
   Progress progress{};
+  /// Whether the arrays go to the GPUs at once. Otherwise they wait in host memory, once for each
+  /// node, until they are pulled or read. Only the root's choice counts, here and below.
+  bool on_devices = false;
+  /// Whether the other ranks that see the very same files read a part each, for an immediate store.
+  bool striped = true;
 };
 
 /// Collective. Commits the checkpoint as one version and replicates it, reading and sending at the
 /// same time. After an AgreedError, no rank has any of it.
 REPLIQ_API SyncReport load(Store& store, const std::filesystem::path& checkpoint,
                            const LoadOptions& options = {});
+
+/// A checkpoint that stays open, so that it can pass through a store in parts which all belong to
+/// one version of it. A save that takes its files away, as one on another host can, is an error.
+class REPLIQ_API Checkpoint {
+ public:
+  /// Collective. The root checks every header.
+  Checkpoint(const Context& context, const std::filesystem::path& path,
+             const LoadOptions& options = {});
+
+  /// In the order in which they lie in the files. Every rank has the same list.
+  const std::vector<ArrayInfo>& arrays() const noexcept { return arrays_; }
+  /// Collective. As repliq::load, for only the arrays that the root names.
+  SyncReport load(Store& store, const std::vector<std::string>& names) const;
+
+ private:
+  std::shared_ptr<detail::ContextState> context_;
+  std::shared_ptr<detail::Loader> loader_;
+  std::vector<ArrayInfo> arrays_;
+};
 
 struct SaveOptions {
   /// If not zero, the arrays are spread over shards of about this size, with an index beside them.

@@ -25,6 +25,9 @@ struct SyncReport {
 
 /// The outcome of comparing all replicas. Every rank gets the same report.
 struct VerifyReport {
+  /// In place of a device, for the copy that a rank with GPUs has in host memory.
+  static constexpr int host_memory = -1;
+
   struct Mismatch {
     std::string name;
     int rank = 0;

@@ -23,8 +23,9 @@ struct PullOptions {
   /// If false, only the arrays that the store has changed since they were last pulled or committed
   /// are written. The others then keep whatever was written to them here.
   bool everything = true;
-  /// Whether what a GPU has to fetch waits in pinned host memory, instead of becoming resident.
-  bool stage_on_host = false;
+  /// Whether what a GPU lacks waits in host memory, and streams in from there. If false it becomes
+  /// resident first, which takes that much of the GPU, and makes `apply` a copy within it.
+  bool stage_on_host = true;
 };
 
 /// The slow half of a pull, on its way in the background. Dropping it changes nothing.
@@ -44,7 +45,7 @@ class REPLIQ_API StagedPull {
 };
 
 /// Writable arrays on one device, whose addresses never change. Copies are handles to the same
-/// arrays, for one thread at a time. None of its own calls is collective.
+/// arrays, for one thread at a time. Only broadcast is collective.
 ///
 /// On a GPU, a call reads and writes them in the order of its `stream`. Keep the working copy, or
 /// an array of it, until other work on them is done or is queued on the default stream.
@@ -81,7 +82,12 @@ class REPLIQ_API WorkingCopy {
   /// Starts the same, and leaves the arrays free for use until apply.
   StagedPull stage(const Snapshot& snapshot, const PullOptions& options = {});
   /// A transaction that sets every array. Returns the new version.
+  /// A store keeps the values of a working copy in host memory, until they are read on a GPU.
   std::uint64_t commit(Store& store, Stream stream = {}) const;
+  /// Collective. Commits the arrays of `root` as Store::broadcast does, and pulls that version on
+  /// every other rank. Where the working copies are alike, NCCL writes them directly, and a
+  /// FatalError halfway leaves them invalid.
+  SyncReport broadcast(Store& store, int root = 0, Stream stream = {});
 
  private:
   friend class Store;

@@ -10,13 +10,13 @@ from ._context import Context
 from ._core import UNSAVED
 from ._errors import ArgumentError
 from ._loan import Loan, device, layout_of
-from ._module_tensors import ModuleTensors, Wrapper
+from ._module_tensors import ModuleTensors, unwrapped
 from ._reductions import VERIFY, average, verify
 from ._reports import SyncReport, VerifyReport
 from ._save_guard import guard_saves
 from ._snapshot import Snapshot
 from ._store import Store
-from ._working_copy import StagedPull, WorkingCopy, pin
+from ._working_copy import StagedPull, WorkingCopy, name_lent_broadcast, pin
 
 _WAS_USED = "(whether each parameter has a gradient)"
 
@@ -36,8 +36,7 @@ class LentModule:
     """What `lend` returns. On a GPU, its calls follow PyTorch's current stream."""
 
     def __init__(self, context: Context, module: torch.nn.Module, ignore: Iterable[str]) -> None:
-        wrapped = isinstance(module, Wrapper | torch.nn.parallel.DistributedDataParallel)
-        self.module = module.get_submodule("module") if wrapped else module
+        self.module = unwrapped(module)
         self._context = context
         self._found = ModuleTensors(self.module, ignore)
         self._lend(self._found.find())
@@ -56,19 +55,14 @@ class LentModule:
 
     def broadcast(self, store: Store, *, root: int = 0) -> SyncReport:
         """Collective. Commits `root`'s tensors as one version, and pulls it on every other rank."""
-        with store._input_to(f"broadcast from rank {root}"):
+        with store._input_to(name_lent_broadcast(root)):
             whole = self._with_caches()
-        report = store.broadcast(whole, root=root)
-        with store.snapshot() as pinned:
-            if store.lazy:
-                store.sync()  # Until every rank has pinned this version, the root makes no other.
-            if self._context.rank == root:
-                self.working_copy._core.forget_origins()  # What it last pulled is not what it has.
-                self._note_version(store, report.version)
-            else:
-                if whole is not self.working_copy:
-                    whole.pull(pinned)
-                self._stage(pinned, True, False).write(stream=None)
+        report = whole.broadcast(store, root=root)
+        if whole is not self.working_copy:
+            self.working_copy._core.forget_origins()  # What it last pulled is not what it has.
+        if self._context.rank != root:
+            self._count_as_written()
+        self._note_version(store, report.version)
         return report
 
     def commit(self, store: Store) -> int:
@@ -77,7 +71,7 @@ class LentModule:
         return self._note_version(store, self.working_copy.commit(store))
 
     def pull(
-        self, source: Store | Snapshot, *, everything: bool = True, stage_on_host: bool = False
+        self, source: Store | Snapshot, *, everything: bool = True, stage_on_host: bool = True
     ) -> int:
         """Makes the tensors those of the newest version, or of a snapshot's, and returns it.
 
@@ -88,7 +82,7 @@ class LentModule:
         return self._stage(source, everything, stage_on_host).write(stream=None)
 
     def stage(
-        self, source: Store | Snapshot, *, everything: bool = True, stage_on_host: bool = False
+        self, source: Store | Snapshot, *, everything: bool = True, stage_on_host: bool = True
     ) -> StagedPull:
         """Starts the slow half of a pull. The module is free for use until its `apply`."""
         self._require_unmoved()
@@ -170,6 +164,10 @@ class LentModule:
     def _tracked_tensors(self) -> list[torch.Tensor]:
         return [tensor for tensor in self._tensors.values() if not tensor.is_inference()]
 
+    def _count_as_written(self) -> None:
+        """So that a backward pass through the old values is an error, as after any write."""
+        torch.autograd.graph.increment_version(self._tracked_tensors())
+
     def _count_writes(self) -> int:
         return sum(tensor._version for tensor in self._tracked_tensors())
 
@@ -193,7 +191,7 @@ class _StagedModulePull(StagedPull):
         lent._require_unmoved()
         was_written = not self._rewrites and lent._count_writes() != lent._writes
         if was_written or self._copy is not lent.working_copy:
-            return lent._stage(self._pinned, True, False).write(stream)
+            return lent._stage(self._pinned, True, True).write(stream)
         return self.write(stream)
 
     def write(self, stream: StreamLike) -> int:
@@ -201,7 +199,6 @@ class _StagedModulePull(StagedPull):
         is_current = lent._version == (pinned._identity, pinned.version) and lent.working_copy.valid
         if self._rewrites or not is_current:
             super().apply(stream=stream)
-            # So that a backward pass through the old values is an error, as after any write.
-            torch.autograd.graph.increment_version(lent._tracked_tensors())
+            lent._count_as_written()
         pinned.release()
         return lent._note_version(pinned, pinned.version)

@@ -20,10 +20,17 @@ class Wrapper(nn.Module):
 _DATA_PARALLEL = (Wrapper, nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 
+def unwrapped(module: nn.Module) -> nn.Module:
+    is_wrapper = isinstance(module, Wrapper | nn.parallel.DistributedDataParallel)
+    return module.get_submodule("module") if is_wrapper else module
+
+
 class ModuleTensors:
     """A module's parameters and buffers, less those that `ignore` names or lies above."""
 
-    def __init__(self, module: nn.Module, ignore: Iterable[str]) -> None:
+    def __init__(self, module: nn.Module, ignore: Iterable[str], *, to_fill: bool = False) -> None:
+        """A module that is yet `to_fill` may have tensors on the meta device."""
+        self._to_fill = to_fill
         self._module = module
         self._ignored = {ignore} if isinstance(ignore, str) else set(ignore)
         asked = set(self._ignored)
@@ -56,7 +63,7 @@ class ModuleTensors:
         identities = {id(tensor) for tensor in own.values()}
         own_memory = _Memory(own.values())
         for key, value in self._module.state_dict(keep_vars=True).items():
-            if (name := self._name_of(key)) is None or key.endswith("_extra_state"):
+            if (name := self.name_of(key)) is None or key.endswith("_extra_state"):
                 continue
             if id(value) in left_out:
                 continue
@@ -71,13 +78,14 @@ class ModuleTensors:
             if (
                 id(tensor) in saved
                 or id(tensor) in left_out
-                or (name := self._name_of(key)) is None
+                or (name := self.name_of(key)) is None
             ):
                 continue
             if not saved_memory.has(tensor):
-                found[UNSAVED + name] = _without_repeats(tensor)
+                found[UNSAVED + name] = tensor if self._to_fill else without_repeats(tensor)
         for name, tensor in found.items():
-            if not _has_plain_memory(tensor):
+            awaits_memory = self._to_fill and tensor.is_meta and not nn.parameter.is_lazy(tensor)
+            if not awaits_memory and not _has_plain_memory(tensor):
                 self._refuse(name.removeprefix(UNSAVED), "it has no plain memory of its own")
         return found
 
@@ -87,25 +95,25 @@ class ModuleTensors:
         return {
             name: parameter
             for key, parameter in self._module.named_parameters()
-            if id(parameter) not in left_out and (name := self._name_of(key)) is not None
+            if id(parameter) not in left_out and (name := self.name_of(key)) is not None
         }
 
     def buffers(self) -> dict[str, torch.Tensor]:
         named = list(self._module.named_buffers(remove_duplicate=False))
         left_out = self._left_out(named)
         return {
-            name: _without_repeats(buffer)
+            name: without_repeats(buffer)
             for key, buffer in named
-            if id(buffer) not in left_out and (name := self._name_of(key)) is not None
+            if id(buffer) not in left_out and (name := self.name_of(key)) is not None
         }
 
     def _left_out(self, named: Iterable[tuple[str, torch.Tensor]]) -> set[int]:
         """A tied tensor that is ignored under one name is so under all."""
         if not self._ignored:
             return set()
-        return {id(tensor) for key, tensor in named if self._name_of(key) is None}
+        return {id(tensor) for key, tensor in named if self.name_of(key) is None}
 
-    def _name_of(self, key: str) -> str | None:
+    def name_of(self, key: str) -> str | None:
         """Without what wrappers add to it. None if it is to be ignored."""
         if key not in self._names:
             parts = _parts_of(key)
@@ -120,10 +128,10 @@ class ModuleTensors:
         return self._names[key]
 
     def _refuse(self, key: str, reason: str) -> None:
-        if (name := self._name_of(key)) is not None:
+        if (name := self.name_of(key)) is not None:
             raise ArgumentError(
-                f"cannot lend {name!r}: {reason}. To replicate the module without it, name it or "
-                "a part above it in `ignore`"
+                f"cannot {'fill' if self._to_fill else 'lend'} {name!r}: {reason}. To replicate the "
+                "module without it, name it or a part above it in `ignore`"
             )
 
 
@@ -138,9 +146,9 @@ def _has_plain_memory(tensor: torch.Tensor) -> bool:
     return not tensor.is_nested and (tensor.data_ptr() != 0 or tensor.numel() == 0)
 
 
-def _without_repeats(tensor: torch.Tensor) -> torch.Tensor:
+def without_repeats(tensor: torch.Tensor) -> torch.Tensor:
     """An expanded tensor's own elements, each once."""
-    if not _has_plain_memory(tensor) or 0 not in tensor.stride():
+    if not (tensor.is_meta or _has_plain_memory(tensor)) or 0 not in tensor.stride():
         return tensor
     return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
 

@@ -114,9 +114,21 @@ class Store(MutableMapping[str, Any]):
         """Collective. The same, and rewrites those that differ."""
         return verify_report(self._core.repair())
 
-    def load(self, checkpoint: PathLike, *, root: int = 0, replace: bool = False) -> SyncReport:
-        """Collective. `root` reads it as one version. With `replace`, all other arrays go."""
-        return sync_report(self._core.load(checkpoint, root, replace))
+    def load(
+        self,
+        checkpoint: PathLike,
+        *,
+        root: int = 0,
+        replace: bool = False,
+        on_devices: bool = False,
+        striped: bool = True,
+    ) -> SyncReport:
+        """Collective. Commits what `root` finds there as one version.
+
+        With `replace`, all other arrays go. The arrays wait in host memory until they are read,
+        unless `on_devices`. Ranks that see the same files read a part each, if `striped`.
+        """
+        return sync_report(self._core.load(checkpoint, root, replace, on_devices, striped))
 
     def save(self, path: PathLike, *, shard_bytes: Size = 0) -> None:
         """As `Snapshot.save`, and not collective."""

@@ -6,6 +6,7 @@ from ._arguments import DTypeLike, StreamLike, stream_on, to_dtype, to_name, to_
 from ._array import Array, ArrayLike, borrow_all
 from ._context import Context, DeviceLike
 from ._errors import ArgumentError, NotFoundError
+from ._reports import SyncReport, sync_report
 from ._snapshot import Snapshot
 from ._store import Store
 
@@ -20,7 +21,7 @@ class _LastWrite:
 
 
 class WorkingCopy(Mapping[str, Array]):
-    """Writable arrays on one device, whose addresses never change. No call on it is collective.
+    """Writable arrays on one device, whose addresses never change. Only `broadcast` is collective.
 
     Make one with `lend`, `allocate` or `Store.checkout`. On a GPU, a call reads and writes the
     arrays in the order of its `stream`.
@@ -89,7 +90,7 @@ class WorkingCopy(Mapping[str, Array]):
         *,
         stream: StreamLike = None,
         everything: bool = True,
-        stage_on_host: bool = False,
+        stage_on_host: bool = True,
     ) -> int:
         """Gives every array its bytes in the newest version, or a snapshot's, and returns that.
 
@@ -102,7 +103,7 @@ class WorkingCopy(Mapping[str, Array]):
         return version
 
     def stage(
-        self, source: Store | Snapshot, *, everything: bool = True, stage_on_host: bool = False
+        self, source: Store | Snapshot, *, everything: bool = True, stage_on_host: bool = True
     ) -> "StagedPull":
         """Starts the slow half of a pull, and leaves the arrays free for use until its `apply`."""
         return StagedPull(self, self._core.stage(pin(source)._core, everything, stage_on_host))
@@ -112,6 +113,14 @@ class WorkingCopy(Mapping[str, Array]):
         change = store.begin(stream=stream)
         change.update(self)
         return change.commit()
+
+    def broadcast(self, store: Store, *, root: int = 0, stream: StreamLike = None) -> SyncReport:
+        """Collective. Commits `root`'s arrays as one version, and pulls it on every other rank."""
+        with store._input_to(name_lent_broadcast(root)):
+            order = stream_on(self.device, stream)
+        report = self._core.broadcast(store._core, root, order)
+        self._note_write(order)
+        return sync_report(report)
 
     def _write_to(self, change: _core.Transaction, stream: StreamLike) -> None:
         self._core.write_to(change, stream_on(self.device, stream))
@@ -153,6 +162,10 @@ class StagedPull:
         version = self._core.apply(order)
         self._copy._note_write(order)
         return version
+
+
+def name_lent_broadcast(root: int) -> str:
+    return f"broadcast of a working copy from rank {root}"
 
 
 def pin(source: Store | Snapshot) -> Snapshot:

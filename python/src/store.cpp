@@ -99,8 +99,8 @@ void bind_store(nb::module_& module) {
       .def("repair", &Store::repair, Blocking())
       .def(
           "load",
-          [](Store& self, const Path& path, int root, bool replace) {
-            return load(self, path, {.root = root, .replace = replace});
+          [](Store& self, const Path& path, int root, bool replace, bool on_devices, bool striped) {
+            return load(self, path, {root, replace, {}, on_devices, striped});
           },
           Blocking())
       .def(
@@ -111,6 +111,15 @@ void bind_store(nb::module_& module) {
           Blocking())
       .def("checkout", &Store::checkout, Blocking())
       .def("refuse", &Store::refuse, Blocking());
+  nb::class_<Checkpoint>(module, "Checkpoint")
+      .def("__init__",
+           [](Checkpoint* self, const ContextHandle& handle, const Path& path, int root) {
+             const std::shared_ptr<Context> context = handle.open();
+             const WithoutGil blocking;
+             new (self) Checkpoint(*context, path, {.root = root, .replace = true});
+           })
+      .def("arrays", &Checkpoint::arrays)
+      .def("load", &Checkpoint::load, Blocking());
 }
 
 }  // namespace repliq::python

@@ -92,6 +92,7 @@ void bind_working_copy(nb::module_& module) {
             return self.stage(snapshot, {everything, stage_on_host});
           },
           Blocking())
+      .def("broadcast", &WorkingCopy::broadcast, Blocking())
       .def(
           "write_to",
           [](const WorkingCopy& self, Transaction& change, Stream stream) {

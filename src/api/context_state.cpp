@@ -27,7 +27,7 @@ void leave(Group& group, const Replicator* replicator,
   group.close(patience, [&](Call& call) {
     if (replicator == nullptr) return;
     replicator->drain(call);
-    call.fabric().transport->close(call);
+    call.fabric().devices.transport->close(call);
   });
   if (replicator != nullptr) replicator->stop();
   group.disconnect();
@@ -70,14 +70,16 @@ void ContextState::start(Call& call, const Options& options) {
 
   devices_ = choose_devices(call, log, settings.devices, devices_);
   log = log.about(devices_.backend->devices());
-  const bool may_share = settings.shared_memory && devices_.backend->is_host();
+  const bool may_share = settings.shared_memory && devices_.backend->can_pin_pages();
+  const bool has_gpus = !devices_.backend->is_host();
   // Replicas that lie outside an arena cannot move into one.
   SharedArena* const arena = local ? local->pools->arena() : nullptr;
-  SharedMemory shared = exchange_arenas(call, log, may_share && (!local || arena != nullptr),
-                                        arena != nullptr ? arena->shared_from_this() : nullptr);
+  SharedMemory shared =
+      exchange_arenas(call, log, may_share && (!local || arena != nullptr), has_gpus,
+                      arena != nullptr ? arena->shared_from_this() : nullptr);
   call.attempt([&] {
     if (local) return;
-    const bool needs_arena = options.mappable_replicas && may_share && !shared.own;
+    const bool needs_arena = options.mappable_replicas && may_share && !has_gpus && !shared.own;
     auto pools = std::make_shared<Pools>(devices_.backend, needs_arena ? lone_arena() : shared.own,
                                          settings, log);
     local = std::make_shared<LocalState>(settings, std::move(pools), telemetry_);
@@ -89,7 +91,7 @@ void ContextState::start(Call& call, const Options& options) {
   next.set_limits({settings.timeout, settings.stall_warning});
   log.info(fmt::format("started on {} as one of {} ranks; transports: [{}]",
                        call.peers().host_name(call.rank()), call.ranks(),
-                       fmt::join(call.fabric().transport_names, ", ")));
+                       fmt::join(call.fabric().devices.transport_names, ", ")));
 }
 
 void ContextState::close(bool in_haste) noexcept {

@@ -2,6 +2,7 @@
 
 #include <repliq/transaction.hpp>
 
+#include "model/intake.hpp"
 #include "replication/store_state.hpp"
 
 namespace repliq {
@@ -23,7 +24,10 @@ Transaction& Transaction::operator=(Transaction&& other) noexcept {
 
 void Transaction::set(std::string_view name, const Array& value, Stream stream) {
   detail::Draft& changes = draft();
-  changes.set(changes.packer().copy_in(name, value, stream));
+  detail::Intake intake(changes.packer(), stream);
+  const detail::Revision& revision = intake.copy_in(name, value);
+  intake.finish();
+  changes.set(revision);
 }
 
 void Transaction::erase(std::string_view name) { draft().erase(name); }

@@ -7,6 +7,7 @@
 #include "api/context_state.hpp"
 #include "memory/array_copy.hpp"
 #include "replication/store_state.hpp"
+#include "working/lent_broadcast.hpp"
 #include "working/pending_pull.hpp"
 
 namespace repliq {
@@ -135,6 +136,10 @@ std::uint64_t WorkingCopy::commit(Store& store, Stream stream) const {
   Transaction change = store.begin();
   change.set(*this, stream);
   return change.commit();
+}
+
+SyncReport WorkingCopy::broadcast(Store& store, int root, Stream stream) {
+  return broadcast_working_copy(detail::Access::state(store), state_, root, stream);
 }
 
 StagedPull::StagedPull(std::shared_ptr<detail::PendingPull> pending)

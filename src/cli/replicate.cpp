@@ -40,7 +40,8 @@ Outcome run(Context& context, const ReplicateArguments& arguments, std::size_t s
   Outcome outcome;
   outcome.load_seconds = seconds_of([&] {
     ProgressBar bar("replicating");
-    outcome.loaded = load(store, arguments.checkpoint, {.progress = std::ref(bar)});
+    outcome.loaded =
+        load(store, arguments.checkpoint, {.progress = std::ref(bar), .on_devices = true});
     if (arguments.lazy) fetch_everything(store);
   });
   if (arguments.lazy) outcome.loaded.transports = transports_used(context);

@@ -9,7 +9,8 @@ namespace {
 class Scratch {
  public:
   Scratch(Pools& pools, const Chunk& chunk)
-      : backend(pools.backend()), queue(backend.queue(chunk.device, Lane::background)) {
+      : backend(pools.backend_of(chunk.device)),
+        queue(backend.queue(chunk.device, Lane::background)) {
     const auto [for_delta, pinned_for_delta] = backend.delta_scratch_bytes(chunk.bytes.size());
     const std::size_t for_digest = backend.digest_scratch_bytes(chunk.bytes.size(), 1);
     on_device = pools.on(chunk.device).allocate(std::max(for_delta, for_digest));
@@ -68,7 +69,9 @@ bool apply_delta(Pools& pools, const Chunk& chunk, ConstBytes delta, std::uint64
 bool decode_chunk(LocalState& local, const Chunk& chunk, ChunkHeader header, PinnedSlot& slot,
                   std::size_t offset) {
   if (header.bytes == chunk.bytes.size()) {
-    slot.upload(chunk.bytes, local.backend().queue(chunk.device, Lane::background), offset);
+    slot.upload(chunk.bytes,
+                local.pools->backend_of(chunk.device).queue(chunk.device, Lane::background),
+                offset);
   } else if (apply_delta(*local.pools, chunk, slot.bytes().subspan(offset, header.bytes),
                          header.digest)) {
     local.traffic().bytes_saved_by_deltas += chunk.bytes.size() - header.bytes;

@@ -27,6 +27,9 @@ struct ArrayAccess {
     array.storage_ = std::move(storage);
   }
   static bool is_owner(const Array& array) { return array.owner_; }
+  /// A store keeps the values of such an array in host memory.
+  static bool is_of_working_copy(const Array& array) { return array.of_working_copy_; }
+  static void set_of_working_copy(Array& array) { array.of_working_copy_ = true; }
 
   static std::size_t axis(const Array& array, std::int64_t dim) { return array.axis(dim); }
   /// Null for borrowed memory.

@@ -7,30 +7,35 @@
 #include "core/byte_axis.hpp"
 #include "core/combination.hpp"
 
-// Copies between a bucket's slot and all the arrays that have a part in it, by one GPU kernel.
+// Copies between packed bytes and any number of arrays, by one GPU kernel that a table drives.
 namespace repliq::detail {
 
-inline constexpr std::size_t bucket_tile_bytes = 32 << 10;
+inline constexpr std::size_t bucket_tile_bytes = 64 << 10;
 
-/// The part of one array that one block of threads copies.
+/// The part of one array that one block of threads copies at a time.
 struct BucketTile {
+  /// Each axis at least doubles the size, so no array has more.
+  static constexpr int most_axes = 64;
+
   std::byte* start;
-  /// Its place in the slot.
+  /// Its place in the job's slot. If the job has none, the address of the packed bytes.
   std::uint64_t offset;
-  std::uint64_t bytes;
+  std::uint32_t bytes;
+  /// The widest access, up to 8 bytes, for which all its addresses are aligned.
+  std::uint32_t unit_bytes;
   // For a strided array: its layout from `start` on, and how many of its bytes come before these.
-  const ByteAxis* axes = nullptr;
-  std::uint64_t axis_count = 0;
-  std::uint64_t run_bytes = 0;
-  std::uint64_t first = 0;
+  const ByteAxis* axes;
+  std::uint64_t axis_count;
+  std::uint64_t run_bytes;
+  std::uint64_t first;
 
   /// Where the tile's byte `at` lies in the array.
   REPLIQ_HOST_DEVICE std::byte* address_of(std::uint64_t at) const {
     if (axis_count == 0) return start + at;
-    std::byte* address = start + (first + at) % run_bytes;
-    auto rest = static_cast<std::int64_t>((first + at) / run_bytes);
-    for (std::uint64_t axis = 0; axis < axis_count; rest /= axes[axis++].count)
-      address += rest % axes[axis].count * axes[axis].stride;
+    std::uint64_t rest = first + at;
+    std::byte* address = start + divide(rest, run_bytes);
+    for (std::uint64_t axis = 0; axis < axis_count; ++axis)
+      address += static_cast<std::int64_t>(divide(rest, axes[axis].count)) * axes[axis].stride;
     return address;
   }
 };
@@ -38,23 +43,30 @@ struct BucketTile {
 struct BucketCopy {
   bool to_slot;
   std::byte* slot;
-  /// A table on the device. Without one, the arrays are the `flat_bytes` at `flat`, which may be
+  /// A table in pinned memory. Without one, the arrays are the `flat_bytes` at `flat`, which may be
   /// the slot itself.
   const BucketTile* tiles;
   std::size_t tile_count;
   std::byte* flat;
   std::size_t flat_bytes;
   DType dtype;
-  std::size_t element_bytes;
   /// Multiplies floats. At 1 every dtype keeps its bits, and at 0 even NaN becomes zero. On the way
   /// out of the slot, a finite value stays finite.
   double scale;
+  /// Whether one side is host memory, for which a few blocks are enough to fill the link.
+  bool crosses_to_host;
 
+  REPLIQ_HOST_DEVICE std::byte* packed(const BucketTile& tile) const {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    return reinterpret_cast<std::byte*>(reinterpret_cast<std::uintptr_t>(slot) + tile.offset);
+  }
   REPLIQ_HOST_DEVICE BucketTile tile(std::size_t index) const {
     if (tiles != nullptr) return tiles[index];
     const std::size_t offset = index * bucket_tile_bytes;
     const std::size_t left = flat_bytes - offset;
-    return {flat + offset, offset, left < bucket_tile_bytes ? left : bucket_tile_bytes};
+    const auto bytes =
+        static_cast<std::uint32_t>(left < bucket_tile_bytes ? left : bucket_tile_bytes);
+    return {flat + offset, offset, bytes, 1, nullptr, 0, 0, 0};
   }
 };
 
@@ -77,17 +89,15 @@ REPLIQ_HOST_DEVICE T scale_element(T value, const BucketCopy& job) {
 template <class T>
 REPLIQ_HOST_DEVICE void copy_tile(const BucketCopy& job, const BucketTile& tile, unsigned thread,
                                   unsigned threads) {
-  struct alignas(16) Vector {
-    T lanes[16 / sizeof(T)];  // NOLINT(modernize-avoid-c-arrays)
-  };
-  std::byte* const slot = job.slot + tile.offset;
+  using Vector = Lanes<T, vector_lanes<T, T>>;
+  std::byte* const slot = job.packed(tile);
   const std::uintptr_t both =
       reinterpret_cast<std::uintptr_t>(slot) | reinterpret_cast<std::uintptr_t>(tile.start);
   const std::uint64_t vectors =
       tile.axis_count == 0 && both % sizeof(Vector) == 0 ? tile.bytes / sizeof(Vector) : 0;
   for (std::uint64_t index = thread; index < vectors; index += threads) {
     Vector vector = reinterpret_cast<const Vector*>(job.to_slot ? tile.start : slot)[index];
-    for (T& lane : vector.lanes) lane = scale_element(lane, job);
+    for (T& lane : vector.lane) lane = scale_element(lane, job);
     reinterpret_cast<Vector*>(job.to_slot ? slot : tile.start)[index] = vector;
   }
   for (std::uint64_t at = vectors * sizeof(Vector) + thread * sizeof(T); at < tile.bytes;
@@ -107,9 +117,9 @@ REPLIQ_HOST_DEVICE inline void bucket_thread(const BucketCopy& job, const Bucket
     if (job.dtype == DType::f32) return copy_tile<float>(job, tile, thread, threads);
     return copy_tile<double>(job, tile, thread, threads);
   }
-  if (job.element_bytes == 1) return copy_tile<std::uint8_t>(job, tile, thread, threads);
-  if (job.element_bytes == 2) return copy_tile<std::uint16_t>(job, tile, thread, threads);
-  if (job.element_bytes == 4) return copy_tile<std::uint32_t>(job, tile, thread, threads);
+  if (tile.unit_bytes == 1) return copy_tile<std::uint8_t>(job, tile, thread, threads);
+  if (tile.unit_bytes == 2) return copy_tile<std::uint16_t>(job, tile, thread, threads);
+  if (tile.unit_bytes == 4) return copy_tile<std::uint32_t>(job, tile, thread, threads);
   return copy_tile<std::uint64_t>(job, tile, thread, threads);
 }
 

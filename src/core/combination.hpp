@@ -36,44 +36,6 @@ struct Combination {
 /// The one in which sums of `dtype` are kept.
 constexpr DType sum_dtype(DType dtype) { return dtype == DType::f64 ? DType::f64 : DType::f32; }
 
-inline constexpr std::uint32_t float_infinity = 0x7f800000;
-/// The difference between the exponent biases of f32 and f16, in place.
-inline constexpr std::uint32_t half_rebias = (127 - 15) << 23;
-
-template <class T>
-REPLIQ_HOST_DEVICE auto widen(T value) {
-  if constexpr (std::is_same_v<T, BFloat>) {
-    return same_bits<float>(std::uint32_t{value.bits} << 16);
-  } else if constexpr (std::is_same_v<T, Half>) {
-    const std::int32_t magnitude = value.bits & 0x7fff;
-    const auto tiny = same_bits<std::uint32_t>(static_cast<float>(magnitude) * 0x1p-24F);
-    const std::uint32_t normal = (magnitude << 13) + (magnitude < 0x7c00 ? 1 : 2) * half_rebias;
-    return same_bits<float>((magnitude < 0x400 ? tiny : normal) | (value.bits & 0x8000U) << 16);
-  } else {
-    return value;
-  }
-}
-
-/// Rounds to nearest, ties to even.
-template <class T, class Sum>
-REPLIQ_HOST_DEVICE T narrow(Sum sum) {
-  if constexpr (std::is_class_v<T>) {
-    const auto bits = same_bits<std::uint32_t>(sum);
-    const std::uint32_t magnitude = bits & 0x7fffffff;
-    std::uint32_t rounded = (magnitude + 0x7fff + (magnitude >> 16 & 1)) >> 16;
-    if constexpr (std::is_same_v<T, Half>) {
-      // In the sum with 0.5, the last place is that of a subnormal half.
-      const std::uint32_t tiny =
-          same_bits<std::uint32_t>(same_bits<float>(magnitude) + 0.5F) & 0x7ff;
-      const std::uint32_t normal = (magnitude - half_rebias + 0xfff + (magnitude >> 13 & 1)) >> 13;
-      rounded = magnitude < half_rebias + (1 << 23) ? tiny : normal < 0x7c00 ? normal : 0x7c00;
-    }
-    return T::of((magnitude > float_infinity ? 0x7fff : rounded) | (bits >> 16 & 0x8000));
-  } else {
-    return sum;
-  }
-}
-
 template <class T>
 REPLIQ_HOST_DEVICE auto largest_finite() {
   if constexpr (std::is_class_v<T>) {
@@ -84,7 +46,8 @@ REPLIQ_HOST_DEVICE auto largest_finite() {
 }
 
 /// Does the `lanes` elements from `first` on. It is `bounded` unless the job's bound is none.
-template <class Source, class Target, int lanes, bool bounded>
+/// With `aligned`, each operand's lanes are loaded or stored as one vector.
+template <class Source, class Target, int lanes, bool bounded, bool aligned = false>
 REPLIQ_HOST_DEVICE void combine_lanes(const Combination& job, std::int64_t first) {
   using Sum = decltype(widen(Source{}));
   // NOLINTBEGIN(modernize-avoid-c-arrays)
@@ -104,6 +67,11 @@ REPLIQ_HOST_DEVICE void combine_lanes(const Combination& job, std::int64_t first
   for (int source = 0; source < job.source_count; ++source) {
     const auto weight = static_cast<Sum>(job.weights[source]);
     const Source* values = reinterpret_cast<const Source*>(job.sources[source]) + first;
+    [[maybe_unused]] Lanes<Source, aligned ? lanes : 1> vector;
+    if constexpr (aligned) {
+      vector = *reinterpret_cast<const Lanes<Source, lanes>*>(values);
+      values = vector.lane;
+    }
     for (int lane = 0; lane < lanes; ++lane) {
       const Sum value = widen(values[lane]);
       sums[lane] += weight * value;
@@ -121,7 +89,13 @@ REPLIQ_HOST_DEVICE void combine_lanes(const Combination& job, std::int64_t first
   }
   for (int target = 0; target < job.target_count; ++target) {
     Target* values = reinterpret_cast<Target*>(job.targets[target]) + first;
-    for (int lane = 0; lane < lanes; ++lane) values[lane] = results[lane];
+    if constexpr (aligned) {
+      Lanes<Target, lanes> vector;
+      for (int lane = 0; lane < lanes; ++lane) vector.lane[lane] = results[lane];
+      *reinterpret_cast<Lanes<Target, lanes>*>(values) = vector;
+    } else {
+      for (int lane = 0; lane < lanes; ++lane) values[lane] = results[lane];
+    }
   }
 }
 

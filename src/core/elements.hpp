@@ -87,51 +87,54 @@ REPLIQ_HOST_DEVICE inline bool is_numeric(DType dtype) {
   return with_type(dtype, [](auto /*value*/) {});
 }
 
-/// As static_cast, but a float saturates in an integer, where NaN becomes 0.
-template <class To, class From>
-REPLIQ_HOST_DEVICE To number_cast(From value) {
-  if constexpr (std::is_same_v<From, To>) {
-    return value;
-  } else if constexpr (std::is_class_v<From>) {
-    return number_cast<To>(value.value());
-  } else if constexpr (std::is_class_v<To>) {
-    return To::from(static_cast<double>(value));
-  } else if constexpr (std::is_floating_point_v<From> && std::is_integral_v<To> &&
-                       !std::is_same_v<To, bool>) {
-    constexpr auto most = static_cast<To>(~0ULL >> (64 - 8 * sizeof(To) + std::is_signed_v<To>));
-    constexpr auto least = static_cast<To>(~most);
-    if (value != value) return 0;  // NOLINT(misc-redundant-expression)
-    if (value >= static_cast<From>(most)) return most;
-    return value <= static_cast<From>(least) ? least : static_cast<To>(value);
+inline constexpr std::uint32_t float_infinity = 0x7f800000;
+/// The difference between the exponent biases of f32 and f16, in place.
+inline constexpr std::uint32_t half_rebias = (127 - 15) << 23;
+
+template <class T>
+REPLIQ_HOST_DEVICE auto widen(T value) {
+  if constexpr (std::is_same_v<T, BFloat>) {
+    return same_bits<float>(std::uint32_t{value.bits} << 16);
+  } else if constexpr (std::is_same_v<T, Half>) {
+    const std::int32_t magnitude = value.bits & 0x7fff;
+    const auto tiny = same_bits<std::uint32_t>(static_cast<float>(magnitude) * 0x1p-24F);
+    const std::uint32_t normal = (magnitude << 13) + (magnitude < 0x7c00 ? 1 : 2) * half_rebias;
+    return same_bits<float>((magnitude < 0x400 ? tiny : normal) | (value.bits & 0x8000U) << 16);
   } else {
-    return static_cast<To>(value);  // NOLINT(bugprone-signed-char-misuse): it is a number.
+    return value;
   }
 }
 
-/// Contiguous elements of numeric dtypes, each aligned to its size.
-struct Conversion {
-  std::byte* target;
-  DType target_dtype;
-  const std::byte* source;
-  DType source_dtype;
-  std::int64_t count;
+/// Rounds to nearest, ties to even.
+template <class T, class Sum>
+REPLIQ_HOST_DEVICE T narrow(Sum sum) {
+  if constexpr (std::is_class_v<T>) {
+    const auto bits = same_bits<std::uint32_t>(sum);
+    const std::uint32_t magnitude = bits & 0x7fffffff;
+    std::uint32_t rounded = (magnitude + 0x7fff + (magnitude >> 16 & 1)) >> 16;
+    if constexpr (std::is_same_v<T, Half>) {
+      // In the sum with 0.5, the last place is that of a subnormal half.
+      const std::uint32_t tiny =
+          same_bits<std::uint32_t>(same_bits<float>(magnitude) + 0.5F) & 0x7ff;
+      const std::uint32_t normal = (magnitude - half_rebias + 0xfff + (magnitude >> 13 & 1)) >> 13;
+      rounded = magnitude < half_rebias + (1 << 23) ? tiny : normal < 0x7c00 ? normal : 0x7c00;
+    }
+    return T::of((magnitude > float_infinity ? 0x7fff : rounded) | (bits >> 16 & 0x8000));
+  } else {
+    return sum;
+  }
+}
+
+inline constexpr std::size_t vector_bytes = 16;
+
+/// Elements that a GPU thread loads or stores with one instruction.
+template <class T, int count>
+struct alignas(sizeof(T) * count) Lanes {
+  T lane[count];  // NOLINT(modernize-avoid-c-arrays)
 };
 
-/// Converts the elements first, first + step, and so on.
-REPLIQ_HOST_DEVICE inline void convert_elements(const Conversion& job, std::int64_t first,
-                                                std::int64_t step) {
-  with_type(job.source_dtype, [&](auto from) {
-    // Any byte but 0 is true, which C++ does not let a bool hold.
-    constexpr bool is_flag = std::is_same_v<decltype(from), bool>;
-    using From = std::conditional_t<is_flag, std::uint8_t, decltype(from)>;
-    const auto* source = reinterpret_cast<const From*>(job.source);
-    with_type(job.target_dtype, [&](auto to) {
-      auto* target = reinterpret_cast<decltype(to)*>(job.target);
-      for (std::int64_t i = first; i < job.count; i += step) {
-        target[i] = number_cast<decltype(to)>(number_cast<decltype(from)>(source[i]));
-      }
-    });
-  });
-}
+/// As many elements as make one vector of the wider type.
+template <class A, class B>
+inline constexpr int vector_lanes = vector_bytes / (sizeof(A) > sizeof(B) ? sizeof(A) : sizeof(B));
 
 }  // namespace repliq::detail

@@ -1,5 +1,6 @@
 #include "device/backend.hpp"
 
+#include "core/backoff.hpp"
 #include "core/fail.hpp"
 
 namespace repliq::detail {
@@ -46,12 +47,38 @@ void Backend::refuse_capture(Queue queue) {
       to_string(queue.device));
 }
 
+HeapPiece Backend::piece_at(Device device, const std::byte* /*address*/) {
+  fail(ErrorCode::device, "{} has no heap to export", to_string(device));
+}
+
+Descriptor Backend::export_piece(Device device, const HeapPiece& /*piece*/) {
+  fail(ErrorCode::device, "{} has no heap to export", to_string(device));
+}
+
+std::shared_ptr<std::byte> Backend::import_pieces(Device device,
+                                                  std::span<const std::uint64_t> /*sizes*/,
+                                                  FunctionRef<Descriptor()> /*next_piece*/) {
+  fail(ErrorCode::device, "{} cannot map a GPU's heap", to_string(device));
+}
+
 Event record_or_never(Backend& backend, Queue queue) noexcept {
   try {
     return backend.record(queue);
   } catch (const std::exception&) {
     return never();
   }
+}
+
+void let_gpus_settle(Backend& backend) noexcept try {
+  const Clock::time_point give_up = Clock::now() + std::chrono::seconds(1);
+  for (const Device device : backend.devices()) {
+    for (const Lane lane : {Lane::flatten, Lane::collective, Lane::unflatten}) {
+      while (!backend.idle(backend.queue(device, lane)) && Clock::now() < give_up)
+        std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    }
+  }
+} catch (const std::exception&) {
+  // A GPU that has faulted runs nothing more.
 }
 
 }  // namespace repliq::detail

@@ -14,8 +14,10 @@
 #include "core/bucket_copy.hpp"
 #include "core/byte_layout.hpp"
 #include "core/combination.hpp"
+#include "core/conversion.hpp"
 #include "core/delta_format.hpp"
-#include "core/elements.hpp"
+#include "core/function_ref.hpp"
+#include "core/unique_handle.hpp"
 #include "device/driver_gate.hpp"
 #include "device/event.hpp"
 #include "device/queue.hpp"
@@ -37,10 +39,10 @@ struct DeltaScratch {
   Bytes pinned;
 };
 
-/// Device memory that other processes on the node can open. Empty if there can be none.
-struct ExportedMemory {
-  std::shared_ptr<std::byte> start{};
-  std::string handle{};
+/// One of the driver's allocations that make up a GPU's heap.
+struct HeapPiece {
+  const std::byte* start;
+  std::size_t bytes;
 };
 
 /// A rank's devices, all of one kind. Any thread may call it, and it leaves the thread's current
@@ -70,6 +72,11 @@ class Backend {
   virtual std::unique_ptr<Upstream> device_memory(Device device, bool direct) = 0;
   /// Host memory that devices can copy to and from while the host carries on.
   virtual std::unique_ptr<Upstream> pinned_memory(bool direct) = 0;
+  /// Whether its devices can use host memory that they did not allocate, at the host's address.
+  virtual bool can_pin_pages() const { return true; }
+  /// Lets kernels use `pages` while the result lives. No copy may span the pages of two calls.
+  /// Throws OutOfMemory.
+  virtual std::shared_ptr<void> pin_pages(Bytes /*pages*/) { return nullptr; }
 
   virtual Queue queue(Device device, Lane lane) const = 0;
   /// Whether all work on `queue` is known to be done.
@@ -119,12 +126,15 @@ class Backend {
   virtual void apply_delta(std::byte* target, const std::byte* base, DeltaShape shape,
                            ConstBytes delta, const DeltaScratch& scratch, Queue queue) = 0;
 
-  /// Every process that opens it must let go before this one does.
-  virtual ExportedMemory export_memory(Device /*device*/, std::size_t /*bytes*/) { return {}; }
-  /// Null if `device` cannot reach it.
-  virtual std::shared_ptr<std::byte> import_memory(Device /*device*/, std::string_view /*handle*/) {
-    return nullptr;
-  }
+  // These three let another process on the node read a GPU's heap. Each throws where it cannot.
+
+  /// The piece that has `address`.
+  virtual HeapPiece piece_at(Device device, const std::byte* address);
+  virtual Descriptor export_piece(Device device, const HeapPiece& piece);
+  /// Maps exported pieces of those `sizes` one after the other, for `device`.
+  virtual std::shared_ptr<std::byte> import_pieces(Device device,
+                                                   std::span<const std::uint64_t> sizes,
+                                                   FunctionRef<Descriptor()> next_piece);
 
   /// Makes a GPU the thread's current CUDA device, and returns the one that was.
   virtual int activate(int ordinal) = 0;
@@ -144,5 +154,9 @@ class Backend {
 
 /// As Backend::record, for destructors.
 Event record_or_never(Backend& backend, Queue queue) noexcept;
+
+/// After an aborted collective, whose queued work may still write the caller's arrays: waits a
+/// moment for that.
+void let_gpus_settle(Backend& backend) noexcept;
 
 }  // namespace repliq::detail

@@ -30,7 +30,7 @@ std::vector<int> form_domains(const std::vector<std::vector<int>>& readable) {
 
 }  // namespace
 
-SharedMemory exchange_arenas(Call& call, const Log& log, bool willing,
+SharedMemory exchange_arenas(Call& call, const Log& log, bool willing, bool has_gpus,
                              std::shared_ptr<SharedArena> own) {
   const std::vector<int>& node_ranks = call.peers().node_ranks();
   std::string obstacle;
@@ -50,11 +50,14 @@ SharedMemory exchange_arenas(Call& call, const Log& log, bool willing,
       socket.emplace();
     });
   }
-  const std::vector<Message> addresses = call.all_gather(socket ? socket->address() : "");
+  const std::vector<Message> offers = call.all_gather(
+      MessageWriter().put(has_gpus).put_text(socket ? socket->address() : "").take());
   for (const int rank : node_ranks) {
-    if (!socket || rank == call.rank() || addresses[rank].empty()) continue;
-    tolerate(
-        [&] { DescriptorSocket::send(addresses[rank], call.rank(), shared.own->descriptor()); });
+    MessageReader offer(offers[rank]);
+    if (!socket || rank == call.rank() || offer.get<bool>() != has_gpus) continue;
+    const std::string address(offer.get_text());
+    if (address.empty()) continue;
+    tolerate([&] { DescriptorSocket::send(address, call.rank(), shared.own->descriptor()); });
   }
   call.agree();
 
@@ -72,6 +75,10 @@ SharedMemory exchange_arenas(Call& call, const Log& log, bool willing,
   }
 
   shared.domain_of = form_domains(readable);
+  for (int rank = 0; rank < call.ranks(); ++rank) {
+    const bool is_apart = MessageReader(offers[rank]).get<bool>();
+    shared.device_domain_of.push_back(is_apart ? rank : shared.domain_of[rank]);
+  }
   std::erase_if(shared.others, [&](const auto& entry) {
     return shared.domain_of[entry.first] != shared.domain_of[call.rank()];
   });

@@ -6,18 +6,22 @@
 
 #include "group/nccl_transport.hpp"
 #include "group/relay_transport.hpp"
+#include "group/staged_nccl.hpp"
 
 namespace repliq::detail {
 
 Fabric::Fabric(Call& call, SharedMemory arenas, Pools& pools, const Settings& settings,
                const std::vector<std::string>& own_gpus)
     : shared(std::move(arenas)),
-      topology(call.peers().node_of(), shared.domain_of),
+      devices{{call.peers().node_of(), shared.device_domain_of}},
+      hosts{{call.peers().node_of(), shared.domain_of}},
       network(call.endpoint().meter_in(call.group().traffic())),
       chunk_bytes(settings.chunk_bytes),
       bucket_bytes(settings.bucket_bytes),
       rank_(call.rank()) {
   Traffic& traffic = call.group().traffic();
+  std::unique_ptr<Transport>& transport = devices.transport;
+  for (const auto& [rank, arena] : shared.others) pools.pinned_arenas().add(arena);
   MessageWriter writer;
   writer.put(chunk_bytes).put(bucket_bytes).put(settings.nccl);
   writer.put(static_cast<int>(pools.backend().devices().size()));
@@ -52,15 +56,24 @@ Fabric::Fabric(Call& call, SharedMemory arenas, Pools& pools, const Settings& se
   const bool needs_peer_copies = any_rank([&](const auto& list) {
     return list.size() > (transport ? std::set(list.begin(), list.end()).size() : 1);
   });
-  if (!transport) {
-    transport = make_relay_transport(
-        {rank_, topology, pools, pools.backend(), traffic, network, chunk_bytes, job_has_gpus});
+  const auto relay = [&](const Tier& tier, Backend& backend, bool passes_gpus) {
+    return make_relay_transport(
+        {rank_, tier.topology, pools, backend, traffic, network, chunk_bytes, passes_gpus});
+  };
+  if (transport) {
+    hosts.transport =
+        make_staged_nccl({rank_, hosts.topology, pools, traffic, *transport, bucket_bytes});
+  } else {
+    transport = relay(devices, pools.backend(), job_has_gpus);
+    hosts.transport = relay(hosts, pools.backend_of({}), false);
   }
 
   if (transport->prefers_long_extents()) longest_extent = bucket_bytes;
-  transport_names = transport->names();
-  if (topology.any_shared()) transport_names.emplace_back("shared memory");
-  if (needs_peer_copies) transport_names.emplace_back("peer copy");
+  for (Tier* tier : {&devices, &hosts}) {
+    tier->transport_names = tier->transport->names();
+    if (tier->topology.any_shared()) tier->transport_names.emplace_back("shared memory");
+  }
+  if (needs_peer_copies) devices.transport_names.emplace_back("peer copy");
 }
 
 }  // namespace repliq::detail

@@ -13,6 +13,15 @@
 
 namespace repliq::detail {
 
+/// How the replicas in one kind of memory get from rank to rank.
+struct Tier {
+  const Topology topology;
+  /// Null once the group has disconnected.
+  std::unique_ptr<Transport> transport{};
+  /// Every way in which a push's bytes travel.
+  std::vector<std::string> transport_names{};
+};
+
 /// How payload travels between the ranks of a group. They settle it once, as the group is made.
 struct Fabric {
   /// Collective. `own_gpus` has the UUID of each device's GPU, and is empty on the host.
@@ -32,8 +41,13 @@ struct Fabric {
     return std::nullopt;
   }
 
+  /// The one that a push of a pack takes.
+  const Tier& tier(bool on_host) const noexcept { return on_host ? hosts : devices; }
+
   const SharedMemory shared;
-  const Topology topology;
+  /// In a job without GPUs, these two are alike.
+  Tier devices;
+  Tier hosts;
   /// Counts what goes through the endpoint.
   Meter& network;
   std::vector<int> devices_of_ranks;
@@ -43,11 +57,6 @@ struct Fabric {
   std::size_t bucket_bytes;
   /// How many bytes of neighbouring packs may travel as one extent.
   std::size_t longest_extent = 0;
-
-  /// Null once the group has disconnected.
-  std::unique_ptr<Transport> transport;
-  /// Every way in which a push's bytes travel in this group.
-  std::vector<std::string> transport_names;
 
  private:
   int rank_;

@@ -34,7 +34,7 @@ std::string Group::name_with_host(int rank) const {
 
 void Group::set_fabric(std::unique_ptr<Fabric> fabric) {
   fabric_ = std::move(fabric);
-  if (GpuCollectives* gpus = fabric_->transport->gpu_collectives())
+  if (GpuCollectives* gpus = fabric_->devices.transport->gpu_collectives())
     watchdog_ = std::make_unique<Watchdog>(*this, *gpus);
 }
 
@@ -168,7 +168,8 @@ void Group::close(std::chrono::milliseconds patience, FunctionRef<void(Call&)> l
 
 void Group::disconnect() noexcept {
   if (watchdog_) watchdog_->stop();
-  if (fabric_) fabric_->transport.reset();
+  if (fabric_) fabric_->hosts.transport.reset();
+  if (fabric_) fabric_->devices.transport.reset();
   endpoint_->close(std::exchange(closed_in_order_, false));
 }
 

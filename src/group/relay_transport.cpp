@@ -1,6 +1,7 @@
 #include "group/relay_transport.hpp"
 
 #include <array>
+#include <map>
 #include <utility>
 
 #include "memory/staging.hpp"
@@ -13,14 +14,20 @@ constexpr std::size_t window = 8;
 
 class Relay final : public Transfer {
  public:
-  Relay(const RelaySetup& setup, std::vector<Extent> extents, int root)
+  Relay(const RelaySetup& setup, std::vector<Extent> extents)
       : backend_(setup.backend),
         traffic_(setup.traffic),
         network_(setup.network),
-        extents_(std::move(extents)),
-        slices_(cut_into_slices(extents_, setup.chunk_bytes)),
-        route_(setup.topology.route(setup.rank, root, slices_.size())) {
-    if (!route_.parent && route_.children.empty()) slices_.clear();
+        extents_(std::move(extents)) {
+    if (setup.topology.domains() == 1) return;
+    slices_ = cut_into_slices(extents_, setup.chunk_bytes);
+    for (const Extent& extent : extents_) {
+      if (!routes_.contains(extent.root))
+        routes_[extent.root] = setup.topology.route(setup.rank, extent.root, slices_.size());
+    }
+    std::erase_if(slices_, [&](const Slice& slice) {
+      return !route_of(slice).parent && route_of(slice).children.empty();
+    });
     if (backend_.is_host()) return;
     std::size_t largest = 0;
     for (const Slice& slice : slices_) largest = std::max(largest, slice.bytes);
@@ -64,16 +71,21 @@ class Relay final : public Transfer {
     std::vector<Request> departures;
   };
 
+  const Route& route_of(const Slice& slice) const {
+    return routes_.at(extents_[slice.extent].root);
+  }
+
   bool begin(Call& call, Supply& supply, std::size_t index) {
     const Slice& slice = slices_[index];
+    const Route& route = route_of(slice);
     const Extent& extent = extents_[slice.extent];
     Stage& stage = stages_[index % window];
-    const Bytes replica((route_.parent ? extent.targets[0] : extent.source) + slice.offset,
+    const Bytes replica((route.parent ? extent.targets[0] : extent.source) + slice.offset,
                         slice.bytes);
-    if (route_.parent) {
+    if (route.parent) {
       stage.buffer = stage.pinned.room_for(replica);
       stage.arrival =
-          call.endpoint().receive(stage.pinned.room_for(replica), *route_.parent, Tag::payload);
+          call.endpoint().receive(stage.pinned.room_for(replica), *route.parent, Tag::payload);
       network_.count({.bytes_received = slice.bytes});
       return true;
     }
@@ -91,13 +103,14 @@ class Relay final : public Transfer {
 
   void forward(Call& call, std::size_t index) {
     const Slice& slice = slices_[index];
+    const Route& route = route_of(slice);
     Stage& stage = stages_[index % window];
     stage.departures.clear();
-    for (const int child : route_.children) {
+    for (const int child : route.children) {
       stage.departures.push_back(call.endpoint().send(stage.buffer, child, Tag::payload));
       network_.count({.transfers = 1, .bytes_sent = slice.bytes});
     }
-    if (!route_.parent) return;
+    if (!route.parent) return;
     stage.pinned.upload({extents_[slice.extent].targets[0] + slice.offset, slice.bytes},
                         backend_.queue(backend_.devices().front(), Lane::upload));
   }
@@ -114,7 +127,8 @@ class Relay final : public Transfer {
   Meter& network_;
   std::vector<Extent> extents_;
   std::vector<Slice> slices_;
-  Route route_;
+  /// By root. All ranks take the slices in one order, so those of several roots match up.
+  std::map<int, Route> routes_;
   std::array<Stage, window> stages_;
 };
 
@@ -125,7 +139,7 @@ class RelayTransport final : public Transport {
   std::vector<std::string> names() const override {
     if (setup_.topology.domains() == 1) return {};
     const std::string network(setup_.network.name());
-    if (setup_.job_has_gpus) return {network, "pinned staging"};
+    if (setup_.passes_gpus) return {network, "pinned staging"};
     return {network};
   }
   bool fills(Device device, int root) const override {
@@ -133,8 +147,8 @@ class RelayTransport final : public Transport {
   }
   bool prefers_long_extents() const override { return false; }
 
-  std::shared_ptr<Transfer> prepare(std::vector<Extent> extents, int root) override {
-    return std::make_shared<Relay>(setup_, std::move(extents), root);
+  std::shared_ptr<Transfer> prepare(std::vector<Extent> extents) override {
+    return std::make_shared<Relay>(setup_, std::move(extents));
   }
   void close(Call& /*call*/) override {}
 

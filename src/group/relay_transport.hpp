@@ -18,7 +18,8 @@ struct RelaySetup {
   /// The meter of the endpoint.
   Meter& network;
   std::size_t chunk_bytes;
-  bool job_has_gpus;
+  /// Whether that memory is a GPU's on some rank.
+  bool passes_gpus;
 };
 
 /// Relays chunks down a tree of holders, each passing one on while it receives the next. Host

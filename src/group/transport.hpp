@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include <repliq/dtype.hpp>
+#include <repliq/array.hpp>
 
 #include "device/queue.hpp"
 #include "group/call.hpp"
@@ -15,17 +15,27 @@
 
 namespace repliq::detail {
 
-/// A stretch of payload that is contiguous on every device.
+/// An array on a rank's first GPU whose values belong at `offset` of an extent.
+struct LentPart {
+  Array array;
+  std::size_t offset;
+};
+
+/// A stretch of payload that is contiguous on every device, or in every node's host memory.
 struct Extent {
   std::size_t bytes = 0;
-  /// The root's device that has it.
+  /// The rank that sends it, and the device of that rank's that has it.
+  int root = 0;
   int origin = 0;
   /// On the root, where it lies.
   std::byte* source = nullptr;
-  /// For each of this rank's devices, where it should go, or null.
+  /// For each of this rank's devices, or for its host memory, where it should go, or null.
   std::vector<std::byte*> targets{};
   /// The name of its first array, if it has any.
   std::string_view array_name{};
+  /// If there are any, the root sends these in place of its source, and the others get it in these
+  /// as well as in their targets. Only for a transport that reaches_lent_arrays.
+  std::vector<LentPart> lent{};
 };
 
 struct Slice {
@@ -44,7 +54,7 @@ inline std::vector<Slice> cut_into_slices(const std::vector<Extent>& extents, st
   return slices;
 }
 
-/// The root's payload, which may still be on its way from a file or from the caller's memory.
+/// What this rank sends, which may still be on its way from a file or from the caller's memory.
 class Supply {
  public:
   virtual ~Supply() = default;
@@ -107,7 +117,7 @@ class GpuCollectives {
   virtual void abort() noexcept = 0;
 };
 
-/// A way to get the root's payload to every rank that holds a copy of its own. All ranks of a job
+/// A way to get payload to every rank that holds a copy of its own. All ranks of a job
 /// use the same one.
 class Transport {
  public:
@@ -119,12 +129,13 @@ class Transport {
   virtual bool fills(Device device, int root) const = 0;
   /// Whether each call costs so much that neighbouring blocks should become one extent.
   virtual bool prefers_long_extents() const = 0;
+  virtual bool reaches_lent_arrays() const { return false; }
 
   /// Null unless it is NCCL.
   virtual GpuLinks* gpu_links() { return nullptr; }
   virtual GpuCollectives* gpu_collectives() { return nullptr; }
 
-  virtual std::shared_ptr<Transfer> prepare(std::vector<Extent> extents, int root) = 0;
+  virtual std::shared_ptr<Transfer> prepare(std::vector<Extent> extents) = 0;
   /// The clean way to end, when every rank is closing. Otherwise the destructor aborts.
   virtual void close(Call& call) = 0;
 };

@@ -130,12 +130,13 @@ void StagedCheckpoint::write_file(const Path& path, std::span<const ArrayInfo> a
     }
   };
   const LocalState& local = *Access::replicator(snapshot_)->local;
-  const Device device = local.current_device();
   for (const ArrayInfo& array : ordered) {
     const Revision& revision = Access::version(snapshot_)->at(array.name);
-    const Pack::Replica& replica = revision.pack->replicas[device.is_host() ? 0 : device.index()];
-    const ConstBytes bytes(replica.data() + revision.offset, revision.bytes);
-    wait(replica.ready);
+    const Pack& pack = *revision.pack;
+    const std::size_t replica = pack.filled_replica(pack.host_replica()).value();
+    const Device device = pack.device_of(replica);
+    const ConstBytes bytes = pack.bytes_in(replica, revision);
+    wait(pack.replicas[replica].ready);
     device.is_host() ? write(bytes) : download(*local.pools, bytes, device, write);
   }
   file.finish();

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <memory>
 #include <span>
 #include <string>
 #include <string_view>
@@ -12,6 +14,7 @@
 #include "core/fail.hpp"
 #include "core/unique_handle.hpp"
 #include "io/descriptor_budget.hpp"
+#include "io/read_race.hpp"
 #include "model/origin.hpp"
 
 namespace repliq::detail {
@@ -43,26 +46,41 @@ bool is_listed(const Path& path);
 /// if a save takes its name away.
 class InputFile final : public Origin {
  public:
+  /// Its size, and the seconds and nanoseconds of its last change.
+  using Stamp = std::array<std::int64_t, 3>;
+
   explicit InputFile(Path path);
 
   const Path& path() const noexcept { return path_; }
   std::uint64_t size() const noexcept { return static_cast<std::uint64_t>(status_.st_size); }
+  Stamp stamp() const noexcept {
+    return {status_.st_size, status_.st_mtim.tv_sec, status_.st_mtim.tv_nsec};
+  }
   /// Fills `out`, or throws. Unlike a mapping, this survives a file that shrinks meanwhile.
   void read(std::uint64_t offset, Bytes out) const override;
   std::string read_text(std::uint64_t offset, std::size_t bytes) const;
   /// Whether the path now leads to another file, or to none.
   bool was_replaced() const;
+  /// Takes a shared lock on the byte at `position`, which lasts until the file is closed, and says
+  /// whether it could.
+  bool mark(std::uint64_t position) const noexcept;
+  /// Whether someone else who has this file open holds that very lock.
+  bool has_mark(std::uint64_t position) const noexcept;
+  /// For a file of which other nodes read the bytes that follow each read.
+  void forgo_readahead() const noexcept;
   /// Closes the file if descriptors are scarce. Each read then opens it, and throws if it has been
   /// replaced.
   void spare_descriptor();
 
  private:
   Descriptor open_file(struct stat& status) const;
+  void read_buffered(int file, std::uint64_t offset, Bytes out) const;
 
   Path path_;
   struct stat status_ {};
   Descriptor descriptor_;
   DescriptorGrant grant_;
+  std::unique_ptr<ReadRace> race_ = std::make_unique<ReadRace>();
 };
 
 }  // namespace repliq::detail

@@ -48,7 +48,9 @@ class Claim {
 void save(const Snapshot& snapshot, const std::filesystem::path& path, const SaveOptions& options) {
   Group& group = *Access::replicator(snapshot)->group;
   const TraceScope traced(group.trace(), Trace::Kind::local, "save");
-  snapshot.prefetch().wait();
+  const Replicator& replicator = *Access::replicator(snapshot);
+  if (!replicator.local->backend().is_host()) group.refuse_if_forked("a save on a rank with GPUs");
+  wait_for_order(replicator, order_absent(replicator, Access::version(snapshot)));
   SaveOptions own_options = options;
   own_options.progress = [&](std::size_t done, std::size_t total) {
     group.stop_if_interrupted("the save");
@@ -89,12 +91,7 @@ void save_all(Store& store, const std::filesystem::path& path, const SaveOptions
         const Path destination = prepare_destination(own_path);
         if (!claim.emplace(destination, serial).is_ours()) return;
         const Replicator& replicator = *state.replicator();
-        const VersionRef& version = Access::version(*snapshot);
-        const std::size_t replica = state.local().replica_of(state.local().current_device());
-        wait_for_order(
-            replicator,
-            order_replicas(replicator, version, version->arrays.set_after(0), {replica}, false),
-            call);
+        wait_for_order(replicator, order_absent(replicator, Access::version(*snapshot)), call);
         staged.emplace(*snapshot, destination, own_options);
       });
     }

@@ -8,7 +8,7 @@
 namespace repliq::detail {
 
 PendingDigests::PendingDigests(Pools& pools, std::span<const ConstBytes> runs, Queue queue) {
-  Backend& backend = pools.backend();
+  Backend& backend = pools.backend_of(queue.device);
   std::size_t bytes = 0;
   for (const ConstBytes run : runs) bytes += run.size();
   const std::size_t scratch_bytes = backend.digest_scratch_bytes(bytes, runs.size());

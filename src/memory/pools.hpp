@@ -1,16 +1,20 @@
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <memory>
 #include <vector>
 
 #include <repliq/memory.hpp>
+#include <repliq/options.hpp>
 
 #include "core/settings.hpp"
 #include "device/backend.hpp"
 #include "memory/bandwidth_meter.hpp"
 #include "memory/caching_allocator.hpp"
 #include "memory/forked_children.hpp"
+#include "memory/lingering.hpp"
+#include "memory/pinned_arenas.hpp"
 #include "memory/shared_arena.hpp"
 
 namespace repliq::detail {
@@ -18,7 +22,7 @@ namespace repliq::detail {
 /// All of a rank's allocators, and what it takes to work on their memory.
 class Pools {
  public:
-  /// Without an arena, host replicas lie in private memory.
+  /// Without an arena, host replicas lie in private memory, which is pinned on a rank with GPUs.
   Pools(std::shared_ptr<Backend> backend, std::shared_ptr<SharedArena> arena,
         const Settings& settings, Log log);
 
@@ -34,8 +38,15 @@ class Pools {
     return backend_->record({on_host ? backend_->current_device() : device, stream});
   }
   SharedArena* arena() const noexcept { return arena_.get(); }
-  /// Null without an arena.
+  /// Null without an arena, and on a rank with GPUs, whose children can read no replica.
   ForkedChildren* children() const noexcept { return children_.get(); }
+  PinnedArenas& pinned_arenas() const noexcept { return *pinned_arenas_; }
+  /// The address at which this rank's kernels can use some bytes of a host replica.
+  Bytes pin(Bytes replica) const {
+    return {pinned_arenas_->pin(*backend_, replica), replica.size()};
+  }
+  /// Loans of other ranks' memory, which a GPU may still be reading after their packs have gone.
+  Lingering& loans() const noexcept { return *loans_; }
 
   /// Places are the rank's devices and then, if those are GPUs, the host.
   std::size_t places() const noexcept {
@@ -53,6 +64,12 @@ class Pools {
     return device.is_host() ? host_replicas() : on(device);
   }
 
+  /// Counts a GPU replica that has been freed.
+  void note_freed(Device gpu, std::size_t bytes) noexcept { freed_bytes_[gpu.index()] += bytes; }
+  /// At the end of an update: gives such memory back to the driver, but for one bucket on each GPU.
+  /// It takes no more from a cache than replicas have put there.
+  void give_back_freed();
+
   void reclaim() const;
   Reclaimers& reclaimers() const noexcept { return *reclaimers_; }
   BandwidthMeter& meter() noexcept { return meter_; }
@@ -63,11 +80,28 @@ class Pools {
   std::shared_ptr<Backend> host_backend_;
   std::shared_ptr<SharedArena> arena_;
   std::shared_ptr<ForkedChildren> children_;
+  std::shared_ptr<PinnedArenas> pinned_arenas_ = std::make_shared<PinnedArenas>();
+  std::shared_ptr<Lingering> loans_ = std::make_shared<Lingering>();
+  std::vector<std::atomic<std::size_t>> freed_bytes_;
+  std::size_t kept_on_gpus_;
   Log log_;
   BandwidthMeter meter_;
   std::shared_ptr<Reclaimers> reclaimers_ = std::make_shared<Reclaimers>();
   /// One for each place, then those of pinned memory and of host replicas.
   std::vector<std::shared_ptr<CachingAllocator>> allocators_;
 };
+
+/// Runs `work`, which takes host memory for an update of `bytes`. If that runs out, the error says
+/// how much the whole update needs.
+template <class Work>
+void taking_host_memory(std::size_t bytes, Work work) {
+  try {
+    work();
+  } catch (const OutOfMemory& error) {
+    if (bytes == 0) throw;
+    throw OutOfMemory(fmt::format("{}; the new version needs {} of host memory on this node",
+                                  error.what(), format_size(bytes)));
+  }
+}
 
 }  // namespace repliq::detail

@@ -20,7 +20,8 @@ constexpr std::size_t payload_per_counter_byte = block_alignment / sizeof(std::u
 constexpr int advise_collapse = 25;  // MADV_COLLAPSE, from Linux 6.1.
 
 constexpr std::size_t file_bytes(std::size_t capacity) {
-  return capacity + capacity / payload_per_counter_byte;
+  return capacity + capacity / payload_per_counter_byte +
+         capacity / huge_page_bytes * PagePins::bytes_per_page;
 }
 
 [[noreturn]] void fail_with_errno(std::string_view action) {
@@ -67,6 +68,7 @@ class SharedArena::Pages final : public Upstream {
   }
   void unmap(std::byte* at, std::size_t bytes) noexcept override {
     if (home_.is_forked()) return;  // The pages are still the parent's.
+    arena_->pins_.retire(arena_->offset_of(at), bytes);
     change(FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, at, bytes);
   }
 
@@ -111,8 +113,8 @@ std::shared_ptr<SharedArena> SharedArena::create(std::size_t node_ranks) {
 std::shared_ptr<SharedArena> SharedArena::open(Descriptor file) {
   struct stat status {};
   if (fstat(file.get(), &status) != 0) fail_with_errno("open");
-  const std::size_t capacity = static_cast<std::size_t>(status.st_size) /
-                               (payload_per_counter_byte + 1) * payload_per_counter_byte;
+  const std::size_t capacity =
+      static_cast<std::size_t>(status.st_size) / file_bytes(huge_page_bytes) * huge_page_bytes;
   return std::shared_ptr<SharedArena>(new SharedArena(std::move(file), capacity, false));
 }
 
@@ -121,7 +123,10 @@ SharedArena::SharedArena(Descriptor file, std::size_t capacity, bool is_own)
       capacity_(capacity),
       is_own_(is_own),
       range_(round_up(file_bytes(capacity), huge_page_bytes)),
-      twin_(capacity) {
+      twin_(capacity),
+      pins_((is_own ? range_ : twin_).data(),
+            reinterpret_cast<std::uint32_t*>(range_.data() + capacity +
+                                             capacity / payload_per_counter_byte)) {
   const auto map = [&](const AddressRange& range, std::size_t from, std::size_t to, bool writes) {
     if (!mappings_.emplace_back(map_shared(range.bytes().subspan(from, to - from), file_.get(),
                                            from, writes ? PROT_READ | PROT_WRITE : PROT_READ))) {
@@ -137,16 +142,15 @@ std::shared_ptr<std::byte> SharedArena::map_privately(std::span<const std::byte>
   static std::atomic<std::ptrdiff_t> mappings_left = most_mappings() / 2;
   if (mappings_left <= 0) return nullptr;
   const std::size_t offset = offset_of(bytes.data());
-  const std::size_t lead = offset % sysconf(_SC_PAGESIZE);
-  const std::size_t length = lead + bytes.size();
-  void* start = mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE,
-                     file_.get(), static_cast<off_t>(offset - lead));
-  if (start == MAP_FAILED) return nullptr;
+  // Where it covers whole huge pages, and is aligned like them, one fault maps each.
+  const std::size_t lead = offset % huge_page_bytes;
+  const auto range = std::make_shared<AddressRange>(round_up(lead + bytes.size(), huge_page_bytes));
+  if (mmap(range->data(), range->bytes().size(), PROT_READ | PROT_WRITE,
+           MAP_PRIVATE | MAP_NORESERVE | MAP_FIXED, file_.get(),
+           static_cast<off_t>(offset - lead)) == MAP_FAILED)
+    return nullptr;
   --mappings_left;
-  return {static_cast<std::byte*>(start) + lead, [=](auto*) {
-            munmap(start, length);
-            ++mappings_left;
-          }};
+  return {range->data() + lead, [range](auto*) { ++mappings_left; }};
 }
 
 void SharedArena::withdraw(std::span<std::byte> pages) noexcept {

@@ -12,6 +12,7 @@
 #include "device/host/pages.hpp"
 #include "device/host/shared_mapping.hpp"
 #include "device/upstream.hpp"
+#include "memory/page_pins.hpp"
 
 namespace repliq::detail {
 
@@ -19,7 +20,8 @@ namespace repliq::detail {
 ///
 /// It is one sparse memfd, mapped whole by everyone, so growing it takes no further descriptor or
 /// mapping, /dev/shm does not limit it, and it ends with the last process. After the payload comes
-/// one counter of borrowers for each address at which a block can start.
+/// one counter of borrowers for each address at which a block can start, and then the
+/// counters of its PagePins.
 class SharedArena : public std::enable_shared_from_this<SharedArena> {
  public:
   /// A new arena, for one of `node_ranks` ranks that will each map all the others'.
@@ -58,8 +60,10 @@ class SharedArena : public std::enable_shared_from_this<SharedArena> {
     return is_own_ ? twin_.data() + offset_of(address) : address;
   }
 
-  /// For the others, in a reduction. It is a second mapping, so that loans stay read-only.
+  /// For the others, when they help to fill a block. It is a second mapping, so that loans stay
+  /// read-only.
   std::byte* writable(std::size_t offset) const noexcept { return twin_.data() + offset; }
+  PagePins& pins() noexcept { return pins_; }
   /// For the owner: puts private zeros in the place of whole pages that others may still write.
   /// They must never be freed.
   static void withdraw(std::span<std::byte> pages) noexcept;
@@ -78,6 +82,7 @@ class SharedArena : public std::enable_shared_from_this<SharedArena> {
   AddressRange range_;
   AddressRange twin_;
   std::vector<std::unique_ptr<ForkHook>> mappings_;
+  PagePins pins_;
 };
 
 }  // namespace repliq::detail

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "device/host/kernels.hpp"
+
 namespace repliq::detail {
 
 ConstBytes PinnedSlot::download(ConstBytes source, Queue queue, std::size_t offset) {
@@ -16,6 +18,7 @@ void PinnedSlot::upload(Bytes target, Queue queue, std::size_t offset) {
 }
 
 void PinnedSlot::copy(std::byte* target, Device to, ConstBytes source, Device from, Queue queue) {
+  if (queue.device.is_host()) return copy_bytes(target, source);
   // One event must cover all the copies.
   if (std::exchange(last_queue_, queue) != queue && !idle()) backend_->order_after(queue, busy_);
   busy_ = never();  // Stays so if anything below throws.

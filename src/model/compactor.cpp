@@ -4,6 +4,8 @@
 #include <map>
 #include <unordered_map>
 
+#include "model/intake.hpp"
+
 namespace repliq::detail {
 namespace {
 
@@ -25,7 +27,7 @@ SmallArrays find_stragglers(const Version& version, const Packs& new_packs,
   }
   std::erase_if(arrays, [&](const Revision* array) {
     const Pack& pack = *array->pack;
-    return 2 * live_bytes[&pack] >= pack.bytes || pack.filled_replica(0) == nullptr;
+    return 2 * live_bytes[&pack] >= pack.bytes || !pack.filled_replica();
   });
   return arrays;
 }
@@ -34,6 +36,7 @@ void move_to_new_packs(LocalState& local, Version& next, const SmallArrays& arra
                        const Packing& packing) {
   const Queue queue = local.backend().queue(local.current_device(), Lane::peer);
   Packer packer(local, {packing.store, packing.owner, 0, false});
+  Intake intake(packer, queue.stream);
   SmallArrays moved;
   std::map<ValueId, const Revision*> copies;  // Tied names stay tied.
   for (const Revision* old : arrays) {
@@ -43,15 +46,19 @@ void move_to_new_packs(LocalState& local, Version& next, const SmallArrays& arra
           &copy->pack->add_revision(old->name, old->shape, old->dtype, copy->offset, old->bytes));
       continue;
     }
-    old->pack->copy_to(local.replica_of(queue.device));
-    const Array value = read_revision(*local.pools, *old, old->pack->shared_from_this(),
-                                      queue.device, &queue.stream);
-    copy = moved.emplace_back(&packer.copy_in(old->name, value, queue.stream));
+    Pack& pack = *old->pack;
+    const Device device = pack.on_host ? Device{} : queue.device;
+    pack.copy_to(pack.replica_on(device));
+    if (pack.on_host) wait(pack.replicas.back().ready);
+    const Array value =
+        read_revision(*local.pools, *old, pack.shared_from_this(), device, &queue.stream);
+    copy = moved.emplace_back(&intake.copy_in(old->name, value, pack.on_host));
     copy->pack->moved_values[copy->offset] = id_of(*old);
     // The digest carries over where this rank has it, so a copy that has gone bad stays known.
     if (packing.is_lazy)
       copy->pack->values.push_back({copy->offset, old->bytes, old->pack->digest_at_commit(*old)});
   }
+  intake.finish();
   for (const auto& pack : packer.seal()) {
     if (!packing.is_lazy) pack->fill_remaining_replicas();
     next.bytes_written += pack->bytes;

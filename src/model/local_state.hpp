@@ -34,10 +34,11 @@ struct LocalState {
   Traffic& traffic() const noexcept { return telemetry_->traffic; }
   bool is_forked() const noexcept { return home_.is_forked(); }
 
-  /// How many replicas each pack has. Host devices all read one.
+  /// How many replicas of a pack its devices read. Host devices all read one.
   std::size_t replica_count() const noexcept {
     return backend().is_host() ? 1 : backend().devices().size();
   }
+  std::size_t host_replica() const noexcept { return backend().is_host() ? 0 : replica_count(); }
   /// The replica that a device reads. Throws unless the device is this process's.
   std::size_t replica_of(const Device& device) const {
     const std::size_t index = backend().index_of(device);

@@ -24,9 +24,12 @@ bool can_join(const Pack& pack, const Pack& next) {
   const auto filled_alike = [](const auto& a, const auto& b) {
     return a.filled.load() == b.filled.load();
   };
-  return pack.bytes > 0 && next.bytes > 0 && pack.home == next.home &&
-         pack.is_small() == next.is_small() &&
-         pack.replicas[pack.home].block.adjoins(next.replicas[next.home].block) &&
+  const Pack::Replica& first = pack.replicas[pack.home];
+  const Pack::Replica& second = next.replicas[next.home];
+  const bool are_unallocated = first.data() == nullptr && second.data() == nullptr;
+  return pack.bytes > 0 && next.bytes > 0 && !pack.on_host && !next.on_host &&
+         pack.home == next.home && pack.is_small() == next.is_small() &&
+         (are_unallocated || first.block.adjoins(second.block)) &&
          std::equal(pack.replicas.begin(), pack.replicas.end(), next.replicas.begin(),
                     filled_alike);
 }
@@ -60,19 +63,21 @@ class ManifestReader {
         const std::size_t width = record->element_bytes();
         require_sound(std::has_single_bit(width) && width <= 8 && record->bytes() % width == 0,
                       "a pack is not made of whole elements");
+        require_sound(record->home() >= Pack::host_home, "a pack's home is no device");
         pack = std::make_shared<Pack>(pools, record->id(), record->home());
         pack->owner = record->owner();
         pack->store = store;
         pack->bytes = record->bytes();
         pack->footprint = record->footprint();
         pack->element_bytes = width;
-        if (pack->bytes == 0) pack->replicas[0].finish_writing(nullptr);
+        if (pack->bytes == 0) pack->replicas[pack->pushed_replica()].finish_writing(nullptr);
         fresh_.insert(pack.get());
         directory_.add(pack);
       }
       if (record->base() != 0) {
         update_.patches.push_back({pack, directory_.at(record->base())});
-        require_sound(pack->bytes == update_.patches.back().base->bytes,
+        const Pack& base = *update_.patches.back().base;
+        require_sound(pack->bytes == base.bytes && pack->on_host == base.on_host,
                       "a patch does not fit its base");
         continue;
       }
@@ -171,8 +176,9 @@ Message write_manifest(const Update& update) {
   const auto add_pack = [&](const Pack& pack, std::uint64_t base, bool continues_extent) {
     for (const auto& [offset, id] : pack.moved_values)
       moves.emplace_back(packs.size(), offset, id.first, id.second);
-    packs.emplace_back(pack.id, pack.bytes, pack.footprint, base, pack.owner, pack.home,
-                       pack.element_bytes, continues_extent);
+    packs.emplace_back(pack.id, pack.bytes, pack.footprint, base, pack.owner,
+                       pack.on_host ? Pack::host_home : pack.home, pack.element_bytes,
+                       continues_extent);
   };
   for (std::size_t extent = 0; packs.size() < update.packs.size(); ++extent) {
     const std::size_t size = update.extent_sizes.empty() ? 1 : update.extent_sizes[extent];

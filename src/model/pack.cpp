@@ -4,13 +4,19 @@
 #include <string>
 #include <utility>
 
+#include "memory/batch_copy.hpp"
+#include "memory/digests.hpp"
+
 namespace repliq::detail {
 
 Pack::Pack(std::shared_ptr<Pools> pools, std::uint64_t id, int home)
     : id(id),
+      on_host(home == host_home),
       home(home),
-      replicas(pools->backend().is_host() ? 1 : pools->backend().devices().size()),
+      replicas(pools->backend().is_host() ? 1 : pools->places()),
       pools_(std::move(pools)) {
+  if (on_host) this->home = static_cast<int>(host_replica());
+  pools_->loans().purge();
   if (ForkedChildren* children = pools_->children()) {
     children->purge_now_and_then();
     forks_before_ = children->forks();
@@ -28,15 +34,19 @@ Pack::~Pack() {
       replica.block.hold_until(record_or_never(backend, {device_of(index)}));
     }
   }
-  for (Replica& replica : replicas) {
-    holds_.apply_to(replica.block);
-    if (pools_->arena() != nullptr && replica.block) {
-      replica.block.hold_until(pools_->arena()->returned(replica.block.data()));
-    }
+  for (std::size_t index = 0; index < replicas.size(); ++index) {
+    Block& block = replicas[index].block;
+    holds_.apply_to(block);
+    if (block && index != host_replica()) pools_->note_freed(device_of(index), block.size());
   }
+  Replica& host = replicas.back();
+  if (pools_->arena() != nullptr && host.block)
+    host.block.hold_until(pools_->arena()->returned(host.block.data()));
   if (ForkedChildren* children = pools_->children()) {
-    children->keep(forks_before_, std::move(replicas[0].loan));
-    children->keep(forks_before_, std::move(replicas[0].block));
+    children->keep(forks_before_, std::move(host.loan));
+    children->keep(forks_before_, std::move(host.block));
+  } else if (host.loan) {
+    pools_->loans().add(std::move(host.loan), holds_.take());
   }
 }
 
@@ -69,7 +79,8 @@ std::pair<const Revision&, Keeper> Pack::alias(const Revision& revision) {
 }
 
 void Pack::fill_remaining_replicas() {
-  const std::size_t count = replicas.size();
+  if (on_host) return;
+  const std::size_t count = device_replicas();
   std::size_t previous = 0;
   while (!replicas[previous].filled) ++previous;
   for (std::size_t step = 1; step < count; ++step) {
@@ -80,7 +91,7 @@ void Pack::fill_remaining_replicas() {
         const bool same_gpu = device_of(other).ordinal() == device_of(next).ordinal();
         if (same_gpu && replicas[other].filled) from = other;
       }
-      copy_between(replicas[from], replicas[next], next);
+      copy_between(from, replicas[next], next);
     }
     previous = next;
   }
@@ -98,15 +109,16 @@ std::shared_ptr<Pack> Pack::stand_in(int home_device) const {
 std::optional<std::uint64_t> Pack::digest_at_commit(const Revision& revision) const {
   const auto value = std::ranges::lower_bound(values, revision.offset, {}, &Value::offset);
   if (revision.bytes == 0 || value == values.end()) return std::nullopt;
-  return queued_digest ? queued_digest(value - values.begin()) : value->digest;
+  return value->queued ? value->queued->get()[value->position] : value->digest;
 }
 
-const Pack::Replica* Pack::filled_replica(std::size_t preferred) const noexcept {
-  if (replicas[preferred].filled) return &replicas[preferred];
-  const Replica* found = nullptr;
+std::optional<std::size_t> Pack::filled_replica(std::size_t preferred) const noexcept {
+  if (replicas[preferred].filled) return preferred;
+  std::optional<std::size_t> found;
   for (std::size_t index = 0; index < replicas.size(); ++index) {
-    const bool same_gpu = device_of(index).ordinal() == device_of(preferred).ordinal();
-    if (replicas[index].filled && (found == nullptr || same_gpu)) found = &replicas[index];
+    const bool same_gpu =
+        index != host_replica() && device_of(index).ordinal() == device_of(preferred).ordinal();
+    if (replicas[index].filled && (!found || same_gpu)) found = index;
   }
   return found;
 }
@@ -128,7 +140,7 @@ void Pack::copy_to(std::size_t replica) {
     hold_until(event);
   };
   try {
-    copy_between(*filled_replica(replica), copy, replica);
+    copy_between(filled_replica(replica).value(), copy, replica);
   } catch (...) {
     if (copy.writer) hold(record_or_never(pools_->backend(), *copy.writer));
     throw;
@@ -137,15 +149,23 @@ void Pack::copy_to(std::size_t replica) {
   if (copy.block) hold(copy.ready);  // Another thread was first.
 }
 
-void Pack::copy_between(const Replica& source, Replica& target, std::size_t replica) {
+void Pack::copy_between(std::size_t from, Replica& target, std::size_t to) {
   Backend& backend = pools_->backend();
   if (bytes == 0) return target.finish_writing(nullptr);
-  const Queue queue = backend.queue(device_of(replica), Lane::peer);
-  if (!target.block) target.block = pools_->replicas(queue.device).allocate_lasting(footprint);
+  const Replica& source = replicas[from];
+  const bool up = from == host_replica();
+  const bool down = to == host_replica();
+  const Queue queue = down ? backend.queue(device_of(from), Lane::download)
+                           : backend.queue(device_of(to), up ? Lane::upload : Lane::peer);
+  if (!target.block) target.block = pools_->replicas(device_of(to)).allocate_lasting(footprint);
   target.writer = queue;
   backend.order_after(queue, source.ready);
-  backend.copy(target.data(), queue.device, {source.data(), bytes},
-               device_of(&source - replicas.data()), queue);
+  if (up || down) {
+    BatchCopy copy(*pools_, up ? BatchCopy::Direction::unpack : BatchCopy::Direction::pack);
+    copy.add((up ? target : source).data(), copy.on_host({(up ? source : target).data(), bytes}));
+    return target.finish_writing(copy.launch(queue));
+  }
+  backend.copy(target.data(), queue.device, {source.data(), bytes}, device_of(from), queue);
   target.finish_writing(backend.record(queue));
 }
 
@@ -158,10 +178,19 @@ void allocate_together(Pools& pools, std::span<const std::shared_ptr<Pack>> pack
                        std::size_t replica) {
   std::size_t total = 0;
   for (const auto& pack : packs) total += pack->footprint;
-  Block rest = pools.replicas(pools.backend().devices()[replica]).allocate_lasting(total);
+  Block rest = pools.replicas(packs.front()->device_of(replica)).allocate_lasting(total);
   for (const auto& pack : packs) {
     Block after = rest.split(pack->footprint);
     pack->replicas[replica].block = std::exchange(rest, std::move(after));
+  }
+}
+
+void allocate_pushed_replicas(Pools& pools, std::span<const std::shared_ptr<Pack>> packs) {
+  const Pack& first = *packs.front();
+  const std::size_t end = first.on_host ? first.replicas.size() : first.device_replicas();
+  for (std::size_t index = first.pushed_replica(); index < end; ++index) {
+    const Pack::Replica& replica = first.replicas[index];
+    if (!replica.filled && !replica.block) allocate_together(pools, packs, index);
   }
 }
 

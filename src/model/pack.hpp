@@ -3,7 +3,6 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
-#include <functional>
 #include <map>
 #include <memory>
 #include <memory_resource>
@@ -25,6 +24,7 @@ namespace repliq::detail {
 
 class Holders;
 class Pack;
+class PendingDigests;
 
 /// One value of one array. It never changes, and every version that has it shares it.
 struct Revision {
@@ -49,9 +49,10 @@ inline std::size_t element_bytes(DType dtype) { return std::max<std::size_t>(bit
 using Keeper = std::shared_ptr<Pack>;
 
 /// The unit that is allocated, sent and freed: one large array, or several small ones. It has a
-/// replica on each of the rank's GPUs, or one that all its host devices read.
+/// replica for each of the rank's GPUs, and last one in host memory, which all host devices read.
 ///
-/// In a lazy store its replicas are filled as they are needed.
+/// In an immediate store a push fills the host's replica, if the pack lives `on_host`, and
+/// otherwise those of the devices. Any other replica is filled when it is needed.
 ///
 /// One thread builds it. Once it is in a version, a replica that is filled never changes.
 class Pack final : public Storage, public std::enable_shared_from_this<Pack> {
@@ -83,12 +84,18 @@ class Pack final : public Storage, public std::enable_shared_from_this<Pack> {
     std::uint64_t position;
   };
 
-  /// The bytes of one value, and their digest at the commit if the host took that.
+  /// The bytes of one value, and their digest at the commit.
   struct Value {
     std::size_t offset;
     std::size_t bytes;
     std::optional<std::uint64_t> digest{};
+    /// If a queue is taking the digest: the list that it will be in, and its position there.
+    std::shared_ptr<PendingDigests> queued{};
+    std::size_t position = 0;
   };
+
+  /// In place of a device, for a pack that lives in host memory.
+  static constexpr int host_home = -1;
 
   Pack(std::shared_ptr<Pools> pools, std::uint64_t id, int home);
   ~Pack() override;
@@ -97,7 +104,9 @@ class Pack final : public Storage, public std::enable_shared_from_this<Pack> {
   const std::uint64_t id;
   /// The rank that answers for it, which wrote it unless the group has been made anew since.
   int owner = 0;
-  /// The device of the owner's that has it.
+  /// Whether it lives in host memory, once for each node, and gets to a GPU only when read there.
+  const bool on_host;
+  /// The replica of the owner's that has it. For a pack on the host, this rank's host replica.
   int home;
   /// The key of its store in this process. 0 in a stand-in.
   std::uint64_t store = 0;
@@ -120,8 +129,6 @@ class Pack final : public Storage, public std::enable_shared_from_this<Pack> {
   /// Those that are not empty, in the order of their offsets, if this rank wrote it to a lazy
   /// store.
   std::vector<Value> values;
-  /// Waits for the digest of the value at a position in that list, if a queue is taking them.
-  std::function<std::uint64_t(std::size_t)> queued_digest;
   /// The ranks that have asked for it, or null. Only the owner's progress thread uses this.
   std::shared_ptr<Holders> holders;
 
@@ -131,7 +138,20 @@ class Pack final : public Storage, public std::enable_shared_from_this<Pack> {
   std::optional<std::uint64_t> digest_at_commit(const Revision& revision) const;
   /// Small and large packs are never neighbours, or a small one would keep a large hole from reuse.
   bool is_small() const noexcept { return footprint <= small_block_bytes; }
-  Device device_of(std::size_t replica) const { return pools_->backend().devices()[replica]; }
+  std::size_t host_replica() const noexcept { return replicas.size() - 1; }
+  /// How many replicas its devices read, which come first.
+  std::size_t device_replicas() const noexcept { return std::max<std::size_t>(host_replica(), 1); }
+  /// A replica that a push fills on every rank.
+  std::size_t pushed_replica() const noexcept { return on_host ? host_replica() : 0; }
+  Device device_of(std::size_t replica) const {
+    return replica == host_replica() ? Device{} : pools_->backend().devices()[replica];
+  }
+  std::size_t replica_on(const Device& device) const noexcept {
+    return device.is_host() ? host_replica() : device.index();
+  }
+  Bytes bytes_in(std::size_t replica, const Revision& revision) const noexcept {
+    return {replicas[replica].data() + revision.offset, revision.bytes};
+  }
 
   /// Describes some of this pack's bytes. The record lives, and dies, with the pack.
   const Revision& add_revision(std::string_view name, std::span<const std::int64_t> shape,
@@ -144,20 +164,20 @@ class Pack final : public Storage, public std::enable_shared_from_this<Pack> {
 
   // Any thread may call these three.
 
-  /// That one if it is filled, or else one on the same GPU, or any other, or null.
-  const Replica* filled_replica(std::size_t preferred) const noexcept;
+  /// That one if it is filled, or else one on the same GPU, or on another, or the host's.
+  std::optional<std::size_t> filled_replica(std::size_t preferred = 0) const noexcept;
   /// Takes the memory of `whole` for that replica, unless it is filled already.
   void offer(std::size_t replica, Replica& whole) noexcept;
   /// Queues a copy from a filled replica, which there must be, unless that one is filled.
   void copy_to(std::size_t replica);
 
-  /// Queues peer copies to the replicas that are not filled, each from the one before, so that no
-  /// GPU sends the pack twice.
+  /// Queues peer copies to the GPUs that lack it, each from the one before, so that no GPU sends
+  /// the pack twice. It leaves a pack on the host there.
   void fill_remaining_replicas();
   void hold_until(Event event) noexcept override { holds_.add(std::move(event)); }
 
  private:
-  void copy_between(const Replica& source, Replica& target, std::size_t replica);
+  void copy_between(std::size_t from, Replica& target, std::size_t to);
 
   std::shared_ptr<Pools> pools_;
   std::pmr::monotonic_buffer_resource records_{128, std::pmr::new_delete_resource()};
@@ -180,16 +200,18 @@ void sort_as_allocated(Packs& packs);
 /// Gives `packs` their blocks for one replica, one after another in memory.
 void allocate_together(Pools& pools, std::span<const std::shared_ptr<Pack>> packs,
                        std::size_t replica);
+/// The same for each replica that a push fills, unless they have it.
+void allocate_pushed_replicas(Pools& pools, std::span<const std::shared_ptr<Pack>> packs);
 
 /// For read_revision.
 std::shared_ptr<Storage> make_ready_on_gpu(Pools& pools, Keeper pack, const Device& device,
                                            const Stream* stream);
 
 /// A read-only array over a revision's filled replica on `device`. Without a stream it waits for
-/// the bytes.
+/// the bytes on a GPU. A rank with GPUs must itself wait for those of its host replica.
 [[gnu::flatten]] inline Array read_revision(Pools& pools, const Revision& revision, Keeper&& keeper,
                                             const Device& device, const Stream* stream) {
-  const Pack::Replica& replica = revision.pack->replicas[device.is_host() ? 0 : device.index()];
+  const Pack::Replica& replica = revision.pack->replicas[revision.pack->replica_on(device)];
   return ArrayAccess::make(device.is_host()
                                ? std::move(keeper)
                                : make_ready_on_gpu(pools, std::move(keeper), device, stream),

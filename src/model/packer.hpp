@@ -34,19 +34,26 @@ struct Packing {
   bool is_lazy;
 };
 
-/// Lays new values out in packs, and gets their bytes onto one device. It keeps the packs, and
-/// so the revisions that it returns.
+/// Where the bytes of a reserved value will come from.
+struct Reservation {
+  /// The device that gets them, or Pack::host_home.
+  int home;
+  /// A SourceReader will read them at `position` of this. Without one, a push brings them.
+  const Origin* origin = nullptr;
+  std::uint64_t position = 0;
+};
+
+/// Lays new values out in packs, on one device or in host memory. An Intake copies them in. It
+/// keeps the packs, and so the revisions that it returns.
 class Packer {
  public:
   Packer(LocalState& local, const Packing& packing) : local_(local), packing_(packing) {}
   Packer(const Packer&) = delete;
   Packer& operator=(const Packer&) = delete;
 
-  /// Copies `value` in now, or queues that on `stream`.
-  const Revision& copy_in(std::string_view name, const Array& value, Stream stream);
-  /// Only finds a place. A SourceReader will read the bytes at `position` of `origin`.
+  /// Finds a place for a value whose bytes come later.
   const Revision& reserve(std::string_view name, DType dtype, const Shape& shape,
-                          const Origin& origin, std::uint64_t position);
+                          const Reservation& reservation);
 
   /// Gives every pack so far its memory and its ready event, and returns them all.
   const Packs& seal();
@@ -55,6 +62,8 @@ class Packer {
   const Packing& packing() const noexcept { return packing_; }
 
  private:
+  friend class Intake;
+
   /// Memory for the next packs, and how much those before them took.
   struct Slab {
     Block free{};
@@ -63,7 +72,9 @@ class Packer {
 
   /// The packs that one queue writes, so that one event can say when they are ready.
   struct Line {
-    Queue queue;
+    /// None for reserved values.
+    std::optional<Queue> queue;
+    int home;
     std::unique_ptr<Uploader> uploader{};
     std::shared_ptr<Pack> open{};
     Packs closed{};
@@ -72,20 +83,18 @@ class Packer {
     Slab for_large{};
   };
 
-  Line& line_for(const Queue& queue);
+  Line& line_for(const std::optional<Queue>& queue, int home);
   const Revision& place(Line& line, std::string_view name, DType dtype, const Shape& shape,
                         std::size_t bytes);
   std::shared_ptr<Pack> new_pack(Line& line, std::size_t bytes, DType dtype);
-  Block carve(Line& line, std::size_t bytes);
+  Block carve(Line& line, const Pack& pack);
   void close(Line& line, std::shared_ptr<Pack> pack);
   void mark_written(Line& line);
-  void allocate_deferred(Line& line);
+  void allocate_reserved(Line& line);
 
   LocalState& local_;
   Packing packing_;
   std::deque<Line> lines_;
-  /// The line of the packs that a SourceReader will fill.
-  Line* deferred_ = nullptr;
   Packs packs_;
 };
 

@@ -1,6 +1,7 @@
 #include "model/source_reader.hpp"
 
 #include <algorithm>
+#include <map>
 
 namespace repliq::detail {
 namespace {
@@ -20,15 +21,15 @@ void read_pack(const Pack& pack, std::size_t offset, Bytes out) {
 
 }  // namespace
 
-SourceReader::SourceReader(Pools& pools, const Packs& packs, int threads) : pools_(pools) {
-  for (const auto& pack : packs) {
-    if (pack->sources.empty()) continue;
-    pack->replicas[pack->home].writer =
-        pools.backend().queue(pack->device_of(pack->home), Lane::upload);
-    first_part_[pack.get()] = parts_.size();
-    for (std::size_t at = 0; at < pack->bytes; at += part_bytes) {
-      parts_.push_back({pack.get(), at, std::min(part_bytes, pack->bytes - at)});
-    }
+SourceReader::SourceReader(Pools& pools, std::span<const Part> parts, int threads) : pools_(pools) {
+  for (const auto& [pack, offset, target] : parts) {
+    const Device device = pack->device_of(pack->home);
+    if (!device.is_host())
+      pack->replicas[pack->home].writer = pools.backend().queue(device, Lane::upload);
+    first_part_.try_emplace(pack, parts_.size());
+    for (std::size_t at = 0; at < target.size(); at += part_bytes)
+      parts_.push_back(
+          {pack, offset + at, target.subspan(at, std::min(part_bytes, target.size() - at))});
   }
   done_ = std::vector<std::atomic<bool>>(parts_.size());
 
@@ -41,21 +42,21 @@ SourceReader::SourceReader(Pools& pools, const Packs& packs, int threads) : pool
 
 bool SourceReader::covers(const Pack& pack, std::size_t bytes) {
   while (first_undone_ < done_.size() && done_[first_undone_]) ++first_undone_;
-  return first_part_.at(&pack) + ceil_div(bytes, part_bytes) <= first_undone_;
+  if (first_undone_ == parts_.size()) return true;
+  const Part& undone = parts_[first_undone_];
+  return undone.pack == &pack ? undone.offset >= bytes : first_part_.at(&pack) < first_undone_;
 }
 
 void SourceReader::finish(const std::function<void()>& between_parts) {
   work(between_parts);
   helpers_.clear();
   if (failure_) std::rethrow_exception(failure_);
-  if (parts_.empty()) return;
-
-  // Sources are all read on the device that was current, so one event covers them.
-  const Pack& first = *parts_.front().pack;
-  const Event uploaded = pools_.backend().record(*first.replicas[first.home].writer);
-  for (const Part& part : parts_) {
-    part.pack->replicas[part.pack->home].finish_writing(uploaded);
-    part.pack->sources = {};
+  std::map<int, Event> uploads;
+  for (const auto& [pack, first] : first_part_) {
+    Pack::Replica& replica = parts_[first].pack->replicas[pack->home];
+    if (replica.writer && !uploads.contains(pack->home))
+      uploads[pack->home] = pools_.backend().record(*replica.writer);
+    replica.finish_writing(replica.writer ? uploads[pack->home] : nullptr);
   }
 }
 
@@ -67,7 +68,7 @@ void SourceReader::work(const std::function<void()>& between_parts) {
     } catch (...) {
       if (!skipping_.exchange(true)) failure_ = std::current_exception();
     }
-    bytes_done_ += parts_[index].bytes;
+    bytes_done_ += parts_[index].target.size();
     done_[index] = true;
     between_parts();
   }
@@ -75,11 +76,10 @@ void SourceReader::work(const std::function<void()>& between_parts) {
 
 void SourceReader::run(const Part& part, std::optional<Uploader>& uploader) {
   const Pack& pack = *part.pack;
-  const Bytes target(pack.replicas[pack.home].data() + part.offset, part.bytes);
   const Device device = pack.device_of(pack.home);
-  if (device.is_host()) return read_pack(pack, part.offset, target);
+  if (device.is_host()) return read_pack(pack, part.offset, part.target);
   if (!uploader) uploader.emplace(pools_, device);
-  uploader->upload(target,
+  uploader->upload(part.target,
                    [&](std::size_t at, Bytes out) { read_pack(pack, part.offset + at, out); });
 }
 

@@ -15,31 +15,33 @@
 
 namespace repliq::detail {
 
-/// Reads the sources of packs into their home replicas, in order, on background threads.
+/// Reads sources into their packs' home replicas, in order, on background threads.
 ///
 /// After a failure it skips the rest, and counts it as done: the other ranks are waiting for those
 /// bytes, and learn of the error once the transfer has ended.
 class SourceReader {
  public:
-  SourceReader(Pools& pools, const Packs& packs, int threads);
+  /// Some of a pack's bytes, and the address through which they can be written.
+  struct Part {
+    Pack* pack;
+    std::size_t offset;
+    Bytes target;
+  };
+
+  /// The parts of one pack follow each other, in order.
+  SourceReader(Pools& pools, std::span<const Part> parts, int threads);
   ~SourceReader() { skipping_ = true; }
   SourceReader(const SourceReader&) = delete;
   SourceReader& operator=(const SourceReader&) = delete;
 
-  /// Whether a pack's first `bytes` are in place, or queued on the upload lane.
+  /// Whether its parts among a pack's first `bytes` are in place, or queued on the upload lane.
   bool covers(const Pack& pack, std::size_t bytes);
   std::size_t bytes_done() const noexcept { return bytes_done_; }
-  /// Helps with what is left, calling `between_parts` as it goes, and marks the replicas filled.
-  /// Throws the first failure.
+  /// Helps with what is left, calling `between_parts` as it goes, and marks the replicas
+  /// filled, so whatever else writes them must have finished. Throws the first failure.
   void finish(const std::function<void()>& between_parts);
 
  private:
-  struct Part {
-    Pack* pack;
-    std::size_t offset;
-    std::size_t bytes;
-  };
-
   void work(const std::function<void()>& between_parts);
   void run(const Part& part, std::optional<Uploader>& uploader);
 

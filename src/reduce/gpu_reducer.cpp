@@ -17,7 +17,7 @@ class PipelinedReducer final : public GpuReducer {
   PipelinedReducer(const ReductionInputs& inputs, Fabric& fabric)
       : inputs_(inputs),
         backend_(inputs.local().backend()),
-        nccl_(fabric.transport->gpu_collectives()),
+        nccl_(fabric.devices.transport->gpu_collectives()),
         buffers_(backend_.devices().size()) {
     for (const Device device : backend_.devices()) {
       auto gpu = std::ranges::find(gpus_, device.ordinal(),

@@ -30,14 +30,14 @@ class ShardedReducer final : public HostReducer {
         group_(group),
         fabric_(group.fabric()),
         backend_(local_.backend()),
-        leaders_(fabric_.topology.leaders()),
-        domain_(fabric_.topology.domain(group_.rank())),
+        leaders_(fabric_.devices.topology.leaders()),
+        domain_(fabric_.devices.topology.domain(group_.rank())),
         exchanges_sums_(leaders_.size() > 1),
         is_leader_(domain_.front() == group_.rank()),
         window_(exchanges_sums_ ? 8 : 3) {
     for (std::size_t slot = 0; exchanges_sums_ && is_leader_ && slot < window_; ++slot)
       exchanges_.emplace_back(group_, leaders_);
-    for (const int leader : leaders_) domains_.push_back(fabric_.topology.domain(leader));
+    for (const int leader : leaders_) domains_.push_back(fabric_.devices.topology.domain(leader));
   }
 
   const Buckets& prepare(const Call& call, Operation operation, std::span<Offer> offers) override {
@@ -68,7 +68,7 @@ class ShardedReducer final : public HostReducer {
   }
 
   bool needs_barrier() const noexcept override {
-    return exchanges_sums_ && fabric_.topology.any_shared();
+    return exchanges_sums_ && fabric_.devices.topology.any_shared();
   }
 
  private:

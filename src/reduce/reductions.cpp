@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <thread>
 
 namespace repliq::detail {
 namespace {
@@ -16,20 +15,7 @@ bool gpus_can_reduce(const LocalState& local, const Group& group) {
   const bool one_gpu =
       group.peers().ranks() == 1 && !local.backend().is_host() &&
       std::ranges::count(devices, devices[0].ordinal(), &Device::ordinal) == std::ssize(devices);
-  return one_gpu || group.fabric().transport->gpu_collectives() != nullptr;
-}
-
-/// What is queued may still write the working copies, or the caller's memory after it has gone.
-void let_gpus_settle(Backend& backend) noexcept try {
-  const Clock::time_point give_up = Clock::now() + std::chrono::seconds(1);
-  for (const Device device : backend.devices()) {
-    for (const Lane lane : {Lane::flatten, Lane::collective, Lane::unflatten}) {
-      while (!backend.idle(backend.queue(device, lane)) && Clock::now() < give_up)
-        std::this_thread::sleep_for(std::chrono::milliseconds(1));
-    }
-  }
-} catch (const std::exception&) {
-  // A GPU that has faulted runs nothing more.
+  return one_gpu || group.fabric().devices.transport->gpu_collectives() != nullptr;
 }
 
 struct Release {

@@ -5,7 +5,7 @@
 
 #include "core/array_access.hpp"
 #include "device/host/kernels.hpp"
-#include "replication/store_state.hpp"
+#include "model/intake.hpp"
 
 namespace repliq::detail {
 namespace {
@@ -25,6 +25,9 @@ bool are_tied(const Array& a, const Array& b) {
 
 void write_arrays(Draft& draft, std::span<const NamedArray> arrays, Stream stream) {
   static const HostMemory host_memory;
+  const LocalState& local = draft.packer().local();
+  const int device = local.backend().is_host() ? 0 : local.current_device().index();
+  Intake intake(draft.packer(), stream);
   // By address, to find tied names. Small arrays cost less to send twice than to look up.
   std::unordered_map<const void*, std::pair<const Array*, const Revision*>> large;
   for (const auto& [name, value] : arrays) {
@@ -36,14 +39,24 @@ void write_arrays(Draft& draft, std::span<const NamedArray> arrays, Stream strea
       continue;
     }
     // The caller waits for the whole call, so plain host memory can be read while it is being sent.
+    const int home = ArrayAccess::is_of_working_copy(value) ? Pack::host_home : device;
     const Revision& revision =
         usable && value.device().is_host() && value.contiguous()
-            ? draft.packer().reserve(name, value.dtype(), value.shape(), host_memory,
-                                     reinterpret_cast<std::uintptr_t>(value.data()))
-            : draft.packer().copy_in(name, value, stream);
+            ? draft.packer().reserve(
+                  name, value.dtype(), value.shape(),
+                  {home, &host_memory, reinterpret_cast<std::uintptr_t>(value.data())})
+            : intake.copy_in(name, value);
     draft.set(revision);
     if (twin != nullptr) *twin = {&value, &revision};
   }
+  intake.finish();
+}
+
+std::size_t bytes_for_host(std::span<const NamedArray> arrays) {
+  std::size_t bytes = 0;
+  for (const auto& [name, value] : arrays)
+    bytes += ArrayAccess::is_of_working_copy(value) ? value.bytes() : 0;
+  return bytes;
 }
 
 void check_expectations(const Version& next, std::span<const NamedArray> arrays, int root) {
@@ -66,16 +79,23 @@ void check_expectations(const Version& next, std::span<const NamedArray> arrays,
 
 }  // namespace
 
+Publication publication_of(std::span<const NamedArray> arrays, int root, Stream stream) {
+  return {.root = root,
+          .write =
+              [=](Draft& draft) {
+                taking_host_memory(bytes_for_host(arrays),
+                                   [&] { write_arrays(draft, arrays, stream); });
+              },
+          .check = [=](const Version& next) { check_expectations(next, arrays, root); }};
+}
+
 SyncReport broadcast_arrays(StoreState& store, std::string_view action,
                             std::span<const NamedArray> arrays, int root, Stream stream) {
   SyncReport report;
   store.run(fmt::format("{} from rank {}", action, root), [&](Call& call) {
     const Call::Subject subject(
         call, [&] { return arrays.empty() ? "" : name_arrays(arrays[0].name, arrays.size()); });
-    report = store.publish(
-        call, {.root = root,
-               .write = [&](Draft& draft) { write_arrays(draft, arrays, stream); },
-               .check = [&](const Version& next) { check_expectations(next, arrays, root); }});
+    report = store.publish(call, publication_of(arrays, root, stream));
   });
   return report;
 }

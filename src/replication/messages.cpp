@@ -19,7 +19,8 @@ bool has_aligned_lists(const schema::Envelope& stored) {
   if (const auto* body = stored.body_as_Locate()) return is_aligned(body->queries());
   if (const auto* body = stored.body_as_Sources()) return is_aligned(body->assignments());
   if (const auto* body = stored.body_as_FetchRequest()) return is_aligned(body->parts());
-  if (const auto* body = stored.body_as_FetchReply()) return is_aligned(body->parts());
+  if (const auto* body = stored.body_as_FetchReply())
+    return is_aligned(body->parts()) && is_aligned(body->pieces());
   if (const auto* body = stored.body_as_Received()) return is_aligned(body->packs());
   return true;
 }
@@ -28,9 +29,7 @@ void check_request(const FetchRequest& request, const PeerLimits& limits) {
   require_field(request.path <= Path::MAX, "path");
   require_field(is_below(request.device, limits.devices), "device");
   require_field(!request.parts.empty() && request.parts.size() <= most_parts, "number of parts");
-  std::size_t room = request.path == Path::network    ? limits.chunk_bytes
-                     : request.path == Path::exported ? slot_bytes
-                                                      : unlimited / 2;
+  std::size_t room = request.path == Path::network ? limits.chunk_bytes : unlimited / 2;
   for (const WantedPart& part : request.parts) {
     require_field(part.bytes() > 0 && part.bytes() <= room, "size");
     require_field(part.offset() <= unlimited / 2 && part.offset() % block_alignment == 0, "offset");
@@ -48,20 +47,23 @@ MessageBody read_message(const Message& message, const PeerLimits& limits) {
   MessageBody& body = envelope.body;
   require_field(body.value != nullptr, "kind");
   if (const auto* request = body.AsFetchRequest()) check_request(*request, limits);
-  if (const auto* free = body.AsSlotFree())
-    require_field(is_below(free->slot, exported_slots), "slot");
   if (const auto* sources = body.AsSources()) {
     for (const schema::Assignment& each : sources->assignments)
       require_field(is_below(each.source(), limits.ranks), "source");
   }
   if (const auto* reply = body.AsFetchReply()) {
-    require_field(is_below(reply->place, std::max(limits.devices, exported_slots)), "place");
+    require_field(is_below(reply->place, limits.devices), "place");
   }
   return std::move(body);
 }
 
 void check_reply(const FetchReply& reply, const FetchRequest& request) {
   require_field(reply.parts.size() == request.parts.size(), "number of parts");
+  std::size_t exported = 0;
+  for (const std::uint64_t bytes : reply.pieces) {
+    require_field(bytes <= unlimited / 2 - exported, "size");
+    exported += bytes;
+  }
   for (std::size_t index = 0, used = 0; index < reply.parts.size(); ++index) {
     const ServedPart& part = reply.parts[index];
     const WantedPart& wanted = request.parts[index];
@@ -72,7 +74,7 @@ void check_reply(const FetchReply& reply, const FetchRequest& request) {
     if (part.bytes() == 0) continue;
     if (request.path == Path::network) require_field(part.offset() == used, "offset");
     if (request.path == Path::exported)
-      require_field(part.offset() <= exported_slots * slot_bytes - part.bytes(), "offset");
+      require_field(part.bytes() <= exported && part.offset() <= exported - part.bytes(), "offset");
     used += part.bytes();
   }
 }

@@ -24,9 +24,6 @@ using schema::WantedPart;
 inline constexpr std::uint64_t no_pack = 0;
 inline constexpr int no_rank = -1;
 inline constexpr std::size_t most_parts = 4096;
-/// A source exports this many slots of its GPU's memory, and one request fills one at most.
-inline constexpr int exported_slots = 8;
-inline constexpr std::size_t slot_bytes = 8 * mib;
 
 template <class Part>
 std::size_t total_bytes(const std::vector<Part>& parts) {

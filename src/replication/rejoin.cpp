@@ -11,9 +11,9 @@ namespace {
 enum Fitness : char { lacks_it, has_a_loan, has_a_copy, has_its_digests };
 
 Fitness fitness(const Pack& pack) {
-  const Pack::Replica* replica = pack.filled_replica(0);
-  if (replica == nullptr) return lacks_it;
-  if (replica->loan) return has_a_loan;
+  const std::optional<std::size_t> replica = pack.filled_replica(pack.pushed_replica());
+  if (!replica) return lacks_it;
+  if (pack.replicas[*replica].loan) return has_a_loan;
   return pack.values.empty() ? has_a_copy : has_its_digests;
 }
 
@@ -34,8 +34,8 @@ std::set<int> choose_owners(Call& call, const Update& update) {
       pack->owner = static_cast<int>(best - all.begin());
       owners.insert(pack->owner);
       pack->holders = nullptr;
-      if (const Pack::Replica* replica = pack->filled_replica(0))
-        pack->home = static_cast<int>(replica - pack->replicas.data());
+      if (const auto replica = pack->filled_replica(pack->pushed_replica()))
+        pack->home = static_cast<int>(*replica);
     }
   });
   call.agree();
@@ -69,11 +69,15 @@ Inheritance inherit(const Replicator& replicator, Call& call, const History& his
   Inheritance inherited{update.version, choose_owners(call, update)};
   for (const auto& pack : update.packs) {
     // A lazy store's reader has counted what it knew of already.
-    if (pack->filled_replica(0) == nullptr && (head.number() == 0 || !succession.is_lazy))
+    if (!pack->filled_replica() && (head.number() == 0 || !succession.is_lazy))
       replicator.local->traffic().unfetched_bytes += static_cast<std::int64_t>(pack->bytes);
   }
   if (succession.is_lazy) return inherited;
-  make_resident_everywhere(replicator, call, update.version, update.version->arrays.set_after(0));
+  Revisions for_devices = update.version->arrays.set_after(0);
+  std::erase_if(for_devices, [](const Revision* array) { return array->pack->on_host; });
+  make_resident_everywhere(replicator, call, update.version, for_devices);
+  call.attempt([&] { wait_for_order(replicator, order_absent(replicator, update.version), call); });
+  call.agree();
   for (const auto& pack : update.packs) pack->replicated = true;
   return inherited;
 }

@@ -14,9 +14,9 @@ namespace {
 using namespace std::chrono_literals;
 
 bool is_everywhere_here(const Pack& pack) {
-  return pack.bytes == 0 || std::ranges::all_of(pack.replicas, [](const Pack::Replica& replica) {
-           return replica.filled.load();
-         });
+  return pack.bytes == 0 ||
+         std::ranges::all_of(std::span(pack.replicas).first(pack.device_replicas()),
+                             [](const Pack::Replica& replica) { return replica.filled.load(); });
 }
 
 /// Collective. Those that some device of the job lacks, in one order on every rank.
@@ -47,7 +47,8 @@ void broadcast_packs(LocalState& local, Call& call, const Packs& packs, int owne
   MessageWriter writer;
   if (call.rank() == owner) {
     writer.put_list(group_into_extents(packs, call.fabric().longest_extent));
-    for (const auto& pack : packs) writer.put(pack->home);
+    for (const auto& pack : packs)
+      writer.put(pack->home % static_cast<int>(pack->device_replicas()));
   }
   const Message message = call.broadcast(writer.take(), owner);
   MessageReader reader(message);
@@ -55,15 +56,17 @@ void broadcast_packs(LocalState& local, Call& call, const Packs& packs, int owne
   for (const auto& pack : packs) {
     Pack& twin = *update.packs.emplace_back(pack->stand_in(reader.get<int>()));
     if (call.rank() != owner) continue;
-    const Pack::Replica& source = pack->replicas[pack->home];
+    // An owner that has taken over from another may have it only in host memory.
+    call.attempt([&] { pack->copy_to(twin.home); });
+    const Pack::Replica& source = pack->replicas[twin.home];
     twin.replicas[twin.home].loan = {pack, source.data()};
     twin.replicas[twin.home].finish_writing(source.ready);
   }
-  Push(local, call, update, owner, {}).run();
+  Push(local, call, update, {owner}).run();
   for (std::size_t i = 0; i < packs.size(); ++i) {
-    if (packs[i]->filled_replica(0) == nullptr)
+    if (!packs[i]->filled_replica())
       local.traffic().unfetched_bytes -= static_cast<std::int64_t>(packs[i]->bytes);
-    for (std::size_t replica = 0; replica < packs[i]->replicas.size(); ++replica) {
+    for (std::size_t replica = 0; replica < packs[i]->device_replicas(); ++replica) {
       packs[i]->offer(replica, update.packs[i]->replicas[replica]);
     }
   }
@@ -84,7 +87,7 @@ std::shared_ptr<FetchOrder> order_replicas(const Replicator& replicator, const V
   Packs absent;
   for (const Revision* revision : revisions) {
     Pack& pack = *revision->pack;
-    if (pack.filled_replica(replicas.front()) == nullptr) {
+    if (!pack.filled_replica()) {
       if (absent.empty() || absent.back().get() != &pack) absent.push_back(pack.shared_from_this());
     } else {
       for (const std::size_t replica : replicas) pack.copy_to(replica);
@@ -94,6 +97,13 @@ std::shared_ptr<FetchOrder> order_replicas(const Replicator& replicator, const V
   auto order = std::make_shared<FetchOrder>(version, std::move(absent), replicas, urgent);
   replicator.service->submit(order);
   return order;
+}
+
+std::shared_ptr<FetchOrder> order_absent(const Replicator& replicator, const VersionRef& version) {
+  Revisions absent = version->arrays.set_after(0);
+  std::erase_if(absent,
+                [](const Revision* array) { return array->pack->filled_replica().has_value(); });
+  return order_replicas(replicator, version, absent, {replicator.local->host_replica()}, false);
 }
 
 void wait_for_order(const Replicator& replicator, const std::shared_ptr<FetchOrder>& order) {
@@ -123,9 +133,11 @@ SyncReport make_resident_everywhere(const Replicator& replicator, Call& call,
   SyncReport report{version->number(), sizes.size(), 0, {}};
   for (const auto& [value, bytes] : sizes) report.bytes += bytes;
 
-  if (call.fabric().transport->gpu_links() != nullptr) {
+  if (call.fabric().devices.transport->gpu_links() != nullptr) {
     std::map<int, Packs> by_owner;
-    for (const auto& pack : stale) by_owner[pack->owner].push_back(pack);
+    for (const auto& pack : stale) {
+      if (!pack->on_host) by_owner[pack->owner].push_back(pack);
+    }
     for (const auto& [owner, packs] : by_owner)
       broadcast_packs(*replicator.local, call, packs, owner);
   }
@@ -136,7 +148,7 @@ SyncReport make_resident_everywhere(const Replicator& replicator, Call& call,
                    call);
   });
   call.agree();
-  if (report.bytes > 0) report.transports = call.fabric().transport_names;
+  if (report.bytes > 0) report.transports = call.fabric().devices.transport_names;
   return report;
 }
 

@@ -10,7 +10,7 @@
 #include "replication/fetch/order.hpp"
 #include "replication/replicator.hpp"
 
-// Getting the arrays of a version onto this rank's devices. In immediate mode they are all there.
+// Getting the arrays of a version onto this rank's devices, or into its host memory.
 namespace repliq::detail {
 
 using Revisions = std::vector<const Revision*>;
@@ -22,6 +22,8 @@ Revisions revisions_of(const Version& version, std::span<const std::string> name
 std::shared_ptr<FetchOrder> order_replicas(const Replicator& replicator, const VersionRef& version,
                                            const Revisions& revisions,
                                            const std::vector<std::size_t>& replicas, bool urgent);
+/// Starts fetching into host memory the arrays that this rank has nowhere.
+std::shared_ptr<FetchOrder> order_absent(const Replicator& replicator, const VersionRef& version);
 void wait_for_order(const Replicator& replicator, const std::shared_ptr<FetchOrder>& order);
 /// The same inside a collective call, whose deadline it puts off.
 void wait_for_order(const Replicator& replicator, const std::shared_ptr<FetchOrder>& order,

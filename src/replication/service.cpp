@@ -182,12 +182,7 @@ void ReplicationService::drain(Call& call) {
       messages += reader.get<std::int64_t>();
       quiet &= reader.get<bool>();
     }
-    if (messages != 0 || !quiet) continue;
-    // Exported memory must outlive every import of it.
-    thread_->stop();
-    engine_->fetcher.close_imports();
-    call.agree();
-    drained_ = true;
+    drained_ = messages == 0 && quiet;
   }
   stop();
 }

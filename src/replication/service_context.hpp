@@ -51,10 +51,15 @@ struct ServiceContext {
   Clock::duration patience() const {
     return std::min<Clock::duration>(Clock::duration(group.timeout()) / 4, std::chrono::seconds(5));
   }
-  Queue queue(std::size_t device) const {
-    return local.backend().queue(local.backend().devices()[device], Lane::background);
+  /// Whether a fetch from that rank into that replica reads its memory in place.
+  bool borrows_from(int rank, std::size_t replica) const {
+    return replica == local.host_replica() && fabric.shared.others.contains(rank);
   }
-  void finish(Queue queue) const { wait(local.backend().record(queue)); }
+  Queue queue(std::size_t replica) const {
+    if (replica == local.host_replica()) return {};
+    return local.backend().queue(local.backend().devices()[replica], Lane::background);
+  }
+  Event record(Queue queue) const { return local.pools->backend_of(queue.device).record(queue); }
 };
 
 }  // namespace repliq::detail

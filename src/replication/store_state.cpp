@@ -5,33 +5,11 @@
 #include "model/commit_digests.hpp"
 #include "replication/log/history.hpp"
 #include "replication/push/patches.hpp"
-#include "replication/push/push.hpp"
+#include "replication/push/update.hpp"
 #include "replication/rejoin.hpp"
 #include "replication/service.hpp"
 
 namespace repliq::detail {
-namespace {
-
-/// Collective. Gets the packs of `update` onto every device of the job.
-void push_update(LocalState& local, Call& call, Update& update, Message patches, int root,
-                 const Progress& progress) {
-  Packs packs = update.packs;
-  for (const Update::Patch& patch : update.patches) packs.push_back(patch.pack);
-  try {
-    Push(local, call, update, root, progress).run();
-    if (!update.patches.empty()) deliver_patches(local, call, update, std::move(patches), root);
-  } catch (...) {
-    // A failed call may hold them for good, half written, and a later group must not find them.
-    for (const auto& pack : packs) {
-      if (call.rank() != root) local.directory.remove(pack->id);
-    }
-    throw;
-  }
-  for (const auto& pack : packs) pack->replicated = true;
-  update.patches.clear();
-}
-
-}  // namespace
 
 StoreState::StoreState(const std::shared_ptr<Replicator>& replicator, std::string_view name,
                        const StoreOptions& options)
@@ -112,6 +90,7 @@ std::uint64_t StoreState::commit(Draft& draft) {
   history_->check_pins(*proposal.version, options_.pin_limit);
   history_->commit(std::move(proposal));
   draft.note_committed();
+  local_.pools->give_back_freed();
   return number;
 }
 
@@ -128,6 +107,7 @@ void StoreState::run(std::string_view action, const std::function<void(Call&)>& 
                 }
                 if (rest) rest(call);
               });
+  local_.pools->give_back_freed();
 }
 
 StoreState::Synced StoreState::sync(Call& call) {
@@ -168,10 +148,9 @@ SyncReport StoreState::publish(Call& call, const Publication& publication) {
   Proposal proposal;
   call.attempt([&] {
     if (!is_root) return;
-    if (is_lazy()) {
+    if (is_lazy() && !publication.lend) {
       read_sources(local_, call, packs, publication.progress);
-      record_digests(*local_.pools, packs,
-                     local_.backend().queue(local_.current_device(), Lane::upload));
+      take_digests(packs);
     }
     proposal = draft->apply_to(*head_->get(), compactor_);
   });
@@ -181,11 +160,19 @@ SyncReport StoreState::publish(Call& call, const Publication& publication) {
 SyncReport StoreState::spread(Call& call, const Publication& publication, const Proposal& proposal,
                               const Packs& unread) {
   const int root = publication.root;
+  const Fabric& fabric = call.fabric();
   const bool over_network =
-      call.peers().nodes() > 1 && call.fabric().transport->gpu_links() == nullptr;
+      call.peers().nodes() > 1 && fabric.devices.transport->gpu_links() == nullptr;
   const auto sends_deltas = [&] {
-    return !is_lazy() && call.fabric().topology.domains() > 1 && deltas_pay(local_, over_network);
+    return !is_lazy() && fabric.devices.topology.domains() > 1 && deltas_pay(local_, over_network);
   };
+  PushSources sources{.root = root, .progress = publication.progress};
+  if (publication.find_readers && !is_lazy()) sources.readers = publication.find_readers(call);
+  // To find deltas, the root would have to read everything, and before any of it is sent.
+  const bool root_has_all =
+      !publication.lend && std::ranges::all_of(sources.readers.ranks, [&](int reader) {
+        return call.peers().node_of()[reader] == call.peers().node_of()[root];
+      });
   Update update;
   Message manifest;
   Message patches;
@@ -194,9 +181,9 @@ SyncReport StoreState::spread(Call& call, const Publication& publication, const 
     const bool all_have_head = is_lazy() || call.ranks() == 1;
     update =
         history_->list_changes(proposal, all_have_head ? head_->number() : history_->epoch_start());
-    if (pushed_ && sends_deltas()) patches = find_patches(local_, call, update, *pushed_, unread);
-    if (!is_lazy())
-      update.extent_sizes = group_into_extents(update.packs, call.fabric().longest_extent);
+    if (pushed_ && root_has_all && sends_deltas())
+      patches = find_patches(local_, call, update, *pushed_, unread);
+    if (!is_lazy()) update.extent_sizes = group_into_extents(update.packs, fabric.longest_extent);
     manifest = write_manifest(update);
   });
   manifest = call.broadcast(std::move(manifest), root);
@@ -205,16 +192,23 @@ SyncReport StoreState::spread(Call& call, const Publication& publication, const 
     if (call.rank() != root) update = history_->read_manifest(manifest, *head_->get());
     if (call.rank() != root && publication.check) publication.check(*update.version);
     if (call.rank() == writer()) history_->check_pins(*update.version, options_.pin_limit);
+    if (publication.lend) sources.lent = publication.lend(*update.version);
   });
 
   SyncReport report{0, update.arrays, update.bytes, {}};
-  if (is_lazy()) {
+  if (is_lazy() && !publication.lend) {
     call.agree();
-    if (call.rank() != root)
-      local_.traffic().unfetched_bytes += update.version->bytes_written_since(*head_->get());
   } else {
-    push_update(local_, call, update, std::move(patches), root, publication.progress);
-    if (update.bytes > 0) report.transports = call.fabric().transport_names;
+    report.transports = push_update(local_, call, update, std::move(patches), sources, is_lazy());
+    if (update.bytes == 0) report.transports.clear();
+    update.patches.clear();
+  }
+  if (is_lazy() && call.rank() != root) {
+    local_.traffic().unfetched_bytes += update.version->bytes_written_since(*head_->get());
+    for (const auto& [pack, arrays] : sources.lent.by_pack)
+      local_.traffic().unfetched_bytes -= static_cast<std::int64_t>(pack->bytes);
+  } else if (is_lazy() && publication.lend) {
+    take_digests(unread);
   }
   report.version = update.version->number();
   pushed_ = sends_deltas() ? update.version : nullptr;
@@ -224,10 +218,15 @@ SyncReport StoreState::spread(Call& call, const Publication& publication, const 
   return report;
 }
 
+void StoreState::take_digests(const Packs& packs) const {
+  record_digests(*local_.pools, packs,
+                 local_.backend().queue(local_.current_device(), Lane::upload));
+}
+
 void StoreState::tidy_after_push(Call& call, int root) {
   // Once all have let go of the old version, the next one can take its place and not a third.
-  if (call.fabric().topology.any_shared()) call.agree();
-  const int holder = call.fabric().topology.holder(call.rank(), root);
+  if (call.fabric().hosts.topology.any_shared()) call.agree();
+  const int holder = call.fabric().hosts.topology.holder(call.rank(), root);
   if (std::exchange(holder_, holder) == call.rank() && holder != call.rank())
     local_.pools->host_replicas().purge();
 }

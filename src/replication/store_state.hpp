@@ -13,6 +13,7 @@
 
 #include "model/draft.hpp"
 #include "model/head.hpp"
+#include "replication/push/push.hpp"
 #include "replication/replicator.hpp"
 
 namespace repliq::detail {
@@ -27,6 +28,11 @@ struct Publication {
   /// Runs on the other ranks, on the version to come, before any payload moves.
   std::function<void(const Version&)> check{};
   Progress progress{};
+  /// Collective, after `write`. Finds the ranks that can help an immediate store's root to read.
+  std::function<Readers(Call&)> find_readers{};
+  /// Runs on every rank, on the version to come. With it, the values that `write` has reserved
+  /// travel at once, in either mode, from the root's arrays into the other ranks'.
+  std::function<LentArrays(const Version&)> lend{};
 };
 
 /// One rank's side of a store: its newest version, and how that changes. The modes differ in when
@@ -83,6 +89,8 @@ class StoreState {
   /// may still be in their sources.
   SyncReport spread(Call& call, const Publication& publication, const Proposal& proposal,
                     const Packs& unread);
+  /// For a lazy store's root, once the bytes are in place.
+  void take_digests(const Packs& packs) const;
   /// After a push from `root`, once the old version has gone.
   void tidy_after_push(Call& call, int root);
 

@@ -19,10 +19,12 @@ using Digests = std::vector<std::vector<std::optional<std::uint64_t>>>;
 
 Digests digest_replicas(Call& call, LocalState& local,
                         const std::vector<const Revision*>& revisions) {
-  Backend& backend = local.backend();
-  Digests digests(local.replica_count(), Digests::value_type(revisions.size()));
+  Digests digests(local.host_replica() + 1, Digests::value_type(revisions.size()));
   for (std::size_t replica = 0; replica < digests.size(); ++replica) {
-    const Queue queue = backend.queue(backend.devices()[replica], Lane::download);
+    const Device device =
+        replica == local.host_replica() ? Device{} : local.backend().devices()[replica];
+    Backend& backend = local.pools->backend_of(device);
+    const Queue queue = backend.queue(device, Lane::download);
     for (std::size_t next = 0; next < revisions.size(); call.keep_alive()) {
       std::vector<std::size_t> members;
       std::vector<ConstBytes> batch;
@@ -31,7 +33,7 @@ Digests digest_replicas(Call& call, LocalState& local,
         const Revision& revision = *revisions[next];
         const Pack::Replica& copy = revision.pack->replicas[replica];
         if (!copy.filled) continue;
-        backend.order_after(queue, copy.ready);
+        device.is_host() ? wait(copy.ready) : backend.order_after(queue, copy.ready);
         members.push_back(next);
         bytes += batch.emplace_back(copy.data() + revision.offset, revision.bytes).size();
       }
@@ -68,12 +70,13 @@ class Comparison {
                              DType::u8, shape, revision.pack->device_of(replica));
       };
       const auto copy = [&](const Array& target, const Array& source, std::size_t replica) {
-        const Queue queue = local_.backend().queue(revision.pack->device_of(replica), Lane::peer);
+        const Device device = revision.pack->device_of(replica);
+        const Queue queue = local_.pools->backend_of(device).queue(device, Lane::peer);
         call_.attempt([&] { copy_array(*local_.pools, target, source, queue.stream); });
       };
       Message bytes(shape[0], '\0');
       const auto in_message = [&] { return Array::borrow(bytes.data(), DType::u8, shape); };
-      const std::size_t source = good->device % digests_.size();
+      const std::size_t source = replica_read_by(good->device);
       if (call_.rank() == good->rank) copy(in_message(), part_of(source), source);
       call_.agree();
       bytes = call_.broadcast(std::move(bytes), good->rank);
@@ -106,13 +109,20 @@ class Comparison {
     return writer_.value_or(revision.pack->owner);
   }
 
+  /// `device` is as in a mismatch.
+  std::size_t replica_read_by(int device) const {
+    return device == VerifyReport::host_memory ? local_.host_replica()
+                                               : device % local_.replica_count();
+  }
+
   std::vector<std::uint64_t> share_references() {
     MessageWriter own;
     own.put(local_.backend().devices().size());
     for (std::size_t i = 0; i < revisions_.size(); ++i) {
       if (reference_rank(*revisions_[i]) != call_.rank()) continue;
       const Pack& pack = *revisions_[i]->pack;
-      const std::optional<std::uint64_t> now = digests_[writer_ ? 0 : pack.home][i];
+      const std::optional<std::uint64_t> now =
+          digests_[writer_ ? pack.pushed_replica() : pack.home][i];
       own.put(pack.digest_at_commit(*revisions_[i]).value_or(now.value_or(0)));
     }
     const std::vector<Message> messages = call_.all_gather(own.take());
@@ -130,15 +140,19 @@ class Comparison {
   /// it can go bad too.
   std::vector<Ballot> own_ballots() const {
     std::vector<Ballot> ballots;
-    for (std::size_t device = 0; device < local_.backend().devices().size(); ++device) {
-      const std::size_t replica = device % digests_.size();
+    const int first = local_.backend().is_host() ? 0 : VerifyReport::host_memory;
+    for (int device = first; device < std::ssize(local_.backend().devices()); ++device) {
+      const std::size_t replica = replica_read_by(device);
       for (std::size_t array = 0; array < revisions_.size(); ++array) {
         if (!digests_[replica][array]) continue;
+        // A GPU's copy of a value on the host was made from that, and so is no further witness.
+        const bool is_derived =
+            revisions_[array]->pack->on_host && replica != local_.host_replica();
         const bool own_memory =
-            device == replica && !revisions_[array]->pack->replicas[replica].loan;
-        ballots.push_back({array, *digests_[replica][array], call_.rank(),
-                           static_cast<std::int16_t>(device),
-                           static_cast<std::int16_t>(writer_ && own_memory ? 1 : 0)});
+            !revisions_[array]->pack->replicas[replica].loan && (device <= 0 || replica > 0);
+        ballots.push_back(
+            {array, *digests_[replica][array], call_.rank(), static_cast<std::int16_t>(device),
+             static_cast<std::int16_t>(writer_ && own_memory && !is_derived ? 1 : 0)});
       }
     }
     return ballots;

@@ -1,11 +1,9 @@
 #include "working/buckets.hpp"
 
 #include <algorithm>
-#include <cstring>
 #include <map>
 #include <set>
 
-#include "memory/staging.hpp"
 #include "working/state.hpp"
 
 namespace repliq::detail {
@@ -108,58 +106,28 @@ Buckets::Buckets(const WorkingState& copy, std::size_t bucket_bytes, bool opaque
   for (Bucket& bucket : all_) bucket.position = &bucket - all_.data();
   if (flat_ != nullptr || copy.device.is_host() || all_.empty()) return;
   slots_ = copy.local->pools->on(copy.device).allocate(std::min(most_slots, all_.size()) * room_);
-  upload_tiles(*copy.local->pools, copy.device);
+  make_table(*copy.local->pools);
 }
 
 Buckets::~Buckets() {
   for (const Event& use : last_uses_) {
-    for (Block* block : {&slots_, &tiles_}) block->hold_until(use);
+    slots_.hold_until(use);
+    table_.hold_until(use);
   }
 }
 
-/// The table has the axes of the strided pieces, and then the tiles of each bucket in turn.
-void Buckets::upload_tiles(Pools& pools, Device device) {
-  std::vector<ByteLayout::Axis> axes;
-  std::size_t tile_count = 0;
+void Buckets::make_table(Pools& pools) {
+  std::vector<TileTable::Piece> pieces;
   for (const Bucket& bucket : all_) {
-    for (const Bucket::Piece& piece : bucket.pieces) {
-      axes.insert(axes.end(), piece.layout.axes.begin(), piece.layout.axes.end());
-      tile_count += ceil_div(piece.bytes, bucket_tile_bytes);
-    }
+    for (const auto& [start, layout, offset, bytes] : bucket.pieces)
+      pieces.push_back({start, layout, 0, bytes, offset});
   }
-  const std::size_t axes_bytes = std::span(axes).size_bytes();
-  tiles_ = pools.on(device).allocate(axes_bytes + tile_count * sizeof(BucketTile));
-  const auto* next_axis = reinterpret_cast<const ByteLayout::Axis*>(tiles_.data());
-  const auto* first_tile = reinterpret_cast<const BucketTile*>(tiles_.data() + axes_bytes);
-
-  std::vector<BucketTile> tiles;
+  table_ = TileTable(pools, pieces);
+  std::span<const BucketTile> rest = table_.tiles();
   for (Bucket& bucket : all_) {
-    const std::size_t before = tiles.size();
-    for (const auto& [start, layout, offset, bytes] : bucket.pieces) {
-      for (std::size_t at = 0; at < bytes; at += bucket_tile_bytes) {
-        const std::size_t size = std::min(bucket_tile_bytes, bytes - at);
-        tiles.push_back(layout.axes.empty() ? BucketTile{start + at, offset + at, size}
-                                            : BucketTile{start, offset + at, size, next_axis,
-                                                         layout.axes.size(), layout.run_bytes, at});
-      }
-      next_axis += layout.axes.size();
-    }
-    bucket.tiles = {first_tile + before, tiles.size() - before};
-  }
-
-  Uploader uploader(pools, device);
-  std::byte* target = tiles_.data();
-  try {
-    for (const ConstBytes part :
-         {std::as_bytes(std::span(axes)), std::as_bytes(std::span(tiles))}) {
-      uploader.upload(
-          {std::exchange(target, target + part.size()), part.size()},
-          [&](std::size_t at, Bytes out) { std::memcpy(out.data(), &part[at], out.size()); });
-    }
-    wait(backend_->record(uploader.queue()));
-  } catch (...) {
-    tiles_.hold_until(never());
-    throw;
+    std::size_t count = 0;
+    for (const Bucket::Piece& piece : bucket.pieces) count += TileTable::tiles_for(piece.bytes);
+    bucket.tiles = std::exchange(rest, rest.subspan(count)).first(count);
   }
 }
 
@@ -180,10 +148,10 @@ void Buckets::copy(const Bucket& bucket, bool to_slot, std::byte* slot, Queue qu
   if (flat == slot && scale == 1) return;
   if (!backend_->is_host()) {
     const std::size_t tiles =
-        flat != nullptr ? ceil_div(bucket.bytes, bucket_tile_bytes) : bucket.tiles.size();
-    return backend_->copy_bucket({to_slot, slot, bucket.tiles.data(), tiles, flat, bucket.bytes,
-                                  bucket.dtype, element_bytes(bucket.dtype), scale},
-                                 queue);
+        flat != nullptr ? TileTable::tiles_for(bucket.bytes) : bucket.tiles.size();
+    return backend_->copy_bucket(
+        {to_slot, slot, bucket.tiles.data(), tiles, flat, bucket.bytes, bucket.dtype, scale, false},
+        queue);
   }
   const auto copy_piece = [&](const Bucket::Piece& piece) {
     const Bytes in_slot(slot + piece.offset, piece.bytes);

@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "memory/pools.hpp"
+#include "memory/tile_table.hpp"
 #include "working/arithmetic.hpp"
 
 namespace repliq::detail {
@@ -32,7 +32,7 @@ struct Bucket {
   std::vector<Piece> pieces{};
   /// Its place in the order of the reduction.
   std::size_t position = 0;
-  /// On a GPU, the tiles of its pieces, in the device's memory.
+  /// On a GPU, the tiles of its pieces.
   std::span<const BucketTile> tiles{};
 };
 
@@ -69,7 +69,7 @@ class Buckets {
   static constexpr std::size_t most_slots = 3;
 
   static std::size_t slot_of(const Bucket& bucket) noexcept { return bucket.position % most_slots; }
-  void upload_tiles(Pools& pools, Device device);
+  void make_table(Pools& pools);
   void copy(const Bucket& bucket, bool to_slot, std::byte* slot, Queue queue, double scale) const;
 
   std::shared_ptr<Backend> backend_;
@@ -79,7 +79,7 @@ class Buckets {
   std::size_t room_ = 0;
   std::size_t room_for_sums_ = 0;
   Block slots_;
-  Block tiles_;
+  TileTable table_;
   std::array<Event, most_slots> last_uses_;
 };
 

@@ -1,9 +1,9 @@
 #include "working/pending_pull.hpp"
 
 #include <algorithm>
-#include <map>
 
 #include "memory/array_copy.hpp"
+#include "memory/batch_copy.hpp"
 #include "memory/digests.hpp"
 #include "memory/new_array.hpp"
 #include "memory/parallel_copy.hpp"
@@ -22,20 +22,16 @@ PendingPull::PendingPull(std::shared_ptr<WorkingState> copy, std::shared_ptr<Rep
       exchanges_(copy_->exchanges) {
   copy_->require_idle();
   for (const WorkingState::Buffer& buffer : copy_->buffers) values_.push_back(values_for(buffer));
-  const bool may_use_host = options.stage_on_host && !copy_->device.is_host();
-  Revisions for_device;
-  Revisions for_host;
-  const std::vector<bool> is_stale = find_stale();
-  for (std::size_t buffer = 0; buffer < values_.size(); ++buffer) {
-    if (!is_stale[buffer]) continue;
-    for (const Revision* value : values_[buffer]) {
-      const bool absent = value->pack->filled_replica(replica_) == nullptr;
-      (may_use_host && absent ? for_host : for_device).push_back(value);
-    }
+  const Revisions wanted = values_of(find_stale());
+  std::size_t pinned_bytes = 0;
+  for (const Revision* value : wanted) {
+    if (source_of(*value) != local_.host_replica()) continue;
+    pinned_bytes += value->bytes;
+    if (!value->pack->replicas.back().filled) host_bytes_ += value->bytes;
   }
-  order_ = order_replicas(*replicator_, version_, for_device, {replica_}, false);
-  if (for_host.empty()) return;
-  background_.emplace([this, for_host] { stage_on_host(for_host); }).start();
+  taking_host_memory(host_bytes_, [&] { order_ = order(wanted, false); });
+  if (pinned_bytes > 0 && !copy_->device.is_host() && local_.pools->arena() != nullptr)
+    background_.emplace([this, wanted] { pin_when_fetched(wanted); }).start();
 }
 
 Revisions PendingPull::values_for(const WorkingState::Buffer& buffer) const {
@@ -73,53 +69,73 @@ std::vector<bool> PendingPull::find_stale() const {
   return stale;
 }
 
-void PendingPull::stage_on_host(const Revisions& absent) {
-  Pools& pools = *local_.pools;
-  const Queue queue = pools.backend().queue(copy_->device, Lane::download);
-  std::map<const Pack*, Revisions> by_pack;
-  for (const Revision* value : absent) by_pack[value->pack].push_back(value);
-  for (auto first = by_pack.begin(); first != by_pack.end() && !cancelled_;) {
-    Packs stand_ins;
-    std::size_t bytes = 0;
-    for (auto next = first; next != by_pack.end(); ++next) {
-      const Pack& pack = *next->first;
-      if ((bytes += pack.footprint) > local_.settings.bucket_bytes && next != first) break;
-      stand_ins.push_back(pack.stand_in(0));
-    }
-    const auto order =
-        std::make_shared<FetchOrder>(version_, stand_ins, std::vector{replica_}, false);
-    replicator_->service->submit(order);
-    wait_for_order(*replicator_, order);
+Revisions PendingPull::values_of(const std::vector<bool>& buffers) const {
+  Revisions values;
+  for (std::size_t buffer = 0; buffer < values_.size(); ++buffer) {
+    if (buffers[buffer])
+      values.insert(values.end(), values_[buffer].begin(), values_[buffer].end());
+  }
+  return values;
+}
 
-    for (std::shared_ptr<Pack>& stand_in : stand_ins) {
-      const std::shared_ptr<Pack> pack = std::move(stand_in);
-      for (const Revision* value : (first++)->second) {
-        Revision fetched = *value;
-        fetched.pack = pack.get();
-        const Array pinned =
-            allocate_array(pools, value->dtype, value->shape, queue, {.kind = MemoryKind::pinned});
-        copy_array(pools, pinned,
-                   read_revision(pools, fetched, Keeper(pack), queue.device, &queue.stream),
-                   queue.stream);
-        on_host_[value] = pinned;
-      }
-    }
+std::size_t PendingPull::source_of(const Revision& value) const {
+  const Pack& pack = *value.pack;
+  if (!options_.stage_on_host || value.bytes == 0) return replica_;
+  const std::size_t nearest = pack.filled_replica(replica_).value_or(pack.host_replica());
+  const bool is_on_this_gpu = pack.device_of(nearest).ordinal() == copy_->device.ordinal();
+  return is_on_this_gpu ? nearest : pack.host_replica();
+}
+
+std::shared_ptr<FetchOrder> PendingPull::order(const Revisions& values, bool urgent) const {
+  const std::size_t target = options_.stage_on_host ? local_.host_replica() : replica_;
+  Revisions missing = values;
+  std::erase_if(missing, [&](const Revision* value) {
+    return value->bytes == 0 || value->pack->replicas[source_of(*value)].filled;
+  });
+  return order_replicas(*replicator_, version_, missing, {target}, urgent);
+}
+
+void PendingPull::pin_when_fetched(const Revisions& values) {
+  while (order_ && !cancelled_ &&
+         !replicator_->service->wait_for(*order_, std::chrono::milliseconds(20))) {
+  }
+  for (const Revision* value : values) {
+    if (cancelled_) return;
+    if (source_of(*value) == local_.host_replica())
+      local_.pools->pin(value->pack->bytes_in(local_.host_replica(), *value));
   }
 }
 
 bool PendingPull::done() const {
-  if (background_) {
-    replicator_->group->refuse_if_forked("a fetch");
-    if (!background_->finished()) return false;
-    background_->throw_if_failed();
-  }
-  return !order_ || replicator_->service->wait_for(*order_, {});
+  bool is_done = true;
+  taking_host_memory(host_bytes_, [&] {
+    if (background_) replicator_->group->refuse_if_forked("a fetch");
+    is_done = background_ ? background_->finished()
+                          : !order_ || replicator_->service->wait_for(*order_, {});
+    if (background_ && is_done) background_->throw_if_failed();
+  });
+  return is_done;
+}
+
+void PendingPull::wait_for_values(const Revisions& values) {
+  taking_host_memory(host_bytes_, [&] {
+    while (background_ && !background_->wait_for(std::chrono::milliseconds(20))) {
+      replicator_->group->refuse_if_forked("a fetch");
+      replicator_->group->stop_if_interrupted("a pull");
+    }
+    if (background_) background_->throw_if_failed();
+    wait_for_order(*replicator_, order_);
+    wait_for_order(*replicator_, order(values, true));
+  });
 }
 
 Array PendingPull::staged(const Revision& revision, Stream stream) const {
-  if (const auto found = on_host_.find(&revision); found != on_host_.end()) return found->second;
-  return read_revision(*local_.pools, revision, revision.pack->shared_from_this(), copy_->device,
-                       &stream);
+  Pack& pack = *revision.pack;
+  if (revision.bytes == 0)
+    return Array::borrow(static_cast<const void*>(nullptr), revision.dtype, revision.shape);
+  const Device device = pack.device_of(source_of(revision));
+  if (device.is_host()) wait(pack.replicas.back().ready);
+  return read_revision(*local_.pools, revision, pack.shared_from_this(), device, &stream);
 }
 
 void PendingPull::require_equal(const Revisions& tied) const {
@@ -151,9 +167,9 @@ void PendingPull::require_consistent(const Overlap& overlap) const {
 
   const Array& first = copy_->buffers[members[0]].array;
   const bool first_covers_all = first.contiguous() && first.bytes() == overlap.extent.size();
-  const Array image =
-      first_covers_all ? value_of(members[0])
-                       : allocate_array(pools, DType::u8, {std::ssize(overlap.extent)}, queue, {});
+  const Array image = first_covers_all
+                          ? value_of(members[0])
+                          : allocate_array(pools, DType::u8, {std::ssize(overlap.extent)}, {}, {});
   const auto view_of = [&](std::size_t buffer) {
     const Array& array = copy_->buffers[buffer].array;
     auto* start =
@@ -186,25 +202,16 @@ std::uint64_t PendingPull::apply(Stream stream) {
   if (copy_->exchanges != exchanges_)
     reject("the working copy was pulled or committed after this pull began; stage a new one");
   local_.backend().refuse_capture({copy_->device, stream});
-  while (background_ && !background_->wait_for(std::chrono::milliseconds(20))) {
-    replicator_->group->refuse_if_forked("a fetch");
-    replicator_->group->stop_if_interrupted("a pull");
-  }
-  if (background_) background_->throw_if_failed();
-  wait_for_order(*replicator_, order_);
 
   // The working copy may have been zeroed or invalidated since this began.
   std::vector<std::size_t> stale;
-  Revisions on_device;
   const std::vector<bool> is_stale = find_stale();
   for (std::size_t buffer = 0; buffer < values_.size(); ++buffer) {
     if (!is_stale[buffer]) continue;
     copy_->buffers[buffer].array.require_valid();
     stale.push_back(buffer);
-    std::ranges::copy_if(values_[buffer], std::back_inserter(on_device),
-                         [&](const Revision* value) { return !on_host_.contains(value); });
   }
-  wait_for_order(*replicator_, order_replicas(*replicator_, version_, on_device, {replica_}, true));
+  wait_for_values(values_of(is_stale));
   for (const std::size_t buffer : stale) {
     if (values_[buffer].size() > 1) require_equal(values_[buffer]);
   }
@@ -214,27 +221,52 @@ std::uint64_t PendingPull::apply(Stream stream) {
       require_consistent(overlap);
   }
 
-  try {
-    ParallelCopy on_host;
-    for (const std::size_t index : stale) {
-      WorkingState::Buffer& buffer = copy_->buffers[index];
-      const Array value = staged(*values_[index][0], stream);
-      if (copy_->device.is_host() && buffer.array.contiguous() && !buffer.overlap) {
-        on_host.add(static_cast<std::byte*>(buffer.array.mutable_data()),
-                    {bytes_of(value), value.bytes()});
-      } else {
-        copy_array(*local_.pools, buffer.array, value, stream);
-      }
-      buffer.holds = id_of(*values_[index][0]);
+  copy_->device.is_host() ? write_on_host(stale) : write_on_gpu(stale, stream);
+  for (const std::size_t index : stale) copy_->buffers[index].holds = id_of(*values_[index][0]);
+  ++copy_->exchanges;
+  *copy_->valid = true;
+  local_.pools->give_back_freed();
+  return version_->number();
+}
+
+void PendingPull::write_on_host(const std::vector<std::size_t>& stale) try {
+  ParallelCopy contiguous;
+  for (const std::size_t index : stale) {
+    const WorkingState::Buffer& buffer = copy_->buffers[index];
+    const Array value = staged(*values_[index][0], {});
+    if (buffer.array.contiguous() && !buffer.overlap) {
+      contiguous.add(static_cast<std::byte*>(buffer.array.mutable_data()),
+                     {bytes_of(value), value.bytes()});
+    } else {
+      copy_array(*local_.pools, buffer.array, value, {});
     }
-    on_host.run(local_.settings.threads);
+  }
+  contiguous.run(local_.settings.threads);
+} catch (...) {
+  copy_->invalidate();
+  throw;
+}
+
+void PendingPull::write_on_gpu(const std::vector<std::size_t>& stale, Stream stream) {
+  BatchCopy from_host(*local_.pools, BatchCopy::Direction::unpack);
+  BatchCopy from_gpu(*local_.pools, BatchCopy::Direction::unpack);
+  for (const std::size_t index : stale) {
+    const Revision& value = *values_[index][0];
+    if (value.bytes == 0) continue;
+    const std::size_t source = source_of(value);
+    const Bytes bytes = value.pack->bytes_in(source, value);
+    BatchCopy& batch = source == local_.host_replica() ? from_host : from_gpu;
+    batch.add(copy_->buffers[index].array, 0, &batch == &from_host ? batch.on_host(bytes) : bytes);
+    batch.follow(value.pack->replicas[source].ready);
+    batch.hold(value.pack->shared_from_this());
+  }
+  for (BatchCopy* batch : {&from_host, &from_gpu}) batch->prepare();
+  try {
+    for (BatchCopy* batch : {&from_host, &from_gpu}) batch->launch({copy_->device, stream});
   } catch (...) {
     copy_->invalidate();
     throw;
   }
-  ++copy_->exchanges;
-  *copy_->valid = true;
-  return version_->number();
 }
 
 }  // namespace repliq::detail

@@ -29,9 +29,18 @@ class PendingPull {
   Revisions values_for(const WorkingState::Buffer& buffer) const;
   /// For each buffer, whether it is to be written.
   std::vector<bool> find_stale() const;
-  /// Fetches a few at a time into stand-ins on the GPU, and moves them on from there.
-  void stage_on_host(const Revisions& absent);
+  Revisions values_of(const std::vector<bool>& buffers) const;
+  /// The replica that a value is copied from. A kernel cannot count on reaching another GPU's.
+  std::size_t source_of(const Revision& value) const;
+  /// Starts filling those replicas.
+  std::shared_ptr<FetchOrder> order(const Revisions& values, bool urgent) const;
+  /// Waits for the fetch, and pins what will be read in host memory.
+  void pin_when_fetched(const Revisions& values);
+  void wait_for_values(const Revisions& values);
+  /// Work on `stream` will find it ready, and so will the host if it lies there.
   Array staged(const Revision& revision, Stream stream) const;
+  void write_on_host(const std::vector<std::size_t>& stale);
+  void write_on_gpu(const std::vector<std::size_t>& stale, Stream stream);
   void require_equal(const Revisions& tied) const;
   void require_consistent(const Overlap& overlap) const;
 
@@ -45,9 +54,10 @@ class PendingPull {
   /// For each buffer.
   std::vector<Revisions> values_;
   std::shared_ptr<FetchOrder> order_;
-  std::map<const Revision*, Array> on_host_;
+  /// The size of what that brings into host memory.
+  std::size_t host_bytes_ = 0;
   std::atomic<bool> cancelled_ = false;
-  /// Runs stage_on_host. It is last, so that it has finished before the rest is destroyed.
+  /// Runs pin_when_fetched. It is last, so that it has finished before the rest is destroyed.
   std::optional<Task> background_;
 };
 

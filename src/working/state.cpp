@@ -8,6 +8,7 @@
 #include "core/array_access.hpp"
 #include "memory/array_copy.hpp"
 #include "model/draft.hpp"
+#include "model/intake.hpp"
 #include "working/arithmetic.hpp"
 #include "working/buckets.hpp"
 
@@ -45,7 +46,10 @@ WorkingState::WorkingState(std::shared_ptr<LocalState> owner, Device place,
   }
   const std::size_t bytes = lay_out();
   if (!buffers.empty() && !buffers.front().array) allocate(bytes);
-  for (const Buffer& buffer : buffers) memory_->push_back(buffer.array);
+  for (Buffer& buffer : buffers) {
+    ArrayAccess::set_of_working_copy(buffer.array);
+    memory_->push_back(buffer.array);
+  }
   for (auto& [name, value] : arrays) value = buffers[buffer_of(name)].array;
   if (flat() == nullptr) overlaps = find_overlaps(*memory_);
   for (const Overlap& overlap : overlaps) share_out(overlap);
@@ -129,7 +133,7 @@ void WorkingState::allocate(std::size_t bytes) {
   Pools& pools = *local->pools;
   Backend& backend = pools.backend();
   // In an arena it has whole pages, so that it can be withdrawn.
-  const bool shared = pools.arena() != nullptr && !local->is_forked();
+  const bool shared = device.is_host() && pools.arena() != nullptr && !local->is_forked();
   const std::size_t page = shared ? sysconf(_SC_PAGESIZE) : 1;
   bytes = round_up(bytes, page);
   Block block = (shared ? pools.host_replicas() : pools.on(device)).allocate(bytes + page - 1);
@@ -226,8 +230,14 @@ void WorkingState::write_to(Draft& draft, Stream stream) {
   // No change is listed until all are copied, so that a failure leaves the draft as it was.
   std::vector<const Revision*> revisions;
   revisions.reserve(buffers.size());
-  for (const Buffer& buffer : buffers)
-    revisions.push_back(&draft.packer().copy_in(buffer.names.front(), buffer.array, stream));
+  std::size_t bytes = 0;
+  for (const Buffer& buffer : buffers) bytes += buffer.bytes;
+  taking_host_memory(bytes, [&] {
+    Intake intake(draft.packer(), stream);
+    for (const Buffer& buffer : buffers)
+      revisions.push_back(&intake.copy_in(buffer.names.front(), buffer.array));
+    intake.finish();
+  });
   for (std::size_t index = 0; index < buffers.size(); ++index) {
     const Revision& first = *revisions[index];
     draft.set(first);
@@ -265,7 +275,8 @@ void WorkingState::lend_to(Call& call) const {
 }
 
 void WorkingState::withdraw() const noexcept {
-  if (local->pools->arena() != nullptr && !flat_.empty()) SharedArena::withdraw(flat_);
+  if (device.is_host() && local->pools->arena() != nullptr && !flat_.empty())
+    SharedArena::withdraw(flat_);
 }
 
 }  // namespace repliq::detail

@@ -2,8 +2,8 @@
 add_compile_options($<$<CONFIG:Release>:-O1>)
 
 # These have the real libraries' names and symbol versions, and lie apart from everything else.
-add_library(sim_cudart SHARED cuda_devices.cpp cuda_driver.cpp cuda_ipc.cpp cuda_kernels.cpp cuda_memory.cpp
-  cuda_streams.cpp machine.cpp memory.cpp scheduler.cpp)
+add_library(sim_cudart SHARED cuda_devices.cpp cuda_driver.cpp cuda_kernels.cpp cuda_memory.cpp
+  cuda_streams.cpp cuda_virtual_memory.cpp machine.cpp memory.cpp scheduler.cpp)
 target_include_directories(sim_cudart PUBLIC .. ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/include)
 target_include_directories(sim_cudart SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
 target_link_libraries(sim_cudart PRIVATE Threads::Threads)

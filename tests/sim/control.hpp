@@ -18,6 +18,7 @@ namespace sim {
 /// broadcast is launched and never ends, and the communicator reports `code`. For
 /// "ncclGetVersion", `code` is the version.
 void fail(const std::string& function, int code, int skip = 0);
+void fail_always(const std::string& function, int code);
 /// Makes every call of `function` succeed and do nothing, as if the caller had left it out.
 void ignore(const std::string& function);
 /// Makes every call of `function` take that long before it does anything.
@@ -39,6 +40,10 @@ std::uint64_t calls(const std::string& function);
 std::uint64_t calls();
 bool has_context(int gpu);
 std::size_t device_bytes_in_use();
+/// Gives each GPU that much memory, until heal.
+void set_gpu_bytes(std::size_t bytes);
+/// The most that was in use on any GPU since the last call.
+std::size_t take_peak_device_bytes();
 std::size_t live_streams_and_events();
 int live_communicators();
 

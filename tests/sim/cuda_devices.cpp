@@ -41,7 +41,7 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* prop, int device) {
     *prop = {};
     std::string("simulated GPU").copy(prop->name, sizeof prop->name);
     prop->uuid.bytes[15] = static_cast<char>(machine.visible_gpus[device] + 1);
-    prop->totalGlobalMem = sim::gpu_memory_bytes;
+    prop->totalGlobalMem = machine.memory.gpu_bytes;
   });
 }
 

@@ -29,6 +29,13 @@ std::map<const void*, std::string>& kernel_names() {
 std::set<std::pair<int, const void*>> loaded_kernels;
 
 std::byte* claim(Machine& machine, Stream& stream, const void* start, std::size_t bytes, Use use) {
+  // Unlike a copy, a kernel may run on from registered pages into the next.
+  const sim::Region* region = machine.memory.find(start);
+  if (region != nullptr && region->kind == sim::Region::Kind::registered) {
+    const std::byte* end = region->mappings.begin()->first + region->bytes;
+    const auto within = static_cast<std::size_t>(end - static_cast<const std::byte*>(start));
+    if (within < bytes) claim(machine, stream, end, std::exchange(bytes, within) - within, use);
+  }
   machine.memory.require_reachable(stream.gpu, start, bytes, "a kernel");
   return machine.memory.claim(stream, start, bytes, use, "a kernel");
 }
@@ -91,32 +98,30 @@ Twin combine_twin(Machine& machine, Stream& stream, CombineArgs args, std::int64
   };
 }
 
-/// The table must be on the device by the launch, as it says what else the kernel uses.
-Twin bucket_twin(Machine& machine, Stream& stream, BucketCopy args, std::size_t blocks) {
+/// The table says what else the kernel uses, so it must be in pinned memory by the launch.
+Twin bucket_twin(Machine& machine, Stream& stream, BucketCopy args) {
   const auto read = [&]<class T>(const T*& start, std::size_t count) {
     if (start == nullptr) return;
     start = reinterpret_cast<const T*>(claim(machine, stream, start, count * sizeof(T), Use::read));
   };
-  read(args.tiles, blocks);
+  read(args.tiles, args.tile_count);
   const Use of_arrays = args.to_slot ? Use::read : Use::write;
   std::vector<BucketTile> tiles;
-  std::byte* slot = nullptr;
-  for (std::size_t block = 0; block < blocks; ++block) {
-    BucketTile& tile = tiles.emplace_back(args.tile(block));
+  for (std::size_t index = 0; index < args.tile_count; ++index) {
+    BucketTile& tile = tiles.emplace_back(args.tile(index));
     read(tile.axes, tile.axis_count);
-    require_aligned(machine, tile.start, args.element_bytes);
-    require_aligned(machine, args.slot + tile.offset, args.element_bytes);
+    require_aligned(machine, tile.start, tile.unit_bytes);
+    require_aligned(machine, args.packed(tile), tile.unit_bytes);
     // Of a strided tile, two elements stand for all. Its bounds would not do, since another stream
     // may be using the bytes between its elements.
-    const std::size_t bytes = tile.axis_count == 0 ? tile.bytes : args.element_bytes;
+    const std::size_t bytes = tile.axis_count == 0 ? tile.bytes : tile.unit_bytes;
     if (bytes < tile.bytes)
       claim(machine, stream, tile.address_of(tile.bytes - bytes), bytes, of_arrays);
     tile.start += claim(machine, stream, tile.address_of(0), bytes, of_arrays) - tile.address_of(0);
-    slot = claim(machine, stream, args.slot + tile.offset, tile.bytes,
-                 args.to_slot ? Use::write : Use::read) -
-           tile.offset;
+    tile.offset = reinterpret_cast<std::uintptr_t>(claim(
+        machine, stream, args.packed(tile), tile.bytes, args.to_slot ? Use::write : Use::read));
   }
-  args.slot = slot;
+  args.slot = nullptr;
   return [args, tiles] {
     for (const BucketTile& tile : tiles) {
       for (unsigned thread = threads_per_block; thread-- > 0;)
@@ -212,7 +217,7 @@ cudaError_t cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void** a
     } else if (name.find("combine_kernel") != std::string::npos) {
       twin = combine_twin(machine, stream, *static_cast<CombineArgs*>(arguments[0]), threads);
     } else if (name.find("bucket_kernel") != std::string::npos) {
-      twin = bucket_twin(machine, stream, *static_cast<BucketCopy*>(arguments[0]), grid.x);
+      twin = bucket_twin(machine, stream, *static_cast<BucketCopy*>(arguments[0]));
     } else if (name.find("delta_kernel") != std::string::npos) {
       twin = delta_twin(machine, stream, *static_cast<DeltaArgs*>(arguments[0]), threads);
     } else if (name.find("digest_kernel") != std::string::npos) {

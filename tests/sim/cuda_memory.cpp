@@ -15,11 +15,12 @@ cudaError_t allocate(const char* function, void** pointer, std::size_t bytes, Re
   return runtime_call(function, [&](Machine& machine) {
     machine.require_no_launch_in_progress(function);
     const int gpu = machine.bind_current_gpu();
-    if (bytes > sim::gpu_memory_bytes - machine.memory.bytes_in_use(gpu)) {
+    if (bytes >
+        (kind == Region::Kind::pinned ? sim::usual_gpu_bytes : machine.memory.free_bytes(gpu))) {
       throw sim::Status{cudaErrorMemoryAllocation};
     }
     *pointer = machine.memory.add_region(kind, bytes);
-    machine.memory.map(*pointer, bytes, gpu);
+    machine.memory.map(*pointer, {bytes, gpu});
   });
 }
 
@@ -77,10 +78,34 @@ cudaError_t cudaFree(void* pointer) { return release(__func__, pointer, Region::
 
 cudaError_t cudaFreeHost(void* pointer) { return release(__func__, pointer, Region::Kind::pinned); }
 
+cudaError_t cudaHostRegister(void* pointer, std::size_t bytes, unsigned /*flags*/) {
+  return runtime_call(__func__, [&](Machine& machine) {
+    machine.require_no_launch_in_progress("cudaHostRegister");
+    machine.memory.register_pages(pointer, bytes);
+  });
+}
+
+cudaError_t cudaHostUnregister(void* pointer) {
+  return runtime_call(__func__, [&](Machine& machine) {
+    machine.require_no_launch_in_progress("cudaHostUnregister");
+    machine.scheduler.wait(machine.scheduler.everything_on(machine.bind_current_gpu()));
+    machine.memory.unregister_pages(pointer);
+  });
+}
+
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int gpu) {
+  return runtime_call(__func__, [&](Machine& machine) {
+    machine.check_gpu(gpu);
+    if (attribute != cudaDevAttrCanUseHostPointerForRegisteredMem)
+      machine.refuse(cudaErrorNotSupported, "that attribute is not simulated");
+    *value = 1;
+  });
+}
+
 cudaError_t cudaMemGetInfo(std::size_t* free, std::size_t* total) {
   return runtime_call(__func__, [&](Machine& machine) {
-    *total = sim::gpu_memory_bytes;
-    *free = *total - machine.memory.bytes_in_use(machine.bind_current_gpu());
+    *total = machine.memory.gpu_bytes;
+    *free = machine.memory.free_bytes(machine.bind_current_gpu());
   });
 }
 
@@ -89,7 +114,7 @@ cudaError_t cudaMemcpyAsync(void* target, const void* source, std::size_t bytes,
   return runtime_call(__func__, [&](Machine& machine) {
     const auto on_gpu = [&](const void* address) {
       const Region* region = machine.memory.find(address);
-      if (region == nullptr || region->kind == Region::Kind::pinned) return false;
+      if (region == nullptr || region->is_on_host()) return false;
       machine.memory.require_reachable(machine.scheduler.stream(stream).gpu, address, bytes,
                                        "a copy");
       return true;

@@ -9,7 +9,7 @@
 #include <nccl.h>
 #include <sys/mman.h>
 
-#include "core/elements.hpp"
+#include "core/conversion.hpp"
 #include "core/unique_handle.hpp"
 #include "sim/machine.hpp"
 

@@ -79,7 +79,7 @@ std::optional<int> Machine::intercept(const std::string& function) {
   if (ignored.contains(function)) return 0;
   const auto fault = faults.find(function);
   if (fault == faults.end() || fault->second.skip-- > 0) return std::nullopt;
-  return faults.extract(fault).mapped().code;
+  return fault->second.lasts ? fault->second.code : faults.extract(fault).mapped().code;
 }
 
 int Machine::bind_current_gpu() {
@@ -118,7 +118,11 @@ int run_cuda_call(const std::string& function, const std::function<void(Machine&
 }
 
 void fail(const std::string& function, int code, int skip) {
-  locked([&](Machine& machine) { machine.faults[function] = {code, skip}; });
+  locked([&](Machine& machine) { machine.faults[function] = {code, skip, false}; });
+}
+
+void fail_always(const std::string& function, int code) {
+  locked([&](Machine& machine) { machine.faults[function] = {code, 0, true}; });
 }
 
 void ignore(const std::string& function) {
@@ -151,6 +155,7 @@ void heal() {
     machine.lingering.clear();
     machine.scheduler.least_delay = {};
     machine.sticky_error = 0;
+    machine.memory.gpu_bytes = usual_gpu_bytes;
   });
 }
 
@@ -183,6 +188,19 @@ std::size_t device_bytes_in_use() {
     std::size_t bytes = 0;
     for (int gpu = 0; gpu < machine.gpus; ++gpu) bytes += machine.memory.bytes_in_use(gpu);
     return bytes;
+  });
+}
+
+void set_gpu_bytes(std::size_t bytes) {
+  locked([&](Machine& machine) { machine.memory.gpu_bytes = bytes; });
+}
+
+std::size_t take_peak_device_bytes() {
+  return locked([](Machine& machine) {
+    std::size_t now = 0;
+    for (int gpu = 0; gpu < machine.gpus; ++gpu)
+      now = std::max(now, machine.memory.bytes_in_use(gpu));
+    return std::exchange(machine.memory.peak_bytes, now);
   });
 }
 

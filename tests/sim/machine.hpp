@@ -59,6 +59,7 @@ struct Machine {
   struct Fault {
     int code;
     int skip;
+    bool lasts;
   };
   std::map<std::string, Fault> faults;
   std::set<std::string> ignored;

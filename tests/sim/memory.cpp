@@ -65,7 +65,6 @@ void Memory::remove_region(const void* start, Region::Kind kind) {
   Region& region = entry->second;
   if (kind != Region::Kind::reserved) unmap(start, region.bytes);
   if (!region.mappings.empty()) throw Status{cudaErrorInvalidValue};
-  region.file = nullptr;
   // The addresses stay taken and inaccessible, so a later use can only fault or be refused.
   mprotect(shadow_of(region, start), region.bytes, PROT_NONE);
   if (kind == Region::Kind::reserved) {
@@ -74,12 +73,37 @@ void Memory::remove_region(const void* start, Region::Kind kind) {
   }
 }
 
+void Memory::register_pages(const void* start, std::size_t bytes) {
+  const auto next = regions_.lower_bound(as_address(start));
+  if (find(start) != nullptr || (next != regions_.end() && next->first < as_address(start) + bytes))
+    Machine::get().refuse(cudaErrorHostMemoryAlreadyRegistered, "pages were registered twice");
+  // The driver pins pages for writing, and so refuses a read-only mapping.
+  if (madvise(const_cast<void*>(start), bytes, MADV_POPULATE_WRITE) != 0)
+    Machine::get().refuse(cudaErrorInvalidValue, "pages that cannot be written were registered");
+  regions_.emplace(as_address(start),
+                   Region{Region::Kind::registered, bytes, 0, {{as_address(start), {bytes, 0}}}});
+}
+
+void Memory::unregister_pages(const void* start) {
+  const auto entry = regions_.find(as_address(start));
+  if (entry == regions_.end() || entry->second.kind != Region::Kind::registered)
+    Machine::get().refuse(cudaErrorHostMemoryNotRegistered, "pages were unregistered twice");
+  Region& region = entry->second;
+  if (const auto* access =
+          find_conflict(region, {}, entry->first, entry->first + region.bytes, Use::write))
+    Machine::get().violation(std::string("pages were unregistered while ") + access->what +
+                             " may use them");
+  forget_watches(entry->first, region.bytes);
+  regions_.erase(entry);
+}
+
 Region* Memory::find(const void* address) {
   const auto entry = containing(regions_, address);
   return entry == regions_.end() ? nullptr : &entry->second;
 }
 
-void Memory::map(const void* start, std::size_t bytes, int gpu) {
+void Memory::map(const void* start, const Region::Mapping& mapping, int file, off_t offset) {
+  const std::size_t bytes = mapping.bytes;
   Region* region = find(start);
   const std::byte* last = as_address(start) + bytes - 1;
   if (region == nullptr || region != find(last) ||
@@ -87,9 +111,15 @@ void Memory::map(const void* start, std::size_t bytes, int gpu) {
       region->mappings.lower_bound(as_address(start)) != region->mappings.upper_bound(last)) {
     Machine::get().refuse(cudaErrorInvalidValue, "addresses that are not free were mapped");
   }
-  region->mappings.emplace(as_address(start), Region::Mapping{bytes, gpu});
+  if (region->kind == Region::Kind::reserved &&
+      mmap(shadow_of(*region, start), bytes, PROT_READ | PROT_WRITE,
+           MAP_SHARED | MAP_FIXED | (mapping.is_imported ? 0 : MAP_POPULATE), file,
+           offset) == MAP_FAILED)
+    throw Status{cudaErrorMapBufferObjectFailed};
+  region->mappings.emplace(as_address(start), mapping);
+  if (mapping.is_imported) return;
   std::memset(shadow_of(*region, start), poison, bytes);
-  if (region->kind != Region::Kind::pinned) bytes_in_use_[gpu] += bytes;
+  if (!region->is_on_host()) peak_bytes = std::max(peak_bytes, bytes_in_use_[mapping.gpu] += bytes);
 }
 
 void Memory::unmap(const void* start, std::size_t bytes) {
@@ -104,7 +134,9 @@ void Memory::unmap(const void* start, std::size_t bytes) {
     Machine::get().violation(std::string("memory was freed while ") + access->what + " may use it");
   }
   forget_watches(as_address(start), bytes);
-  madvise(shadow_of(region, start), bytes, MADV_DONTNEED);
+  if (mapping.is_imported) return;
+  madvise(shadow_of(region, start), bytes,
+          region.kind == Region::Kind::reserved ? MADV_REMOVE : MADV_DONTNEED);
   if (region.kind != Region::Kind::pinned) bytes_in_use_[mapping.gpu] -= bytes;
 }
 
@@ -134,7 +166,7 @@ std::byte* Memory::claim(Stream& stream, const void* start, std::size_t bytes, U
   }
   if (use == Use::write) forget_watches(begin, bytes);
   // Only a few small reads are watched, as each call compares them all.
-  if (region.kind == Region::Kind::pinned && bytes <= 4096 && use == Use::read &&
+  if (region.is_on_host() && bytes <= 4096 && use == Use::read &&
       find_conflict(region, {}, begin, begin + bytes, use) == nullptr) {
     if (watches_.size() == 8) watches_.pop_front();
     watches_.push_back({&stream, operation, begin, {begin, begin + bytes}});
@@ -168,7 +200,7 @@ void Memory::require_reachable(int gpu, const void* start, std::size_t bytes, co
     }
     const bool reachable = region->kind == Region::Kind::reserved
                                ? mapping.granted.contains(gpu)
-                               : region->kind == Region::Kind::pinned || mapping.gpu == gpu ||
+                               : region->is_on_host() || mapping.gpu == gpu ||
                                      machine.enabled_peers.contains({gpu, mapping.gpu});
     if (!reachable) {
       machine.refuse(cudaErrorInvalidValue,

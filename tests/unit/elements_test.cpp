@@ -1,7 +1,6 @@
-#include "core/elements.hpp"
-
 #include <cmath>
 
+#include "core/conversion.hpp"
 #include "support/values.hpp"
 
 namespace repliq::test {

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <set>
@@ -80,6 +81,18 @@ class CudaBackend final : public Backend {
   }
   std::unique_ptr<Upstream> pinned_memory(bool direct) override {
     return make_pinned_memory(devices().front().ordinal(), shared_gate(), direct);
+  }
+  bool can_pin_pages() const override {
+    return std::ranges::all_of(devices(), [](Device device) {
+      int can = 0;
+      check(cudaDeviceGetAttribute(&can, cudaDevAttrCanUseHostPointerForRegisteredMem,
+                                   device.ordinal()),
+            "cudaDeviceGetAttribute");
+      return can != 0;
+    });
+  }
+  std::shared_ptr<void> pin_pages(Bytes pages) override {
+    return register_pages(pages, devices().front().ordinal(), shared_gate());
   }
 
   Queue queue(Device device, Lane lane) const override {
@@ -198,11 +211,15 @@ class CudaBackend final : public Backend {
     apply_delta_on_gpu(target, base, shape, delta, scratch, queue.stream.handle());
   }
 
-  ExportedMemory export_memory(Device device, std::size_t bytes) override {
-    return export_gpu_memory(device.ordinal(), bytes, shared_gate());
+  HeapPiece piece_at(Device device, const std::byte* address) override {
+    return find_heap_piece(device.ordinal(), address);
   }
-  std::shared_ptr<std::byte> import_memory(Device device, std::string_view handle) override {
-    return import_gpu_memory(device.ordinal(), handle, shared_gate());
+  Descriptor export_piece(Device device, const HeapPiece& piece) override {
+    return export_heap_piece(device.ordinal(), piece);
+  }
+  std::shared_ptr<std::byte> import_pieces(Device device, std::span<const std::uint64_t> sizes,
+                                           FunctionRef<Descriptor()> next_piece) override {
+    return import_heap_pieces(device.ordinal(), sizes, next_piece, shared_gate());
   }
 
   int activate(int ordinal) override {

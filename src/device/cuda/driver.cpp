@@ -27,7 +27,11 @@ std::optional<Driver> load_driver() {
       look_up("cuMemAddressReserve", api.reserve_addresses) &&
       look_up("cuMemAddressFree", api.free_addresses) && look_up("cuMemCreate", api.create) &&
       look_up("cuMemRelease", api.release) && look_up("cuMemMap", api.map) &&
-      look_up("cuMemUnmap", api.unmap) && look_up("cuMemSetAccess", api.set_access);
+      look_up("cuMemUnmap", api.unmap) && look_up("cuMemSetAccess", api.set_access) &&
+      look_up("cuMemGetAddressRange", api.address_range) &&
+      look_up("cuMemRetainAllocationHandle", api.retain) &&
+      look_up("cuMemExportToShareableHandle", api.export_handle) &&
+      look_up("cuMemImportFromShareableHandle", api.import_handle);
   look_up("cuCtxRecordEvent", api.record_context, 12050);
   return complete ? std::optional(api) : std::nullopt;
 }

@@ -23,6 +23,10 @@ struct Driver {
   PFN_cuMemMap_v10020 map;
   PFN_cuMemUnmap_v10020 unmap;
   PFN_cuMemSetAccess_v10020 set_access;
+  PFN_cuMemGetAddressRange_v3020 address_range;
+  PFN_cuMemRetainAllocationHandle_v11000 retain;
+  PFN_cuMemExportToShareableHandle_v10020 export_handle;
+  PFN_cuMemImportFromShareableHandle_v10020 import_handle;
 };
 
 /// Null if the driver lacks any other of them.

@@ -2,16 +2,17 @@
 
 #include <cstddef>
 #include <memory>
-#include <string_view>
 
 #include "device/backend.hpp"
 #include "device/cuda/upstreams.hpp"
 
-// As Backend::export_memory and import_memory.
+// As Backend::piece_at, export_piece and import_pieces.
 namespace repliq::detail {
 
-ExportedMemory export_gpu_memory(int ordinal, std::size_t bytes, const SharedGate& gate);
-std::shared_ptr<std::byte> import_gpu_memory(int ordinal, std::string_view handle,
-                                             const SharedGate& gate);
+HeapPiece find_heap_piece(int ordinal, const std::byte* address);
+Descriptor export_heap_piece(int ordinal, const HeapPiece& piece);
+std::shared_ptr<std::byte> import_heap_pieces(int ordinal, std::span<const std::uint64_t> sizes,
+                                              FunctionRef<Descriptor()> next_piece,
+                                              const SharedGate& gate);
 
 }  // namespace repliq::detail

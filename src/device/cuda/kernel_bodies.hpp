@@ -3,7 +3,9 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "core/byte_axis.hpp"
 #include "core/combination.hpp"
+#include "core/conversion.hpp"
 #include "core/digest.hpp"
 #include "core/elements.hpp"
 
@@ -41,13 +43,11 @@ struct StridedArgs {
 template <class Unit>
 REPLIQ_HOST_DEVICE void move_units(const StridedArgs& args, std::int64_t first, std::int64_t step) {
   for (std::int64_t unit = first; unit < args.units; unit += step) {
-    std::int64_t rest = unit;
+    std::uint64_t rest = unit;
     std::int64_t offset = 0;
-    for (int axis = 0; axis < args.axes - 1; ++axis) {
-      offset += rest % args.counts[axis] * args.strides[axis];
-      rest /= args.counts[axis];
-    }
-    offset += rest * args.strides[args.axes - 1];
+    for (int axis = 0; axis < args.axes - 1; ++axis)
+      offset += static_cast<std::int64_t>(divide(rest, args.counts[axis])) * args.strides[axis];
+    offset += static_cast<std::int64_t>(rest) * args.strides[args.axes - 1];
     Unit& strided = *reinterpret_cast<Unit*>(args.strided + offset);
     if (args.action == StridedArgs::Action::gather) {
       reinterpret_cast<Unit*>(args.packed)[unit] = strided;
@@ -94,9 +94,19 @@ REPLIQ_HOST_DEVICE inline void combine_thread(const CombineArgs& args, std::int6
                                               std::int64_t threads) {
   const Combination job{args.dtype,   args.dtype,   args.count,   args.source_count, 1,
                         args.sources, args.weights, &args.target, args.bound};
+  auto addresses = reinterpret_cast<std::uintptr_t>(args.target);
+  for (int source = 0; source < args.source_count; ++source)
+    addresses |= reinterpret_cast<std::uintptr_t>(args.sources[source]);
   with_types(job, [&](auto source, auto target, auto bounded) {
-    for (std::int64_t at = thread; at < job.count; at += threads)
-      combine_lanes<decltype(source), decltype(target), 1, decltype(bounded)::value>(job, at);
+    using Source = decltype(source);
+    using Target = decltype(target);
+    constexpr bool is_bounded = decltype(bounded)::value;
+    constexpr int lanes = vector_lanes<Source, Target>;
+    const std::int64_t vectors = addresses % vector_bytes == 0 ? job.count / lanes : 0;
+    for (std::int64_t vector = thread; vector < vectors; vector += threads)
+      combine_lanes<Source, Target, lanes, is_bounded, true>(job, vector * lanes);
+    for (std::int64_t at = vectors * lanes + thread; at < job.count; at += threads)
+      combine_lanes<Source, Target, 1, is_bounded>(job, at);
   });
 }
 

@@ -80,7 +80,7 @@ void fill_on_gpu(std::byte* target, const ByteLayout& layout, std::size_t bytes,
 }
 
 void convert_on_gpu(Conversion conversion, cudaStream_t stream) {
-  launch_kernel(convert_entry(), blocks_for(conversion.count), &conversion, stream);
+  launch_kernel(convert_entry(), blocks_for(ceil_div(conversion.count, 4)), &conversion, stream);
 }
 
 void combine_on_gpu(const Combination& job, cudaStream_t stream) {
@@ -88,11 +88,14 @@ void combine_on_gpu(const Combination& job, cudaStream_t stream) {
       job.source_dtype, job.bound, job.source_count, job.count, job.targets[0], {}, {}};
   std::copy_n(job.sources, job.source_count, args.sources);
   std::copy_n(job.weights, job.source_count, args.weights);
-  launch_kernel(combine_entry(), blocks_for(job.count), &args, stream);
+  launch_kernel(combine_entry(), blocks_for(ceil_div(job.count, 4)), &args, stream);
 }
 
 void copy_bucket_on_gpu(BucketCopy job, cudaStream_t stream) {
-  launch_kernel(bucket_entry(), job.tile_count, &job, stream);
+  // 128 blocks keep 512 KiB in flight, which is several times what PCIe 5 needs. More would only
+  // keep other streams' kernels waiting.
+  const std::size_t most_blocks = job.crosses_to_host ? 128 : 65536;
+  launch_kernel(bucket_entry(), std::min(job.tile_count, most_blocks), &job, stream);
 }
 
 std::size_t gpu_digest_scratch_bytes(std::size_t bytes, std::size_t runs) {

@@ -20,7 +20,22 @@ __global__ void combine_kernel(const __grid_constant__ CombineArgs args) {
 }
 
 __global__ void bucket_kernel(const __grid_constant__ BucketCopy args) {
-  bucket_thread(args, args.tile(blockIdx.x), threadIdx.x, blockDim.x);
+  // The table lies in host memory, so one thread reads each entry for its whole block.
+  __shared__ BucketTile shared_tile;
+  __shared__ ByteAxis shared_axes[BucketTile::most_axes];
+  for (std::size_t index = blockIdx.x; index < args.tile_count; index += gridDim.x) {
+    if (threadIdx.x == 0) {
+      BucketTile entry = args.tile(index);
+      for (std::uint64_t axis = 0; axis < entry.axis_count; ++axis)
+        shared_axes[axis] = entry.axes[axis];
+      entry.axes = shared_axes;
+      shared_tile = entry;
+    }
+    __syncthreads();
+    const BucketTile tile = shared_tile;
+    bucket_thread(args, tile, threadIdx.x, blockDim.x);
+    __syncthreads();
+  }
 }
 
 __global__ void digest_kernel(const DigestArgs args) {

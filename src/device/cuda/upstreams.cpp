@@ -82,6 +82,11 @@ class VirtualMemory final : public GpuUpstream {
     int rdma = 0;
     api_.attribute(&rdma, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED, ordinal);
     kind_.allocFlags.gpuDirectRDMACapable = rdma != 0 ? 1 : 0;
+    // Lets the node's other ranks map it.
+    int shareable = 0;
+    api_.attribute(&shareable, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED,
+                   ordinal);
+    if (shareable != 0) kind_.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
     check(api_.granularity(&granularity_, &kind_, CU_MEM_ALLOC_GRANULARITY_RECOMMENDED),
           "cuMemGetAllocationGranularity");
 
@@ -161,6 +166,28 @@ std::unique_ptr<Upstream> make_gpu_memory(int ordinal, const std::vector<int>& p
 
 std::unique_ptr<Upstream> make_pinned_memory(int ordinal, SharedGate gate, bool direct) {
   return std::make_unique<RuntimeMemory>(ordinal, std::move(gate), true, direct);
+}
+
+std::shared_ptr<void> register_pages(std::span<std::byte> pages, int ordinal, SharedGate gate) {
+  {
+    const DriverGate::Pass outside_launches(*gate);
+    const CurrentGpu gpu(ordinal);
+    const cudaError_t status = cudaHostRegister(pages.data(), pages.size(),
+                                                cudaHostRegisterPortable | cudaHostRegisterMapped);
+    if (!succeeded(status) && status == cudaErrorMemoryAllocation)
+      throw OutOfMemory("out of memory on the host: the CUDA driver cannot pin any more of it");
+    check(status, "cudaHostRegister");
+  }
+  return {pages.data(), [ordinal, gate = std::move(gate)](void* start) {
+            if (cuda_is_unloading()) return;
+            try {
+              const DriverGate::Pass outside_launches(*gate);
+              const CurrentGpu gpu(ordinal);
+              succeeded(cudaHostUnregister(start));
+            } catch (const std::exception&) {
+              // The GPU has faulted, and the pages go with the process.
+            }
+          }};
 }
 
 }  // namespace repliq::detail

@@ -17,5 +17,7 @@ std::unique_ptr<Upstream> make_gpu_memory(int ordinal, const std::vector<int>& p
 
 /// Page-locked host memory, for every GPU.
 std::unique_ptr<Upstream> make_pinned_memory(int ordinal, SharedGate gate, bool direct);
+/// As Backend::pin_pages, for all GPUs.
+std::shared_ptr<void> register_pages(std::span<std::byte> pages, int ordinal, SharedGate gate);
 
 }  // namespace repliq::detail

@@ -9,12 +9,10 @@
 namespace repliq::detail {
 
 NcclBroadcast::NcclBroadcast(Clique& clique, Pools& pools, std::vector<Extent> extents,
-                             std::vector<int> root_ranks, std::size_t bucket_bytes,
-                             Traffic& traffic)
+                             std::size_t bucket_bytes, Traffic& traffic)
     : clique_(clique),
       traffic_(traffic),
       extents_(std::move(extents)),
-      root_ranks_(std::move(root_ranks)),
       scratch_(pools.backend().devices().size()) {
   constexpr std::size_t most_calls_per_group = 64;
   std::size_t filled = 0;
@@ -87,10 +85,10 @@ void NcclBroadcast::enqueue(const Bucket& bucket, const Clique::Member& member) 
       target = (extent.targets[device] != nullptr ? extent.targets[device] : extent.source) +
                slice.offset;
     }
-    check_nccl(ncclBroadcast(sends ? extent.source + slice.offset : target, target, slice.bytes,
-                             ncclUint8, root_ranks_[extent.origin], member.communicator,
-                             member.queue.stream.handle()),
-               "ncclBroadcast");
+    check_nccl(
+        ncclBroadcast(sends ? extent.source + slice.offset : target, target, slice.bytes, ncclUint8,
+                      nccl_root(extent), member.communicator, member.queue.stream.handle()),
+        "ncclBroadcast");
   }
 }
 
@@ -100,7 +98,7 @@ bool NcclBroadcast::needs_scratch(const Extent& extent, const Clique::Member& me
 
 const Clique::Member* NcclBroadcast::sender(const Extent& extent) const {
   for (const Clique::Member& member : clique_.members()) {
-    if (member.nccl_rank == root_ranks_[extent.origin]) return &member;
+    if (member.nccl_rank == nccl_root(extent)) return &member;
   }
   return nullptr;
 }

@@ -92,9 +92,9 @@ class NcclTransport final : public Transport {
   GpuLinks* gpu_links() override { return &clique_; }
   GpuCollectives* gpu_collectives() override { return &clique_; }
 
-  std::shared_ptr<Transfer> prepare(std::vector<Extent> extents, int root) override {
-    return std::make_shared<NcclBroadcast>(clique_, pools_, std::move(extents),
-                                           clique_.nccl_ranks_of(root), bucket_bytes_, traffic_);
+  std::shared_ptr<Transfer> prepare(std::vector<Extent> extents) override {
+    return std::make_shared<NcclBroadcast>(clique_, pools_, std::move(extents), bucket_bytes_,
+                                           traffic_);
   }
   void close(Call& call) override { clique_.close(call); }
 

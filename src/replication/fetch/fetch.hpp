@@ -11,14 +11,20 @@
 
 namespace repliq::detail {
 
-/// One pack on its way to one of this rank's devices. Its bytes arrive in order.
+/// One pack on its way to one of this rank's replicas. Its bytes arrive in order.
 struct Fetch {
+  Fetch() = default;
+  Fetch(const Fetch&) = delete;
+  Fetch& operator=(const Fetch&) = delete;
+  ~Fetch() { arrival.block.hold_until(arrival.ready); }
+
   std::shared_ptr<Pack> pack;
   std::size_t replica = 0;
   std::vector<std::shared_ptr<FetchOrder>> orders{};
   /// What a delta may start from, or null.
   std::shared_ptr<Pack> base{};
-  /// Its memory, which becomes the pack's when it is whole.
+  /// Its memory, which becomes the pack's when it is whole. On a GPU, what has arrived may still be
+  /// queued on the background lane, until that is `ready`.
   Pack::Replica arrival{};
   std::byte* data = nullptr;
 

@@ -15,7 +15,7 @@ void Fetcher::add(const std::shared_ptr<FetchOrder>& order) {
 
 void Fetcher::add(const std::shared_ptr<FetchOrder>& order, const std::shared_ptr<Pack>& pack) {
   const std::shared_ptr<Fetch> begun = fetch_of(pack->id);
-  if (pack->filled_replica(0) != nullptr) {
+  if (pack->filled_replica()) {
     settle(*pack, *order, nullptr);
   } else if (begun) {
     if (begun->pack == pack) {
@@ -27,7 +27,7 @@ void Fetcher::add(const std::shared_ptr<FetchOrder>& order, const std::shared_pt
   } else {
     const auto fetch = fetches_[pack->id] = std::make_shared<Fetch>();
     fetch->pack = pack;
-    fetch->replica = order->replicas.front();
+    fetch->replica = pack->on_host ? pack->host_replica() : order->replicas.front();
     fetch->orders = {order};
     fetch->urgent = order->urgent;
     fetch->base = base_for(*fetch);
@@ -64,7 +64,7 @@ void Fetcher::hear(int from, MessageBody& body) {
     const int source = assignment.source();
     // A loan is of a whole pack.
     const bool suits = queue_for(source).silence() < service_.patience() &&
-                       (fetch->data == nullptr || !service_.fabric.shared.others.contains(source));
+                       (fetch->data == nullptr || !service_.borrows_from(source, fetch->replica));
     if (suits && !service_.deltas_pay_from(source)) fetch->base = nullptr;
     queue_for(suits ? source : from).take_on(fetch);
   }
@@ -135,7 +135,7 @@ void Fetcher::on_arrival(const std::shared_ptr<Fetch>& fetch) {
     spent_bases_.emplace_back(Clock::now() + std::chrono::seconds(1), fetch->base);
   }
   // Whichever rank of a node asks first gets the next value, so each keeps its base.
-  if (service_.deltas_pay_from(pack.owner) && !service_.fabric.shared.others.contains(pack.owner)) {
+  if (service_.deltas_pay_from(pack.owner) && !service_.borrows_from(pack.owner, fetch->replica)) {
     service_.bases.note(service_.group.rank(), fetch->pack);
     receipts_[pack.owner].packs.push_back(pack.id);
   }
@@ -189,10 +189,6 @@ void Fetcher::hurry(const std::shared_ptr<Fetch>& fetch) {
 bool Fetcher::is_receiving() const {
   return std::ranges::any_of(queues_,
                              [](const auto& entry) { return entry.second.is_receiving(); });
-}
-
-void Fetcher::close_imports() noexcept {
-  for (auto& [rank, each] : queues_) each.close_import();
 }
 
 }  // namespace repliq::detail

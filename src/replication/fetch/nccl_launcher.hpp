@@ -26,7 +26,7 @@ class NcclLauncher {
         [this, &meter, exchange = std::move(exchange), turn = std::move(turn)]() mutable {
           const GpuLinks::Turn held = std::move(turn);
           const Meter::Use use(meter);
-          group_.fabric().transport->gpu_links()->run(exchange, group_.timeout());
+          group_.fabric().devices.transport->gpu_links()->run(exchange, group_.timeout());
         });
     running_.push_back({task, reader, std::move(memory)});
     task->start();
@@ -47,7 +47,7 @@ class NcclLauncher {
 
   void abort() noexcept {
     if (running_.empty()) return;
-    group_.fabric().transport->gpu_links()->cancel();
+    group_.fabric().devices.transport->gpu_links()->cancel();
     for (const Launch& launch : running_) launch.task->wait();
   }
 

@@ -7,6 +7,7 @@
 #include <optional>
 #include <vector>
 
+#include "net/descriptor_socket.hpp"
 #include "replication/fetch/fetch.hpp"
 #include "replication/service_context.hpp"
 
@@ -46,8 +47,7 @@ class FetchQueue {
   void note_life() { heard_ = Clock::now(); }
   /// For how long the source has owed an answer and given none.
   Clock::duration silence() const { return owed() ? Clock::now() - heard_ : Clock::duration(); }
-  bool is_receiving() const noexcept { return !arriving_.empty(); }
-  void close_import() noexcept { imports_.clear(); }
+  bool is_receiving() const noexcept { return !arriving_.empty() || !uploads_.empty(); }
 
  private:
   struct PendingRequest {
@@ -61,6 +61,8 @@ class FetchQueue {
     GpuLinks::Turn turn{};
     std::optional<Meter::Use> use{};
     FetchReply reply{};
+    /// The exported pieces, if they could be mapped.
+    std::shared_ptr<std::byte> mapped{};
     /// Whether the source has said that NCCL sent it all. A receive may also finish because its
     /// sender was aborted.
     bool confirmed = false;
@@ -70,7 +72,15 @@ class FetchQueue {
     std::function<bool()> done;
   };
 
-  bool owed() const noexcept { return questions_ > 0 || !open_.empty() || is_receiving(); }
+  /// The copy that takes payload which has landed, or has been mapped, to a GPU.
+  struct Upload {
+    Event end;
+    std::shared_ptr<std::byte> mapped;
+    /// That of the request, if the source holds exported memory for it.
+    std::optional<std::uint64_t> ticket;
+  };
+
+  bool owed() const noexcept { return questions_ > 0 || !open_.empty() || !arriving_.empty(); }
   std::shared_ptr<Fetch> next_in_queue();
   Path path_for(const Fetch& fetch) const;
   bool request_more();
@@ -79,7 +89,8 @@ class FetchQueue {
   void land(PendingRequest& pending);
   /// Says whether the part's bytes are now in place.
   bool place(PendingRequest& pending, std::size_t part);
-  std::byte* import_for(const PendingRequest& pending);
+  void map_exported(PendingRequest& pending);
+  void stop_mapping(std::string_view cause);
 
   ServiceContext& service_;
   Listener& listener_;
@@ -88,12 +99,13 @@ class FetchQueue {
   std::deque<std::shared_ptr<Fetch>> queue_;
   std::map<std::uint64_t, std::shared_ptr<PendingRequest>> open_;
   std::deque<Arrival> arriving_;
+  std::deque<Upload> uploads_;
   std::uint64_t tickets_ = 0;
   int questions_ = 0;
   Clock::time_point heard_;
-  /// The source's exported memory, by the GPU that opened it.
-  std::map<int, std::shared_ptr<std::byte>> imports_;
-  bool can_import_ = true;
+  /// For the descriptors of the source's exported pieces. Made at the first request for any.
+  std::optional<DescriptorSocket> socket_;
+  bool can_map_ = true;
   std::weak_ptr<PendingRequest> nccl_request_;
 };
 

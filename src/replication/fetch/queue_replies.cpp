@@ -27,7 +27,8 @@ void FetchQueue::hear(FetchReply reply) {
   std::function<bool()> done = [] { return true; };
   const std::size_t bytes = total_bytes(pending->reply.parts);
   if (pending->request.path == Path::network && bytes > 0) {
-    const bool in_place = service_.local.backend().is_host() && pending->reply.parts.size() == 1 &&
+    const bool in_place = pending->fetches[0].first->replica == service_.local.host_replica() &&
+                          pending->reply.parts.size() == 1 &&
                           bytes == pending->request.parts[0].bytes();
     if (in_place) pending->staging = {};
     const Bytes room = in_place ? target_of(0) : pending->staging.bytes().first(bytes);
@@ -47,6 +48,7 @@ void FetchQueue::hear(FetchReply reply) {
       return pending->confirmed || service_.closing;  // By then nobody wants the bytes.
     };
   }
+  if (pending->request.path == Path::exported) map_exported(*pending);
   pending->turn = nullptr;
   arriving_.push_back({pending, std::move(done)});
 }
@@ -60,13 +62,17 @@ void FetchQueue::land(PendingRequest& pending) {
       listener_.on_end(pending.fetches[index].first, std::current_exception());
     }
   }
-  service_.finish(service_.queue(pending.request.device));
+  const Event written = service_.record(service_.queue(pending.fetches[0].first->replica));
+  if (written) {
+    uploads_.push_back(
+        {written, std::move(pending.mapped),
+         pending.reply.pieces.empty() ? std::nullopt : std::optional(pending.reply.ticket)});
+  }
   pending.use.reset();
-  if (pending.request.path == Path::exported && total_bytes(pending.reply.parts) > 0)
-    service_.send(source_, schema::SlotFreeT{{}, pending.reply.place});
 
   for (std::size_t index = 0; index < placed.size(); ++index) {
     const std::shared_ptr<Fetch>& fetch = pending.fetches[index].first;
+    fetch->arrival.ready = written;
     if (!placed[index]) continue;
     fetch->arrived += pending.request.parts[index].bytes();
     if (fetch->arrived == fetch->pack->bytes) listener_.on_arrival(fetch);
@@ -95,9 +101,8 @@ bool FetchQueue::place(PendingRequest& pending, std::size_t index) {
   }
   if (part.outcome() == Outcome::failed)
     throw OutOfMemory(fmt::format("rank {} cannot send an array: {}", source_, pending.reply.text));
-  const std::byte* imported = path == Path::exported && came ? import_for(pending) : nullptr;
   fetch->network_only |= part.outcome() == Outcome::declined;
-  if (!came || wanted.offset() != fetch->arrived || (path == Path::exported && imported == nullptr))
+  if (!came || wanted.offset() != fetch->arrived || (path == Path::exported && !pending.mapped))
     return start_again();
 
   const Queue queue = service_.queue(fetch->replica);
@@ -106,7 +111,8 @@ bool FetchQueue::place(PendingRequest& pending, std::size_t index) {
     service_.local.traffic().shared_memory.count({1, 0, part.bytes()});
   } else if (path == Path::exported) {
     service_.local.backend().copy(fetch->data + wanted.offset(), queue.device,
-                                  {imported + part.offset(), part.bytes()}, queue.device, queue);
+                                  {pending.mapped.get() + part.offset(), part.bytes()},
+                                  queue.device, queue);
     service_.local.traffic().exported_memory.count({1, 0, part.bytes()});
   } else if (path == Path::network) {
     const bool is_delta = part.bytes() < wanted.bytes();
@@ -126,19 +132,32 @@ bool FetchQueue::place(PendingRequest& pending, std::size_t index) {
   return true;
 }
 
-std::byte* FetchQueue::import_for(const PendingRequest& pending) {
-  const Device device = service_.queue(pending.request.device).device;
-  std::shared_ptr<std::byte>& memory = imports_[device.ordinal()];
-  if (!memory && can_import_) {
-    memory = service_.local.backend().import_memory(device, pending.reply.text);
-    can_import_ = memory != nullptr;
-    if (!can_import_) {
-      service_.local.log().about(device).warn(fmt::format(
-          "staging fetches from rank {} through the host, as CUDA cannot open its GPU's memory",
-          source_));
-    }
+void FetchQueue::map_exported(PendingRequest& pending) try {
+  const FetchReply& reply = pending.reply;
+  if (reply.pieces.empty()) {
+    if (!reply.text.empty()) stop_mapping(reply.text);
+    return;
   }
-  return memory.get();
+  const auto next_piece = [&] {
+    // Those of a request whose export broke off may be ahead of it.
+    while (auto received = socket_->receive()) {
+      if (received->sender == static_cast<int>(reply.ticket)) return std::move(received->file);
+    }
+    fail(ErrorCode::other, "a descriptor has not arrived");
+  };
+  if (!can_map_) return;
+  pending.mapped = service_.local.backend().import_pieces(
+      service_.queue(pending.request.device).device, reply.pieces, next_piece);
+} catch (const Error& error) {
+  stop_mapping(error.what());
+}
+
+void FetchQueue::stop_mapping(std::string_view cause) {
+  if (!std::exchange(can_map_, false)) return;
+  socket_.reset();  // Descriptors that wait in it would keep the source's memory.
+  service_.local.log().warn(fmt::format(
+      "staging fetches from rank {} through the host, as its GPU's memory cannot be mapped: {}",
+      source_, cause));
 }
 
 }  // namespace repliq::detail

@@ -5,7 +5,7 @@
 namespace repliq::detail {
 namespace {
 
-/// How many requests may be open at once. Exported slots are few, and shared among readers.
+/// How many requests may be open at once. One for exported memory is for a whole bucket.
 constexpr std::size_t usual_window = 8;
 constexpr std::size_t exported_window = 3;
 /// A blocked thread's request need not wait for room behind a prefetch.
@@ -38,12 +38,17 @@ void FetchQueue::expect(int change) {
 
 bool FetchQueue::step() {
   // One at a time, so that it is relayed and the next is asked for before more work is done here.
-  const bool landed = is_receiving() && arriving_.front().done();
+  const bool landed = !arriving_.empty() && arriving_.front().done();
   if (landed) {
     const std::shared_ptr<PendingRequest> pending = std::move(arriving_.front().pending);
     arriving_.pop_front();
     land(*pending);
     note_life();
+  }
+  for (; !uploads_.empty() && done(uploads_.front().end); uploads_.pop_front()) {
+    Upload& upload = uploads_.front();
+    upload.mapped = nullptr;
+    if (upload.ticket) service_.send(source_, schema::UnmappedT{{}, *upload.ticket});
   }
   while (request_more()) {
   }
@@ -61,10 +66,14 @@ std::shared_ptr<Fetch> FetchQueue::next_in_queue() {
 
 Path FetchQueue::path_for(const Fetch& fetch) const {
   if (fetch.network_only) return Path::network;
-  if (service_.fabric.shared.others.contains(source_)) return Path::loan;
-  if (fetch.base || service_.local.backend().is_host()) return Path::network;
-  if (service_.on_this_node(source_)) return can_import_ ? Path::exported : Path::network;
-  return service_.local.settings.nccl_fetch && service_.fabric.transport->gpu_links()
+  if (service_.borrows_from(source_, fetch.replica)) return Path::loan;
+  if (fetch.base || fetch.replica == service_.local.host_replica()) return Path::network;
+  if (service_.on_this_node(source_)) {
+    // Mapping takes several driver calls, which cost more than a small array's way through the
+    // host.
+    return can_map_ && fetch.pack->bytes >= service_.chunk_bytes() ? Path::exported : Path::network;
+  }
+  return service_.local.settings.nccl_fetch && service_.fabric.devices.transport->gpu_links()
              ? Path::nccl
              : Path::network;
 }
@@ -72,31 +81,37 @@ Path FetchQueue::path_for(const Fetch& fetch) const {
 bool FetchQueue::request_more() {
   const std::shared_ptr<Fetch> first = next_in_queue();
   if (!first) return false;
-  Path path = path_for(*first);
+  try {
+    if (!socket_ && path_for(*first) == Path::exported) socket_.emplace();
+  } catch (const Error& error) {
+    stop_mapping(error.what());
+  }
+  const Path path = path_for(*first);
   const std::size_t window =
       (path == Path::exported ? exported_window : usual_window) + (first->urgent ? urgent_room : 0);
-  if (open_.size() + arriving_.size() >= window) return false;
+  if (open_.size() + arriving_.size() + uploads_.size() >= window) return false;
   if (path == Path::nccl && !nccl_request_.expired()) return false;
 
   const auto pending = std::make_shared<PendingRequest>();
   if (path == Path::nccl) {
-    pending->turn = service_.fabric.transport->gpu_links()->try_turn();
+    pending->turn = service_.fabric.devices.transport->gpu_links()->try_turn();
     nccl_request_ = pending->turn ? pending : nullptr;
   }
   pending->request = {{},
                       ++tickets_,
                       path == Path::nccl && !pending->turn ? Path::network : path,
                       first->urgent,
-                      static_cast<int>(first->replica),
-                      {}};
+                      service_.queue(first->replica).device.index(),
+                      {},
+                      path == Path::exported ? socket_->address() : ""};
   try {
     for (auto fetch = first; fetch && fetch->replica == first->replica &&
                              path_for(*fetch) == path && add_part(*pending, fetch);) {
       fetch = next_in_queue();
     }
     const std::vector<WantedPart>& parts = pending->request.parts;
-    const bool always_in_place =
-        service_.local.backend().is_host() && parts.size() == 1 && parts[0].base() == no_pack;
+    const bool always_in_place = first->replica == service_.local.host_replica() &&
+                                 parts.size() == 1 && parts[0].base() == no_pack;
     // Payload must be received whatever happens, so its room is found first.
     if (pending->request.path == Path::network && !always_in_place) {
       pending->staging = PinnedSlot(*service_.local.pools, total_bytes(parts));
@@ -119,9 +134,7 @@ bool FetchQueue::add_part(PendingRequest& pending, const std::shared_ptr<Fetch>&
   const Pack& pack = *fetch->pack;
   const Path path = pending.request.path;
   const std::size_t long_chunk = service_.fabric.bucket_bytes & -block_alignment;
-  const std::size_t largest = path == Path::network    ? service_.chunk_bytes()
-                              : path == Path::exported ? std::min(long_chunk, slot_bytes)
-                                                       : long_chunk;
+  const std::size_t largest = path == Path::network ? service_.chunk_bytes() : long_chunk;
   const bool whole = fetch->asked == 0 && pending.footprint + pack.footprint <= largest;
   // Chunks travel alone, so that nothing holds one back behind the next.
   if (!whole && !pending.fetches.empty()) return false;
@@ -142,7 +155,8 @@ bool FetchQueue::add_part(PendingRequest& pending, const std::shared_ptr<Fetch>&
   pending.fetches.emplace_back(fetch, fetch->attempt);
   pending.footprint += pack.footprint;
   fetch->asked += bytes;
-  return whole && pending.fetches.size() < (path == Path::nccl ? 64 : most_parts);
+  return whole &&
+         pending.fetches.size() < (path == Path::nccl || path == Path::exported ? 64 : most_parts);
 }
 
 }  // namespace repliq::detail

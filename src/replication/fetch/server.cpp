@@ -9,12 +9,12 @@ namespace repliq::detail {
 bool Server::hear(int from, MessageBody& body) {
   if (auto* request = body.AsFetchRequest()) {
     const bool can_serve =
-        request->path != Path::nccl || service_.fabric.transport->gpu_links() != nullptr;
+        request->path != Path::nccl || service_.fabric.devices.transport->gpu_links() != nullptr;
     if (!can_serve)
       fail(ErrorCode::transport, "rank {} asked for NCCL, which the group lacks", from);
     waiting_.push_back({from, std::move(*request), Clock::now(), Clock::now()});
-  } else if (const auto* free = body.AsSlotFree()) {
-    free_slots_.push_back(free->slot);
+  } else if (const auto* unmapped = body.AsUnmapped()) {
+    exported_.erase({from, unmapped->ticket});
   } else if (const auto* received = body.AsReceived()) {
     for (const std::uint64_t id : received->packs) {
       if (const auto pack = service_.local.directory.find(id)) service_.bases.note(from, pack);
@@ -54,30 +54,49 @@ int Server::source_for(int reader, const Query& query) {
 bool Server::step(bool receiving) {
   const std::size_t before = waiting_.size();
   waiting_.remove_if([&](const Waiting& waiting) { return answer(waiting); });
+  const bool has_departures = !departures_.empty();
+  depart();
   // Only while bytes come in, so that relays which wait for each other do fall silent.
   for (Waiting& waiting : waiting_) {
     if (!receiving || Clock::now() - waiting.reassured < service_.patience() / 4) continue;
     service_.send(waiting.from, schema::StillComingT{});
     waiting.reassured = Clock::now();
   }
-  return waiting_.size() < before;
+  return waiting_.size() < before || has_departures;
+}
+
+void Server::drop_requests() {
+  waiting_.clear();
+  for (const Departure& departure : departures_) departure.staging->wait_until_idle();
+  departures_.clear();
 }
 
 Server::Found Server::find_bytes(const FetchRequest& request, const WantedPart& part) {
   std::shared_ptr<Pack> pack = service_.local.directory.find(part.pack());
   if (!pack || part.offset() + part.bytes() > pack->bytes) return {};
-  if (const Pack::Replica* replica = pack->filled_replica(pack->home % pack->replicas.size())) {
-    const auto index = static_cast<std::size_t>(replica - pack->replicas.data());
+  if (pack->filled_replica()) {
+    const bool from_host = request.path == Path::loan || pack->on_host;
+    try {
+      if (request.path == Path::loan) pack->copy_to(pack->host_replica());
+    } catch (const OutOfMemory&) {
+      // The loan is declined.
+    }
+    const std::size_t index = pack->filled_replica(from_host ? pack->host_replica()
+                                                             : pack->home % pack->device_replicas())
+                                  .value();
+    const Pack::Replica& replica = pack->replicas[index];
     return {std::move(pack),
             nullptr,
             index,
-            {replica->data() + part.offset(), part.bytes()},
-            done(replica->ready)};
+            {replica.data() + part.offset(), part.bytes()},
+            done(replica.ready)};
   }
   std::shared_ptr<Fetch> fetch = fetcher_.fetch_of(part.pack());
   if (!fetch) return {};
   if (request.urgent) fetcher_.hurry(fetch);
-  const bool ready = fetch->arrived >= part.offset() + part.bytes();
+  // What goes to the network follows the upload on the same lane.
+  const bool ready = fetch->arrived >= part.offset() + part.bytes() &&
+                     (request.path == Path::network || done(fetch->arrival.ready));
   const Bytes bytes = ready ? Bytes(fetch->data + part.offset(), part.bytes()) : Bytes();
   return {std::move(pack), fetch, fetch->replica, bytes, ready};
 }
@@ -86,7 +105,7 @@ Server::Found Server::find(const FetchRequest& request, const WantedPart& part) 
   Found found = find_bytes(request, part);
   if (!found.pack || part.base() == no_pack) return found;
   std::shared_ptr<Pack> base = service_.local.directory.find(part.base());
-  if (!base || base->bytes != found.pack->bytes || base->filled_replica(0) == nullptr) return found;
+  if (!base || base->bytes != found.pack->bytes || !base->filled_replica()) return found;
   try {
     base->copy_to(found.replica);  // A writer may commit from another device each time.
   } catch (const OutOfMemory&) {
@@ -126,7 +145,7 @@ bool Server::answer(const Waiting& waiting) {
     if (request.path == Path::nccl) send_by_nccl(waiting, finds, reply);
     if (request.path == Path::network || request.path == Path::nccl) return true;
     if (request.path == Path::loan) lend(finds, reply);
-    if (request.path == Path::exported && !copy_to_slot(waiting, finds, reply)) return false;
+    if (request.path == Path::exported) export_pieces(waiting, finds, reply);
   } catch (const OutOfMemory& error) {
     reply.text = error.what();
     std::ranges::fill(reply.parts, unserved(Outcome::failed));

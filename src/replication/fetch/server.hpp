@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <list>
+#include <map>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -18,9 +19,10 @@ class Server {
 
   /// Says whether the message was for a server.
   bool hear(int from, MessageBody& body);
-  /// Says whether it answered a request. `receiving` says that payload has just come in.
+  /// Says whether it answered a request, or is about to. `receiving` says that payload has just
+  /// come in.
   bool step(bool receiving);
-  void drop_requests() noexcept { waiting_.clear(); }
+  void drop_requests();
 
  private:
   struct Waiting {
@@ -40,6 +42,13 @@ class Server {
     std::shared_ptr<Pack> base{};
   };
   using Finds = std::shared_ptr<std::vector<Found>>;
+  /// An answer whose payload may still be on its way from a GPU to `staging`.
+  struct Departure {
+    int to;
+    FetchReply reply;
+    Finds finds;
+    std::shared_ptr<PinnedSlot> staging;
+  };
 
   int source_for(int reader, const Query& query);
   Found find(const FetchRequest& request, const WantedPart& part);
@@ -51,15 +60,17 @@ class Server {
   bool answer(const Waiting& waiting);
   void lend(const Finds& finds, FetchReply& reply);
   void send_payload(const Waiting& waiting, const Finds& finds, FetchReply& reply);
-  bool copy_to_slot(const Waiting& waiting, const Finds& finds, FetchReply& reply);
+  /// Sends those whose payload is in host memory by now.
+  void depart();
+  void export_pieces(const Waiting& waiting, const Finds& finds, FetchReply& reply);
   void send_by_nccl(const Waiting& waiting, const Finds& finds, FetchReply& reply);
 
   ServiceContext& service_;
   Fetcher& fetcher_;
   std::list<Waiting> waiting_;
-  /// Made at the first request for it.
-  std::optional<ExportedMemory> outbox_;
-  std::vector<int> free_slots_;
+  std::list<Departure> departures_;
+  /// What readers have mapped, by their rank and ticket.
+  std::map<std::pair<int, std::uint64_t>, Finds> exported_;
 };
 
 }  // namespace repliq::detail

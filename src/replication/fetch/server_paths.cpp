@@ -1,5 +1,6 @@
-#include <numeric>
+#include <algorithm>
 
+#include "net/descriptor_socket.hpp"
 #include "replication/fetch/server.hpp"
 
 // The four ways in which a source hands bytes over. A part that none fills in stays declined.
@@ -27,7 +28,8 @@ void Server::send_payload(const Waiting& waiting, const Finds& finds, FetchReply
     if (staging->bytes().empty()) *staging = PinnedSlot(pools, total_bytes(waiting.request.parts));
     return staging->bytes().data() + used;
   };
-  const bool may_go_in_place = pools.backend().is_host() && finds->size() == 1;
+  const bool may_go_in_place =
+      finds->size() == 1 && finds->front().replica == service_.local.host_replica();
 
   for (std::size_t index = 0; index < finds->size(); ++index) {
     const Found& found = (*finds)[index];
@@ -41,54 +43,70 @@ void Server::send_payload(const Waiting& waiting, const Finds& finds, FetchReply
     reply.parts[index] = {Outcome::sent, no_rank, used, header.bytes, header.digest};
     used += header.bytes;
   }
-  staging->wait_until_idle();
-
-  service_.send(waiting.from, reply);
-  if (used == 0) return;
-  if (may_go_in_place && used == finds->front().bytes.size()) {
-    service_.send_payload(waiting.from, finds->front().bytes, finds);
-  } else {
-    service_.send_payload(waiting.from, staging->bytes().first(used), staging);
-  }
+  departures_.push_back({waiting.from, std::move(reply), finds, staging});
+  depart();
 }
 
-/// Says whether the reply is ready, which it is not while every slot is in use.
-bool Server::copy_to_slot(const Waiting& waiting, const Finds& finds, FetchReply& reply) {
-  Backend& backend = service_.local.backend();
-  const Queue queue = service_.queue(0);
-  if (!outbox_) {
-    outbox_ = backend.export_memory(queue.device, exported_slots * slot_bytes);
-    free_slots_.resize(outbox_->start ? exported_slots : 0);
-    std::iota(free_slots_.begin(), free_slots_.end(), 0);
-  }
-  // A reader that has stopped keeps its slots, so the others do not wait for long.
-  if (free_slots_.empty())
-    return !outbox_->start || Clock::now() - waiting.since > service_.patience() / 8;
+void Server::depart() {
+  departures_.remove_if([&](const Departure& departure) {
+    const auto& [to, reply, finds, staging] = departure;
+    if (!staging->idle()) return false;
+    service_.send(to, reply);
+    const std::size_t bytes = total_bytes(reply.parts);
+    const Found& first = finds->front();
+    if (bytes == 0) return true;
+    if (finds->size() == 1 && first.replica == service_.local.host_replica() &&
+        bytes == first.bytes.size()) {
+      service_.send_payload(to, first.bytes, finds);
+    } else {
+      service_.send_payload(to, staging->bytes().first(bytes), staging);
+    }
+    return true;
+  });
+}
 
-  std::size_t offset = free_slots_.back() * slot_bytes;
+void Server::export_pieces(const Waiting& waiting, const Finds& finds, FetchReply& reply) try {
+  Backend& backend = service_.local.backend();
+  std::vector<std::size_t> by_address;
   for (std::size_t index = 0; index < finds->size(); ++index) {
     const Found& found = (*finds)[index];
-    if (!found.pack) continue;
-    backend.copy(outbox_->start.get() + offset, queue.device, found.bytes,
-                 found.pack->device_of(found.replica), queue);
-    reply.parts[index] = {Outcome::sent, no_rank, offset, found.bytes.size(), 0};
-    offset += round_up(found.bytes.size(), block_alignment);
+    if (found.pack && found.replica != found.pack->host_replica()) by_address.push_back(index);
   }
-  service_.finish(queue);
-  reply.place = free_slots_.back();
-  reply.text = outbox_->handle;
-  if (total_bytes(reply.parts) > 0) free_slots_.pop_back();
-  return true;
+  std::ranges::sort(by_address, {}, [&](std::size_t at) { return (*finds)[at].bytes.data(); });
+
+  // The reader maps the pieces end to end, which keeps neighbours together.
+  const std::byte* covered = nullptr;
+  std::size_t total = 0;
+  std::vector<ServedPart> parts = reply.parts;
+  for (const std::size_t index : by_address) {
+    const Found& found = (*finds)[index];
+    const Device device = found.pack->device_of(found.replica);
+    const std::byte* const start = found.bytes.data();
+    while (covered < start + found.bytes.size()) {
+      const HeapPiece piece = backend.piece_at(device, std::max(covered, start));
+      DescriptorSocket::send(waiting.request.socket, static_cast<int>(reply.ticket),
+                             backend.export_piece(device, piece).get());
+      reply.pieces.push_back(piece.bytes);
+      total += piece.bytes;
+      covered = piece.start + piece.bytes;
+    }
+    parts[index] = {Outcome::sent, no_rank, total - (covered - start), found.bytes.size(), 0};
+  }
+  if (total > 0) exported_[{waiting.from, reply.ticket}] = finds;
+  reply.parts = std::move(parts);
+} catch (const Error& error) {
+  reply.pieces.clear();
+  reply.text = error.what();
 }
 
 void Server::send_by_nccl(const Waiting& waiting, const Finds& finds, FetchReply& reply) {
-  GpuLinks::Turn turn = service_.fabric.transport->gpu_links()->try_turn();
-  reply.place = static_cast<int>(finds->front().replica);
+  GpuLinks::Turn turn = service_.fabric.devices.transport->gpu_links()->try_turn();
+  reply.place = static_cast<int>(finds->front().replica % service_.local.replica_count());
   GpuLinks::Exchange exchange{
       true, service_.queue(reply.place).device, waiting.from, waiting.request.device, {}};
   for (std::size_t index = 0; turn && index < finds->size(); ++index) {
     const Found& found = (*finds)[index];
-    if (!found.pack || !found.ready || found.replica != finds->front().replica) continue;
+    if (!found.pack || !found.ready || static_cast<int>(found.replica) != reply.place) continue;
     reply.parts[index] = {Outcome::sent, no_rank, 0, found.bytes.size(), 0};
     exchange.buffers.push_back(found.bytes);
   }

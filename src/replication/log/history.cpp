@@ -24,7 +24,7 @@ History::History(const Replicator& replicator, std::uint64_t key, int writer, bo
       head_(std::move(head)),
       bases_(replicator.bases),
       keeps_bases_(is_lazy && deltas_pay(local_, replicator.group->peers().nodes() > 1) &&
-                   replicator.group->fabric().topology.domains() > 1),
+                   replicator.group->fabric().devices.topology.domains() > 1),
       service_(is_lazy ? replicator.service.get() : nullptr),
       newest_(head_->get()->emptied()),
       log_(replicator.group->rank(), ranks_, writer, newest_, is_lazy) {}
@@ -97,10 +97,10 @@ void History::install(VersionRef version) {
 void History::fetch_moved_arrays(const Version& previous) const try {
   std::map<std::size_t, std::set<std::shared_ptr<Pack>>> by_replica;
   for (const Revision* array : newest_->arrays.set_after(previous.number())) {
-    if (array->pack->moved_values.empty() || array->pack->filled_replica(0) != nullptr) continue;
+    if (array->pack->moved_values.empty() || array->pack->filled_replica()) continue;
     const Revision* old = previous.arrays.find(array->name);
-    if (const Pack::Replica* had = old != nullptr ? old->pack->filled_replica(0) : nullptr)
-      by_replica[had - old->pack->replicas.data()].insert(array->pack->shared_from_this());
+    if (const auto had = old != nullptr ? old->pack->filled_replica() : std::nullopt)
+      by_replica[*had].insert(array->pack->shared_from_this());
   }
   for (const auto& [replica, packs] : by_replica) {
     service_->submit(std::make_shared<FetchOrder>(head_->get(), Packs(packs.begin(), packs.end()),

@@ -20,8 +20,8 @@ class InPlace final : public Supply {
   bool ready(const Slice& /*slice*/, Queue /*queue*/) override { return true; }
 };
 
-std::size_t threads_for_deltas(const LocalState& local) {
-  return local.backend().is_host() ? local.settings.threads : 1;
+std::size_t threads_for_deltas(const LocalState& local, const Pack& pack) {
+  return local.backend().is_host() || pack.on_host ? local.settings.threads : 1;
 }
 
 Chunk chunk_of(const Update::Patch& patch, std::size_t replica, std::size_t offset) {
@@ -36,14 +36,15 @@ Chunk chunk_of(const Update::Patch& patch, std::size_t replica, std::size_t offs
 bool apply_patches(LocalState& local, Call& call, const Update& update, MessageReader sent) {
   std::vector<std::tuple<Chunk, ChunkHeader, std::string_view>> all;
   for (const Update::Patch& patch : update.patches) {
-    wait(patch.base->replicas[0].ready);
+    const std::size_t replica = patch.pack->pushed_replica();
+    wait(patch.base->replicas[replica].ready);
     for (std::size_t at = 0; at < patch.pack->bytes; at += patch_chunk) {
       const auto header = sent.get<ChunkHeader>();
-      all.emplace_back(chunk_of(patch, 0, at), header, sent.get_bytes(header.bytes));
+      all.emplace_back(chunk_of(patch, replica, at), header, sent.get_bytes(header.bytes));
     }
   }
   std::span chunks(all);
-  const std::size_t threads = threads_for_deltas(local);
+  const std::size_t threads = threads_for_deltas(local, *update.patches.front().pack);
   std::atomic<bool> sound = true;
   // In batches, between which this thread tells the other ranks that it is at work.
   for (std::size_t batch = 0; !chunks.empty(); chunks = chunks.subspan(batch)) {
@@ -66,7 +67,7 @@ Message encode_patch(LocalState& local, Call& call, const Update::Patch& patch) 
   call.wait("copies on its own GPUs", [&] {
     return done(pack.replicas[pack.home].ready) && done(patch.base->replicas[pack.home].ready);
   });
-  const std::size_t threads = threads_for_deltas(local);
+  const std::size_t threads = threads_for_deltas(local, pack);
   MessageWriter chunks;
   const auto put = [&](ConstBytes bytes) { chunks.put_bytes(bytes.data(), bytes.size()); };
   for (std::size_t at = 0, whole_bytes = 0; at < pack.bytes; call.keep_alive()) {
@@ -108,7 +109,13 @@ Message find_patches(LocalState& local, Call& call, Update& update, const Versio
     // Only large arrays have packs of their own.
     if (array->bytes < small_array_bytes || array->pack->replicated) continue;
     const Revision* old = base.arrays.find(array->name);
-    if (old == nullptr || old->bytes != array->bytes || !tried.insert(array->pack).second) continue;
+    if (old == nullptr || old->bytes != array->bytes) continue;
+    // The patches of one push are all for one tier, which has ranks that need a copy.
+    const bool on_host = array->pack->on_host;
+    if (old->pack->on_host != on_host || call.fabric().tier(on_host).topology.domains() == 1)
+      continue;
+    if (!update.patches.empty() && update.patches.front().pack->on_host != on_host) continue;
+    if (!tried.insert(array->pack).second) continue;
     if (tried.size() == 1) read_sources(local, call, unread, {});
     Update::Patch patch{array->pack->shared_from_this(), old->pack->shared_from_this()};
     const Message coded = encode_patch(local, call, patch);
@@ -123,7 +130,9 @@ Message find_patches(LocalState& local, Call& call, Update& update, const Versio
 
 void deliver_patches(LocalState& local, Call& call, const Update& update, Message chunks,
                      int root) {
-  const int holder = call.fabric().topology.holder(call.rank(), root);
+  const Topology& topology = call.fabric().tier(update.patches.front().pack->on_host).topology;
+  const std::size_t replica = update.patches.front().pack->pushed_replica();
+  const int holder = topology.holder(call.rank(), root);
   const bool applies = holder == call.rank() && holder != root;
   Packs packs;
   for (const Update::Patch& patch : update.patches) packs.push_back(patch.pack);
@@ -136,21 +145,21 @@ void deliver_patches(LocalState& local, Call& call, const Update& update, Messag
       bytes->resize(delta_bytes);
       auto* start = reinterpret_cast<std::byte*>(bytes->data());
       const RelaySetup on_host{call.rank(),
-                               call.fabric().topology,
+                               topology,
                                *local.pools,
                                local.pools->backend_of({}),
                                local.traffic(),
                                call.fabric().network,
                                call.fabric().chunk_bytes,
                                false};
-      transfer = make_relay_transport(on_host)->prepare({{bytes->size(), 0, start, {start}}}, root);
+      transfer = make_relay_transport(on_host)->prepare({{bytes->size(), root, 0, start, {start}}});
       for (const auto& pack : packs) {
-        if (applies) allocate_together(*local.pools, {&pack, 1}, 0);
+        if (applies) allocate_together(*local.pools, {&pack, 1}, replica);
       }
     });
   }
   call.keep(bytes);
-  share_addresses(call, packs, holder);
+  share_addresses(call, topology, packs, holder);
   call.agree();
 
   InPlace supply;
@@ -163,7 +172,7 @@ void deliver_patches(LocalState& local, Call& call, const Update& update, Messag
 
   call.attempt([&] {
     for (const auto& pack : packs) {
-      Pack::Replica& first = pack->replicas[0];
+      Pack::Replica& first = pack->replicas[replica];
       if (sound && call.rank() != root) first.finish_writing(nullptr);
       if (sound) pack->fill_remaining_replicas();
       if (!sound && call.rank() != root) first.loan = nullptr;
@@ -173,10 +182,10 @@ void deliver_patches(LocalState& local, Call& call, const Update& update, Messag
   call.agree();
   if (sound) return;
   for (const auto& pack : packs) {
-    if (applies) pack->replicas[0].block = {};
+    if (applies) pack->replicas[replica].block = {};
   }
   const Update whole{update.version, packs, std::vector<std::size_t>(packs.size(), 1)};
-  Push(local, call, whole, root, {}).run();
+  Push(local, call, whole, {root}).run();
 }
 
 }  // namespace repliq::detail

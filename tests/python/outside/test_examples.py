@@ -70,6 +70,7 @@ def test_data_parallel_training_learns():
             ["torch.broadcast.gpt2", "torch.average.gpt2.lent", "torch.average.gpt2"],
         ),
         ("against_ddp.py", ["train.mlp.2ranks"]),
+        ("against_shared_memory.py", ["python.window.2ranks", "load.mmap.2ranks"]),
     ],
 )
 def test_the_benchmarks_check_their_results(script, cases, tmp_path):

@@ -1,0 +1,195 @@
+import copy
+
+import pytest
+import repliq
+import repliq.torch
+import safetensors.torch
+import torch
+from mpi4py import MPI
+from torch import nn
+
+
+class Rotary(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("angles", torch.arange(4.0) / 7, persistent=False)
+
+    def reset_parameters(self):
+        self.angles.copy_(torch.arange(4.0) / 7)
+
+
+class Body(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(50, 4)
+        self.rotary = Rotary()
+        self.norm = nn.BatchNorm1d(4)
+        self.memory = nn.LSTM(4, 4)
+
+    def forward(self, tokens):
+        return self.memory(self.norm(self.embed(tokens) * self.rotary.angles))[0]
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = Body()
+        self.head = nn.Linear(4, 50, bias=False)
+        self.head.weight = self.body.embed.weight
+
+    def forward(self, tokens):
+        return self.head(self.body(tokens))
+
+
+def on_meta(make):
+    with torch.device("meta"):
+        return make().eval()
+
+
+def is_untouched(module):
+    return all(tensor.is_meta for tensor in (*module.parameters(), *module.buffers()))
+
+
+@pytest.fixture
+def original():
+    torch.manual_seed(1)
+    model = Model()
+    model(torch.arange(9))  # Gives the norm statistics.
+    return model.eval()
+
+
+@pytest.fixture
+def saved(folder):
+    def save(tensors):
+        MPI.COMM_WORLD.barrier()
+        if MPI.COMM_WORLD.rank == 0:
+            own = {name: tensor.detach().clone() for name, tensor in tensors.items()}
+            safetensors.torch.save_file(own, folder / "model.safetensors")
+        return folder
+
+    return save
+
+
+def assert_same(module, original, device):
+    tokens = torch.arange(5, device=device)
+    assert torch.equal(module(tokens), copy.deepcopy(original).to(device)(tokens))
+
+
+@pytest.mark.parametrize("stored_as", ["body.embed.weight", "head.weight", "both"])
+def test_tied_weights_stay_tied_and_nothing_is_random(context, device, original, saved, stored_as):
+    state = original.state_dict()
+    for name in {"body.embed.weight", "head.weight"} - {stored_as}:
+        if stored_as != "both":
+            del state[name]
+    del state["body.norm.num_batches_tracked"]
+    model = on_meta(Model)
+    model.body.norm.weight.requires_grad_(False)
+    generator = torch.get_rng_state()
+    report = repliq.torch.materialize(context, model, saved(state))
+    assert torch.equal(torch.get_rng_state(), generator)
+    assert set(report.computed) == {"body.rotary.angles", "body.norm.num_batches_tracked"}
+    assert model.head.weight is model.body.embed.weight
+    assert model.head.weight.requires_grad and not model.body.norm.weight.requires_grad
+    assert_same(model, original, device)
+    assert repliq.torch.lend(context, model).verify().mismatches == ()
+
+
+def test_a_prefix_may_be_missing_or_extra(context, device, original, saved):
+    model = on_meta(Model)
+    repliq.torch.materialize(context, model, saved(original.body.state_dict()))
+    assert_same(model, original, device)
+
+    body = on_meta(Body)
+    with pytest.warns(UserWarning, match="no place for 'head.weight'"):
+        report = repliq.torch.materialize(context, body, saved(original.state_dict()))
+    assert report.unused == ("head.weight",)
+    assert_same(body, original.body, device)
+
+
+def test_two_models_in_one_checkpoint_need_a_choice(context, device, original, saved):
+    both = saved(nn.ModuleDict({"ema": original, "live": Model()}).state_dict())
+    model = on_meta(Model)
+    with pytest.raises(repliq.ArgumentError, match=r"'ema\.' and 'live\.' fit equally"):
+        repliq.torch.materialize(context, model, both)
+    repliq.torch.materialize(context, model, both, rename=lambda name: name.removeprefix("ema."))
+    assert_same(model, original, device)
+
+
+def test_the_modules_dtype_and_strides_are_kept(context, saved):
+    torch.manual_seed(1)
+    original = nn.Conv2d(3, 4, 2)
+    layout = {"dtype": torch.bfloat16, "memory_format": torch.channels_last}
+    module = on_meta(lambda: nn.Conv2d(3, 4, 2).to(**layout))
+    report = repliq.torch.materialize(context, module, saved(original.state_dict()))
+    assert report.converted == ("weight", "bias")
+    assert module.weight.stride() == original.to(**layout).weight.stride()
+    assert torch.equal(module.weight.cpu(), original.weight)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "words"),
+    [
+        ("body.norm.running_var", None, "cannot fill 'body.norm.running_var': neither stored"),
+        ("body.norm.bias", torch.zeros(5), r"'body.norm.bias', which is f16\[4\], .* f32\[5\]"),
+        ("body.norm.bias", torch.zeros(4, dtype=torch.int8), r"which is i8\[4\]"),
+        ("body.norm.bias", torch.zeros(4, dtype=torch.float8_e4m3fn), "'body.norm.bias', which"),
+        ("body.norm.bias", torch.full([4], 1e9), "values that torch.float16 cannot hold"),
+        ("body.norm.num_batches_tracked", torch.tensor(0.5), "torch.int64 cannot hold"),
+        ("head.weight", torch.zeros(50, 4), "tied in the working copy, and differ"),
+    ],
+)
+def test_what_does_not_fit_is_named_on_every_rank(context, original, saved, name, value, words):
+    state = {**original.state_dict(), name: value}
+    model = on_meta(Model).half()
+    with pytest.raises(repliq.AgreedError, match=words):
+        repliq.torch.materialize(
+            context, model, saved({n: t for n, t in state.items() if t is not None})
+        )
+    assert is_untouched(model)
+
+
+@pytest.mark.parametrize("reset", [lambda a: None, lambda a: a[1:].zero_(), torch.Tensor.normal_])
+def test_a_buffer_that_is_not_determined_is_an_error(context, original, saved, reset):
+    model = on_meta(Model)
+    if context.rank == context.ranks - 1:
+        model.body.rotary.reset_parameters = lambda: reset(model.body.rotary.angles)
+    path = saved(original.state_dict())
+    with pytest.raises(repliq.NotFoundError, match=r"'body\.rotary\.angles'") as error:
+        repliq.torch.materialize(context, model, path)
+    assert error.value.ranks == (context.ranks - 1,)
+    assert is_untouched(model)
+    repliq.torch.materialize(context, model, path, ignore=["body.rotary"])
+    assert model.body.rotary.angles.is_meta and not model.head.weight.is_meta
+
+
+def test_a_plain_attribute_on_the_meta_device_is_an_error(context, original, saved):
+    model = on_meta(Model)
+    model.body.scale = torch.ones(1, device="meta")
+    with pytest.raises(repliq.NotFoundError, match=r"'body\.scale'"):
+        repliq.torch.materialize(context, model, saved(original.state_dict()))
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_a_store_has_the_unsaved_buffers_too(context, device, original, lazy):
+    original.to(device).body.rotary.angles += 1
+    store = repliq.Store(context, "weights", lazy=lazy)
+    if context.rank == 0:
+        repliq.torch.lend(context, original).commit(store)
+    store.sync()
+    if context.rank == context.ranks - 1:  # No other rank takes part.
+        model = on_meta(Model)
+        assert repliq.torch.materialize(context, model, store).computed == ()
+        assert_same(model, original, device)
+    store.sync()
+
+
+def test_a_large_checkpoint_passes_in_parts_into_each_ranks_own_module(context, saved, monkeypatch):
+    state = {f"{n}.weight": torch.full([1024, 1024], n + 0.5) for n in range(12)}
+    mine = [n for n in range(12) if n % context.ranks == context.rank]
+    stage = on_meta(lambda: nn.ModuleDict({str(n): nn.Linear(1024, 1024, False) for n in mine}))
+    held = []
+    snapshot = repliq.Store.snapshot
+    monkeypatch.setattr(repliq.Store, "snapshot", lambda s: held.append(len(p := snapshot(s))) or p)
+    repliq.torch.materialize(context, stage, saved(state), rename=str)
+    assert held == [2] * 6
+    assert all(torch.equal(t.cpu(), state[name]) for name, t in stage.state_dict().items())
