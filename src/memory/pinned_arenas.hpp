@@ -26,8 +26,8 @@ class PinnedArenas final : public Reclaimable {
     if (home_.is_forked())
       reject("cannot use a GPU in a process that was forked from its context's");
     for (const auto& arena : all()) {
-      if (arena->contains(bytes.data()))
-        return arena->pins().pin(backend, arena->offset_of(bytes.data()), bytes.size());
+      if (const auto offset = arena->offset_in_either_mapping(bytes.data()))
+        return arena->pins().pin(backend, *offset, bytes.size());
     }
     return bytes.data();
   }

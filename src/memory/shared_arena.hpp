@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -63,6 +64,12 @@ class SharedArena : public std::enable_shared_from_this<SharedArena> {
   /// For the others, when they help to fill a block. It is a second mapping, so that loans stay
   /// read-only.
   std::byte* writable(std::size_t offset) const noexcept { return twin_.data() + offset; }
+  std::optional<std::size_t> offset_in_either_mapping(const std::byte* address) const noexcept {
+    if (contains(address)) return offset_of(address);
+    const std::uintptr_t offset =
+        reinterpret_cast<std::uintptr_t>(address) - reinterpret_cast<std::uintptr_t>(twin_.data());
+    return offset < capacity_ ? std::optional(offset) : std::nullopt;
+  }
   PagePins& pins() noexcept { return pins_; }
   /// For the owner: puts private zeros in the place of whole pages that others may still write.
   /// They must never be freed.

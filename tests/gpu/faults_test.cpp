@@ -155,9 +155,11 @@ TEST_F(SimulatedFaults, AThreadThatIsStuckInTheDriverDoesNotStopTheDeadline) {
     stuck = std::jthread([&] { pinned.trim(); });
     std::this_thread::sleep_for(200ms);
   };
-  EXPECT_EQ(
-      thrown_by<FatalError>([&] { load(store, folder / "w", {.progress = trim_once}); }).code(),
-      ErrorCode::timeout);
+  EXPECT_EQ(thrown_by<FatalError>([&] {
+              load(store, folder / "w",
+                   {.progress = trim_once, .on_devices = true, .striped = false});
+            }).code(),
+            ErrorCode::timeout);
 }
 
 TEST_F(SimulatedFaults, AFreshReadMakesNoCudaCallAndAFetchFollowsTheWritersStream) {

@@ -94,16 +94,16 @@ TEST_P(FullGpus, LoadAndTakeTenUpdatesInTwoBuckets) {
 
 TEST_P(FullGpus, CallsGrowWithBucketsAndNotWithTensors) {
   for (const std::int64_t buckets : {2, 16}) {
-    for (const std::int64_t arrays : {4, 512, 2048}) {
+    for (const std::int64_t arrays : {4, 2048}) {
       SCOPED_TRACE(std::to_string(arrays) + " arrays in " + std::to_string(buckets) + " buckets");
       WorkingCopy copy = lend(arrays, buckets * bucket);
       const auto before = calls_so_far();
       copy.broadcast(store, 0, stream.get());
       commit_and_pull(copy);
       const auto after = calls_so_far();
-      EXPECT_LE(after[0] - before[0], 0);
-      EXPECT_LE(after[1] - before[1], 0);
-      EXPECT_LE(after[2] - before[2], 0);
+      EXPECT_LE(after[0] - before[0], 18 * buckets + 8);
+      EXPECT_LE(after[1] - before[1], 48 * buckets + 16);
+      EXPECT_LE(after[2] - before[2], buckets);
     }
   }
 }

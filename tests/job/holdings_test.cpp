@@ -78,7 +78,8 @@ TEST_F(Holdings, DoNotKeepAWholePackForEachSmallArrayThatSurvives) {
   if (is_writer()) {
     Transaction change = store.begin();
     change.set(twins);
-    change.set(arrays[0].name, context.memory().clone(arrays[0].value, last_device()));
+    change.set(WorkingCopy(
+        context, {{arrays[0].name, context.memory().clone(arrays[0].value, last_device())}}));
     change.commit();
   }
   store.sync();

@@ -203,12 +203,12 @@ TEST_P(WorkingCopies, AreLeftAloneUntilAStagedPullIsApplied) {
     params.zero();
     publish({{"a", values}, {"b", values}, {"c", values}});
     const Snapshot pinned = store.snapshot();
+    const bool was_resident = pinned.is_resident("c", last_device());
     StagedPull pull = params.stage(pinned, {.stage_on_host = on_host});
     pinned.get("a");  // It may meet its own stand-in on the way.
     EXPECT_TRUE(eventually([&] { return pull.done(); }));
     EXPECT_TRUE(read(params["c"]) == Doubles(values.size(), 0));
-    const bool passes_through =
-        on_host && GetParam() == Sync::lazy && !is_writer() && !last_device().is_host();
+    const bool passes_through = on_host && !was_resident && !last_device().is_host();
     EXPECT_EQ(pinned.is_resident("c", last_device()), !passes_through);
 
     publish({{"c", Floats(values.size(), 3)}});

@@ -130,8 +130,8 @@ def test_the_modules_dtype_and_strides_are_kept(context, saved):
     ("name", "value", "words"),
     [
         ("body.norm.running_var", None, "cannot fill 'body.norm.running_var': neither stored"),
-        ("body.norm.bias", torch.zeros(5), r"'body.norm.bias', which is f16\[4\], .* f32\[5\]"),
-        ("body.norm.bias", torch.zeros(4, dtype=torch.int8), r"which is i8\[4\]"),
+        ("body.norm.bias", torch.zeros(5), r"'body.norm.bias', which is float16\[4\], .* float32\[5\]"),
+        ("body.norm.bias", torch.zeros(4, dtype=torch.int8), r"which is int8\[4\]"),
         ("body.norm.bias", torch.zeros(4, dtype=torch.float8_e4m3fn), "'body.norm.bias', which"),
         ("body.norm.bias", torch.full([4], 1e9), "values that torch.float16 cannot hold"),
         ("body.norm.num_batches_tracked", torch.tensor(0.5), "torch.int64 cannot hold"),
