@@ -9,7 +9,9 @@ from matplotlib.figure import Figure
 
 CASES = {
     "broadcast.gpt2.4ranks": "Broadcast GPT-2, 4 ranks (MPI_Bcast)",
-    "load.cold.4ranks": "Load it cold, 4 ranks (read and MPI_Bcast)",
+    "broadcast.window.4ranks": "The same (a shared MPI window)",
+    "load.striped.4hosts": "Load from slow storage, 4 hosts (one reader)",
+    "load.cold.4ranks": "Load GPT-2 cold, 4 ranks (read and MPI_Bcast)",
     "broadcast.gpt2.2hosts": "Broadcast it over 1 Gbit/s (MPI_Bcast)",
     "delta.time.2hosts": "The same after a 1% change, lazily (MPI_Bcast)",
     "average.resnet50.4ranks": "Average ResNet-50, 4 ranks (MPI_Allreduce)",
@@ -24,7 +26,7 @@ if missing := [case for case in CASES if case not in ratios]:
     sys.exit(f"the results lack {', '.join(missing)}")
 
 matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "repliq"})
-figure = Figure(figsize=(8, 3.2), layout="constrained")
+figure = Figure(figsize=(8, 3.8), layout="constrained")
 axes = figure.subplots()
 bars = axes.barh(list(CASES.values()), [ratios[case] for case in CASES], color="#3b75af")
 axes.bar_label(bars, fmt="%.1f×", padding=3)

@@ -9,9 +9,9 @@
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 bin=$root/build/bin
-steps=(streams replicate nccl pytorch stores averages nccl_averages memory lazy python training
-  pytorch_nccl memcheck racecheck doctor example benchmarks two_gpus staged nccl_lazy nccl_fetch
-  three_ranks huge)
+steps=(streams replicate nccl pytorch stores averages nccl_averages nccl_lent memory lazy python
+  training pytorch_nccl memcheck racecheck doctor example benchmarks two_gpus staged nccl_lazy
+  nccl_fetch three_ranks huge)
 longest_step_seconds=150
 
 # A step runs in a process of its own, and ends there with this status if it cannot run.
@@ -90,6 +90,7 @@ step_stores() { suite 1 cuda:0,0 "peer copy" '-Huge*' job_tests; }
 step_averages() { suite 1 cuda:0,0 "peer copy" '*' training_tests; }
 step_nccl() { suite 2 cuda:0 NCCL "$for_nccl" job_tests "${as_separate_hosts[@]}"; }
 step_nccl_averages() { suite 2 cuda:0 NCCL "$averages" training_tests "${as_separate_hosts[@]}"; }
+step_nccl_lent() { suite 2 cuda:0 NCCL '*LentBroadcasts.*' training_tests "${as_separate_hosts[@]}"; }
 step_nccl_lazy() { suite 2 cuda:0 NCCL 'LazyReads.AreSpared*' lazy_tests "${as_separate_hosts[@]}"; }
 step_lazy() { suite 2 cuda:0 none '*' lazy_tests env REPLIQ_LOG_LEVEL=error EXPECTED_PATH=exported; }
 step_staged() { suite 2 cuda:0 "MPI+pinned staging" '-Huge*' job_tests env REPLIQ_LOG_LEVEL=error; }
@@ -146,7 +147,7 @@ step_two_gpus() {
   CUDA_VISIBLE_DEVICES=$(cut -d, -f1,2 <<<"${CUDA_VISIBLE_DEVICES:-0,1}")
   export CUDA_VISIBLE_DEVICES
   suite 2 cuda NCCL "$for_nccl" job_tests
-  suite 2 cuda NCCL "$averages" training_tests
+  suite 2 cuda NCCL "$averages:*LentBroadcasts.*" training_tests
   suite 2 cuda NCCL 'LazyReads.TakeThe*' lazy_tests env EXPECTED_PATH=exported
   suite 1 cuda:0,1 NCCL 'StreamOrder.*:WorkingCopyOrder.*' gpu_tests
 }

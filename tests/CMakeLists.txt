@@ -38,7 +38,8 @@ add_executable(lazy_tests lazy/deltas_test.cpp lazy/faults_test.cpp lazy/reads_t
 target_link_libraries(lazy_tests PRIVATE job_support)
 
 add_executable(training_tests training/arithmetic_test.cpp training/average_test.cpp training/faults_test.cpp
-  training/broadcast_test.cpp training/messages_test.cpp training/working_copy_test.cpp support/heap.cpp)
+  training/broadcast_test.cpp training/lent_broadcast_test.cpp training/messages_test.cpp
+  training/working_copy_test.cpp support/heap.cpp)
 target_link_libraries(training_tests PRIVATE job_support)
 
 # No public call makes a group anew, so these link the library's insides.
@@ -155,7 +156,7 @@ endif()
 if(REPLIQ_HAS_NCCL)
   add_subdirectory(sim)
   add_executable(sim_tests gpu/faults_test.cpp gpu/full_gpu_test.cpp gpu/simulator_test.cpp gpu/step_cost_test.cpp
-    gpu/strict_memory_test.cpp gpu/strict_peers_test.cpp gpu/strict_store_test.cpp)
+    gpu/strict_lent_test.cpp gpu/strict_memory_test.cpp gpu/strict_peers_test.cpp gpu/strict_store_test.cpp)
   target_include_directories(sim_tests SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
   target_link_libraries(sim_tests PRIVATE job_support sim_cudart sim_nccl)
 
@@ -206,6 +207,7 @@ if(REPLIQ_HAS_NCCL)
                FILTER *StrictStores.*:StrictAverages.*:StrictLaunches.*)
   add_job_test(sim.order.2ranks PROGRAM sim_tests RANKS 2 DEVICES cuda FILTER StrictPeers.*:StrictStaging.*)
   add_job_test(sim.order.2hosts PROGRAM sim_tests HOSTS 2 RANKS 1 DEVICES cuda:0,1 FILTER StrictPeers.*Fetch*)
+  add_job_test(sim.order.lent PROGRAM sim_tests RANKS 2 DEVICES cuda FILTER *StrictLoans.*)
   add_job_test(sim.step_costs PROGRAM sim_tests RANKS 2 DEVICES cuda FILTER *StepCosts.* ENVIRONMENT SIM_GPUS=2)
   add_job_test(sim.full_gpu PROGRAM sim_tests RANKS 2 DEVICES cuda FILTER *FullGpus.* ENVIRONMENT SIM_GPUS=2)
   add_job_test(sim.full_gpu.2hosts PROGRAM sim_tests HOSTS 2 RANKS 2 DEVICES cuda FILTER *FullGpus.Load*

@@ -78,7 +78,7 @@ def test_lazy_replication_gives_the_same_on_the_host(model):
 
 
 def test_lazy_replication_gives_the_same_on_simulated_gpus(model, simulator):
-    check_round_trip(model, 2, ["NCCL", "exported GPU memory"], "--lazy", env=simulator)
+    check_round_trip(model, 2, ["NCCL", "MPI", "exported GPU memory"], "--lazy", env=simulator)
 
 
 @pytest.mark.parametrize("flags", [[], ["--lazy"]])

@@ -41,8 +41,9 @@ def test_a_trace_that_cannot_be_written_stops_the_job_at_its_start(small_model, 
 def test_counters_are_in_the_report(small_model):
     result = replicate(small_model, "--json", ranks=3, env={"REPLIQ_SHARED_MEMORY": "off"})
     report = json.loads(succeeded(result))
-    assert report["counters"]["mpi"]["bytes_sent"] >= report["bytes"]
-    assert 0 < report["counters"]["mpi"]["seconds"] <= report["seconds"]
+    mpi = report["counters"]["mpi"]
+    assert mpi["bytes_sent"] > 0 and mpi["bytes_sent"] + mpi["bytes_received"] >= report["bytes"]
+    assert 0 < mpi["seconds"] <= report["seconds"]
     assert set(report["counters"]["nccl"].values()) == {0}
 
 

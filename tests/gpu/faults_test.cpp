@@ -138,6 +138,18 @@ TEST_F(SimulatedFaults, ACollectiveThatNeverEndsMeetsItsDeadline) {
   EXPECT_CUDA(cudaDeviceSynchronize());
 }
 
+TEST_F(SimulatedFaults, ABroadcastThatBreaksOffLeavesLentArraysInvalid) {
+  Context context({.bucket_bytes = mebibyte});
+  Store store(context, "test");
+  WorkingCopy copy(context, context.device(0), {{"w", DType::u8, {2 * mebibyte}}});
+  copy.broadcast(store);
+  if (unlucky()) sim::fail("NCCL kernel", ncclSystemError, 4);
+  EXPECT_THROW(copy.broadcast(store), FatalError);
+  EXPECT_EQ(copy.valid(), context.rank() == 0);
+  EXPECT_EQ(copy.pull(store.snapshot()), 1);
+  EXPECT_TRUE(copy.valid());
+}
+
 TEST_F(SimulatedFaults, AThreadThatIsStuckInTheDriverDoesNotStopTheDeadline) {
   const SharedFolder folder;
   Context context({.timeout = 1s, .bucket_bytes = mebibyte});

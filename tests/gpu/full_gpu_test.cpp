@@ -161,6 +161,40 @@ TEST_P(FullGpus, PagesThatWereGivenBackArePinnedAnew) {
   }
 }
 
+TEST_P(FullGpus, AColdHeapIsMappedWhileItsFirstBytesTravel) {
+  if (GetParam() == Sync::lazy) GTEST_SKIP() << "only an immediate store pushes to GPUs";
+  sim::heal();
+  std::vector<NamedArray> arrays;
+  for (std::int64_t at = 0; at < 16 * mebibyte; at += mebibyte)
+    arrays.push_back({std::to_string(at), Array::borrow(values).slice(0, at, at + mebibyte)});
+  // Bytes arrive although the memory for the last of them will never be there.
+  if (context.rank() == last_rank()) sim::set_gpu_bytes(model_bytes + 8 * mebibyte);
+  const std::uint64_t before = both_ways(context.counters().nccl);
+  EXPECT_EQ(thrown_by<AgreedError>([&] { store.broadcast(arrays, 0); }).code(),
+            ErrorCode::out_of_memory);
+  EXPECT_GE(both_ways(context.counters().nccl), before + bucket);
+  EXPECT_EQ(store.version(), 0);
+
+  sim::heal();
+  store.broadcast(arrays, 0);
+  for (const auto& [name, value] : arrays) EXPECT_TRUE(holds(context, store, name, value));
+}
+
+TEST_P(FullGpus, VerifyAndRepairCoverTheCopyInHostMemory) {
+  Context apart({.shared_memory = false, .bucket_bytes = bucket});
+  Store own(apart, "own", {.mode = GetParam()});
+  WorkingCopy copy(apart, apart.device(0), {{"w", DType::u8, {100'000}}});
+  apart.memory().fill(copy["w"], 7);
+  if (context.rank() == last_rank()) sim::ignore("cudaLaunchKernel");
+  copy.broadcast(own);
+  sim::heal();
+  EXPECT_THAT(own.repair().mismatches, ElementsAre(VerifyReport::Mismatch{
+                                           "w", last_rank(), VerifyReport::host_memory, true}));
+  copy.zero();
+  copy.pull(own);
+  EXPECT_THAT(read_back(apart, copy["w"]), Each(7));
+}
+
 TEST_P(FullGpus, ReplicasThatAnUpdateFreesGoBackToTheDriver) {
   sim::heal();
   const std::size_t before = sim::device_bytes_in_use();

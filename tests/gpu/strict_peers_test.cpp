@@ -105,23 +105,13 @@ TEST_F(StrictPeers, AWholeFetchIsOverBeforeItsBytesAreRead) {
   }
 }
 
-TEST_F(StrictPeers, FetchesKeepTheirDriverCallsAndLaunchesApartFromOthers) {
+TEST_F(StrictPeers, FetchesKeepTheirLaunchesApartFromDriverCalls) {
   Context own(direct({.nccl_fetch = true, .deltas = Deltas::off}));
   Store lazy(own, "lazy", {.mode = Sync::lazy});
-  Store immediate(own, "immediate");
   lazy.broadcast({{"w", Array::borrow(values)}}, 0);
   sim::heal();
   sim::linger("ncclCommGetAsyncError", 10ms);
-  if (own.nodes() == 1) {
-    // The first fetch exports memory, at about the time that a broadcast is being launched.
-    const std::uint64_t before = sim::calls("ncclBroadcast");
-    const std::jthread reader([&] {
-      while (sim::calls("ncclBroadcast") == before) std::this_thread::yield();
-      lazy.get("w");
-    });
-    immediate.broadcast({{"w", Array::borrow(values)}}, 0);
-    return;
-  }
+  if (own.nodes() == 1) GTEST_SKIP() << "only a fetch between nodes launches NCCL";
   sim::linger("cudaHostAlloc", 25ms);
   const std::jthread churn([&](const std::stop_token& stop) {
     for (; !stop.stop_requested(); std::this_thread::sleep_for(100us))
@@ -131,6 +121,25 @@ TEST_F(StrictPeers, FetchesKeepTheirDriverCallsAndLaunchesApartFromOthers) {
     lazy.broadcast({{"w", Array::borrow(values)}}, 0);
     lazy.get("w");
   }
+}
+
+TEST_F(StrictPeers, AReaderOnTheNodeMapsItsSourceAndCopiesOnce) {
+  Context own({.deltas = Deltas::off});
+  if (own.nodes() > 1) GTEST_SKIP() << "needs one node";
+  Store lazy(own, "lazy", {.mode = Sync::lazy});
+  values = pattern(5 * mebibyte + 3, 1);
+  lazy.broadcast({{"w", Array::borrow(values)}}, 0);
+  const std::uint64_t before = sim::calls("cudaMemcpyAsync") + sim::calls("cudaEventSynchronize");
+  barrier();
+  const Snapshot pinned = lazy.snapshot();
+  pinned.prefetch().wait();
+  barrier();
+  EXPECT_EQ(sim::calls("cudaMemcpyAsync") + sim::calls("cudaEventSynchronize") - before,
+            world_rank());
+  // The source's memory is taken for other values as soon as it may be.
+  const Bytes zeros(values.size());
+  lazy.broadcast({{"w", Array::borrow(zeros)}}, 0);
+  EXPECT_TRUE(read_back(own, pinned.get("w")) == values);
 }
 
 class StrictStaging : public StrictPeers {
