@@ -1,30 +1,26 @@
 """Pairs a module's names with those of a checkpoint or a store."""
 
 import collections
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 
 from ._core import UNSAVED
 from ._errors import ArgumentError
+from ._sources import Source, Spelling
 
 # What to take off the front of a module's names, and what to put there.
 _Shift = tuple[str, str]
 
 
-def match(wanted: Collection[str], spellings: Iterable[Mapping[str, str]]) -> dict[str, str]:
-    """The stored name for each wanted one that has any.
+def match(wanted: Collection[str], spellings: Iterable[Spelling]) -> dict[str, Source]:
+    """The source for each wanted name that has any, by the first spelling that fits most.
 
-    Each of the `spellings` gives a name for every stored array, and the first wins a draw. One
-    prefix may be missing or extra. It is the same for all names, so that a module is never pieced
-    together from several parts of a checkpoint.
+    One prefix may be missing or extra. It is the same for all names, so that a module is never
+    pieced together from several parts of a checkpoint.
     """
     return max((_match_spelling(wanted, spelling) for spelling in spellings), key=len)
 
 
-def _match_spelling(wanted: Collection[str], spelling: Mapping[str, str]) -> dict[str, str]:
-    stored: dict[str, str] = {}
-    for name, spelled in spelling.items():
-        if stored.setdefault(spelled, name) != name and spelled == name:
-            stored[spelled] = name
+def _match_spelling(wanted: Collection[str], stored: Spelling) -> dict[str, Source]:
     exact = _pair(wanted, stored, ("", ""))
     gains = collections.Counter(
         [("", prefix) for name in stored for prefix, rest in _splits(name) if rest in wanted]
@@ -46,7 +42,7 @@ def _match_spelling(wanted: Collection[str], spelling: Mapping[str, str]) -> dic
     return trials[winners[0]]
 
 
-def _pair(wanted: Iterable[str], stored: Mapping[str, str], shift: _Shift) -> dict[str, str]:
+def _pair(wanted: Iterable[str], stored: Spelling, shift: _Shift) -> dict[str, Source]:
     """Empty if the shift would give two names one array."""
     dropped, added = shift
     pairs = {}

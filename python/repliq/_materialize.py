@@ -1,6 +1,9 @@
 """Fills a module that was made on the meta device, from a checkpoint or a store."""
 
+import collections
+import functools
 import json
+import operator
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -12,8 +15,9 @@ from torch import nn
 
 from . import _core, _transformers
 from ._context import Context
-from ._errors import ArgumentError, Error, FatalError, make_error
-from ._filling import Filling, Rename, name_some
+from ._errors import Error, FatalError, make_error
+from ._fill_plan import FillPlan, Rename, name_some
+from ._filling import Filling
 from ._module_tensors import unwrapped
 from ._reports import ArrayInfo, PathLike, array_infos
 from ._snapshot import Snapshot
@@ -51,54 +55,52 @@ def materialize(
     `rename` gives the module's name for a stored one, or None to leave that array out.
     """
     module = unwrapped(module)
+
+    def begin(stored: Mapping[str, ArrayInfo], is_checkpoint: bool) -> Filling:
+        plan = FillPlan(module, stored, ignore, rename, is_checkpoint)
+        surprising = [n for n in plan.unused if not _transformers.may_be_left_over(module, n)]
+        if surprising and rename is None:
+            message = f"the module has no place for {name_some(surprising)}"
+            warnings.warn(message, stacklevel=4 if is_checkpoint else 3)
+        return Filling(context, plan)
+
     if isinstance(source, Store | Snapshot):
         with pin(source) as pinned:
-            stored = pinned.describe() | array_infos(pinned._core.unsaved_arrays())
-            filling = Filling(context, module, stored, ignore, rename, is_checkpoint=False)
-            filling.fill(pinned, filling.weights)
+            filling = begin(pinned.describe() | array_infos(pinned._core.unsaved_arrays()), False)
+            filling.fill(pinned, filling.plan.clusters)
     else:
-        filling = _fill_from_checkpoint(
-            context,
-            source,
-            root,
-            lambda stored: Filling(context, module, stored, ignore, rename, is_checkpoint=True),
-        )
+        with context._input_to(f"the opening of a checkpoint by rank {root}"):
+            path, root = os.fspath(source), operator.index(root)
+        checkpoint = _core.Checkpoint(context._core, path, root)
+        stored = array_infos(checkpoint.arrays())
+        filling = _together(context, functools.partial(begin, stored, True))
+        _pass_through_a_store(context, checkpoint, filling)
+        context.all_gather(b"")  # Memory that a node shares is free once all its ranks have let go.
+        context.reclaim()
     filling.assign()
-    surprising = [n for n in filling.unused if not _transformers.may_be_left_over(module, n)]
-    if surprising and rename is None:
-        warnings.warn(f"the module has no place for {name_some(surprising)}", stacklevel=2)
-    return FillReport(tuple(filling.unused), tuple(filling.converted), tuple(filling.computed))
+    plan = filling.plan
+    return FillReport(tuple(plan.unused), tuple(plan.converted), tuple(plan.computed))
 
 
-def _fill_from_checkpoint(
-    context: Context, path: PathLike, root: int, begin: Callable[[Mapping[str, ArrayInfo]], Filling]
-) -> Filling:
-    with context._input_to(f"the opening of a checkpoint by rank {root}"):
-        if not isinstance(path, str | os.PathLike):
-            raise ArgumentError(f"expected a path, a Store or a Snapshot, not {type(path).__name__}")
-    checkpoint = _core.Checkpoint(context._core, path, root)
-    stored = array_infos(checkpoint.arrays())
-    filling = _together(context, lambda: begin(stored))
-
+def _pass_through_a_store(context: Context, checkpoint: _core.Checkpoint, filling: Filling) -> None:
+    clusters = collections.defaultdict(list)
+    for cluster in filling.plan.clusters:
+        arrays = {name for w in cluster for source in w.sources for name in source.arrays}
+        clusters[tuple(sorted(arrays))].append(cluster)
     # Ranks may have different modules, such as the stages of a pipeline.
-    own = json.dumps([weight.sources for weight in filling.weights]).encode()
-    groups = {tuple(g) for text in set(context.all_gather(own)) for g in json.loads(text)}
-    weights = {tuple(weight.sources): weight for weight in filling.weights}
-    store = Store(context, "a checkpoint on its way into a module", writer=root)
-    for part in _cut_into_parts(groups, stored):
+    texts = set(context.all_gather(json.dumps(list(clusters)).encode()))
+    groups = {tuple(group) for text in texts for group in json.loads(text)}
+    store = Store(context, "a checkpoint on its way into a module")
+    for part in _cut_into_parts(groups, filling.plan.stored):
         checkpoint.load(store._core, [name for group in part for name in group])
-        mine = [weights[group] for group in part if group in weights]
-        _together(context, lambda: filling.fill(store.snapshot(), mine))  # noqa: B023
-    del store
-    context.all_gather(b"")  # Memory that a node shares is free once all its ranks have let go.
-    context.reclaim()
-    return filling
+        mine = [cluster for group in part for cluster in clusters[group]]
+        _together(context, functools.partial(filling.fill, store.snapshot(), mine))
 
 
 def _cut_into_parts(
     groups: Iterable[tuple[str, ...]], stored: Mapping[str, ArrayInfo]
 ) -> Iterator[list[tuple[str, ...]]]:
-    """In the order of the files. A group of tied names stays together, to be compared."""
+    """In the order of the files. A group stays together, to be compared or fused."""
     position = {name: at for at, name in enumerate(stored)}
     ordered = sorted(groups, key=lambda group: [position[name] for name in group])
     sizes = [sum(stored[name].nbytes for name in group) for group in ordered]

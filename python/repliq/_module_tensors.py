@@ -75,11 +75,7 @@ class ModuleTensors:
         saved = {id(tensor) for tensor in found.values()}
         saved_memory = _Memory(list(found.values()))
         for key, tensor in own.items():
-            if (
-                id(tensor) in saved
-                or id(tensor) in left_out
-                or (name := self.name_of(key)) is None
-            ):
+            if id(tensor) in saved or id(tensor) in left_out or (name := self.name_of(key)) is None:
                 continue
             if not saved_memory.has(tensor):
                 found[UNSAVED + name] = tensor if self._to_fill else without_repeats(tensor)
@@ -107,6 +103,10 @@ class ModuleTensors:
             if id(buffer) not in left_out and (name := self.name_of(key)) is not None
         }
 
+    def ignored_ids(self) -> set[int]:
+        parameters = self._module.named_parameters(remove_duplicate=False)
+        return self._left_out([*parameters, *self._module.named_buffers(remove_duplicate=False)])
+
     def _left_out(self, named: Iterable[tuple[str, torch.Tensor]]) -> set[int]:
         """A tied tensor that is ignored under one name is so under all."""
         if not self._ignored:
@@ -130,8 +130,8 @@ class ModuleTensors:
     def _refuse(self, key: str, reason: str) -> None:
         if (name := self.name_of(key)) is not None:
             raise ArgumentError(
-                f"cannot {'fill' if self._to_fill else 'lend'} {name!r}: {reason}. To replicate the "
-                "module without it, name it or a part above it in `ignore`"
+                f"cannot {'fill' if self._to_fill else 'lend'} {name!r}: {reason}. To replicate "
+                "the module without it, name it or a part above it in `ignore`"
             )
 
 
@@ -175,16 +175,18 @@ class _Memory:
             or (
                 whole.is_contiguous()
                 and whole.data_ptr() <= value.data_ptr()
-                and _end_of(value) <= _end_of(whole)
+                and bounds_in_storage(value)[1] <= bounds_in_storage(whole)[1]
             )
             for whole in self._by_storage.get(value.untyped_storage().data_ptr(), [])
         )
 
 
-def _end_of(tensor: torch.Tensor) -> int:
+def bounds_in_storage(tensor: torch.Tensor) -> tuple[int, int]:
+    """Its first byte, and the one after its last."""
     steps = zip(tensor.shape, tensor.stride(), strict=True)
-    last = sum((count - 1) * stride for count, stride in steps)
-    return tensor.data_ptr() + (last + 1) * tensor.element_size()
+    span = sum((count - 1) * stride for count, stride in steps) + 1 if tensor.numel() else 0
+    first = int(tensor.storage_offset())
+    return first * tensor.element_size(), (first + span) * tensor.element_size()
 
 
 def _has_tensors(value: object) -> bool:

@@ -16,4 +16,13 @@ from ._loan import device
 from ._materialize import FillReport, materialize
 from ._optimizer_state import broadcast_optimizer
 
-__all__ = ["DataParallel", "FillReport", "LentModule", "average_hook", "broadcast_optimizer", "device", "lend", "materialize"]
+__all__ = [
+    "DataParallel",
+    "FillReport",
+    "LentModule",
+    "average_hook",
+    "broadcast_optimizer",
+    "device",
+    "lend",
+    "materialize",
+]

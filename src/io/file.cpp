@@ -71,12 +71,16 @@ Descriptor InputFile::open_file(struct stat& status) const {
 }
 
 void InputFile::read(std::uint64_t offset, Bytes out) const {
-  struct stat now = status_;
+  struct stat now {};
   const Descriptor reopened = descriptor_ ? Descriptor() : open_file(now);
-  if (!same_file(now, status_)) fail_file(path_, "it was changed while being read");
   const int file = descriptor_ ? descriptor_.get() : reopened.get();
-  if (out.size() < mib) return read_buffered(file, offset, out);
+  out.size() < mib ? read_buffered(file, offset, out) : read_the_faster_way(file, offset, out);
+  // Afterwards, since a write changes the file's time before its bytes.
+  if (fstat(file, &now) != 0 || !same_file(now, status_))
+    fail_file(path_, "it was changed while being read");
+}
 
+void InputFile::read_the_faster_way(int file, std::uint64_t offset, Bytes out) const {
   const bool is_direct = race_->next_is_direct();
   const std::size_t fetched = bytes_this_thread_had_from_storage();
   const auto start = std::chrono::steady_clock::now();

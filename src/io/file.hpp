@@ -56,7 +56,8 @@ class InputFile final : public Origin {
   Stamp stamp() const noexcept {
     return {status_.st_size, status_.st_mtim.tv_sec, status_.st_mtim.tv_nsec};
   }
-  /// Fills `out`, or throws. Unlike a mapping, this survives a file that shrinks meanwhile.
+  /// Fills `out`, or throws, as it does once the file has been written to. A mapping would give a
+  /// mix of versions then, or a crash.
   void read(std::uint64_t offset, Bytes out) const override;
   std::string read_text(std::uint64_t offset, std::size_t bytes) const;
   /// Whether the path now leads to another file, or to none.
@@ -74,6 +75,7 @@ class InputFile final : public Origin {
 
  private:
   Descriptor open_file(struct stat& status) const;
+  void read_the_faster_way(int file, std::uint64_t offset, Bytes out) const;
   void read_buffered(int file, std::uint64_t offset, Bytes out) const;
 
   Path path_;

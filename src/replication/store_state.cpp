@@ -214,7 +214,7 @@ SyncReport StoreState::spread(Call& call, const Publication& publication, const 
   pushed_ = sends_deltas() ? update.version : nullptr;
   writer_ = root;
   history_->hand_over(root, std::move(update.version));
-  if (!is_lazy()) tidy_after_push(call, root);
+  if (!is_lazy() || publication.lend) tidy_after_push(call, root);
   return report;
 }
 
@@ -227,8 +227,12 @@ void StoreState::tidy_after_push(Call& call, int root) {
   // Once all have let go of the old version, the next one can take its place and not a third.
   if (call.fabric().hosts.topology.any_shared()) call.agree();
   const int holder = call.fabric().hosts.topology.holder(call.rank(), root);
-  if (std::exchange(holder_, holder) == call.rank() && holder != call.rank())
-    local_.pools->host_replicas().purge();
+  // A former holder has no more use for its cache. A lazy store lets go of a version only once
+  // every reader has reported the next.
+  if (std::exchange(holder_, holder) == call.rank()) purges_due_ = is_lazy() ? 3 : 1;
+  if (holder == call.rank() || purges_due_ == 0) return;
+  --purges_due_;
+  local_.pools->host_replicas().purge();
 }
 
 void StoreState::hand_over(Call& call, int rank) {

@@ -112,6 +112,7 @@ class StoreState {
   VersionRef pushed_;
   /// The rank whose arena got the last push for this rank's domain.
   int holder_ = -1;
+  int purges_due_ = 0;
 };
 
 }  // namespace repliq::detail

@@ -122,6 +122,8 @@ TEST_P(FullGpus, LackOfMemoryOnOneRankChangesNothing) {
     sim::heal();
     EXPECT_EQ(error.code(), ErrorCode::out_of_memory) << error.what();
     EXPECT_THAT(error.ranks(), ElementsAre(last_rank()));
+    EXPECT_EQ(std::string_view(error.what()).ends_with("of host memory on this node"),
+              std::string_view(function) == "cudaHostRegister");
     EXPECT_EQ(store.version(), 1);
     EXPECT_TRUE(copy.valid());
     EXPECT_TRUE(has(context.rank() == 0 ? 2 : 1));

@@ -122,6 +122,17 @@ TEST_F(StripedLoads, GiveOneRanksReadErrorToAllAndChangeNothing) {
   expect_loaded(2);
 }
 
+TEST_F(StripedLoads, RefuseAFileThatWasWrittenToSinceItWasOpened) {
+  write_shared(1);
+  const Checkpoint checkpoint(context, folder / "");
+  if (context.rank() == 0) {
+    for (const fs::path& file : inspect(folder / "").files)
+      fs::last_write_time(file, fs::last_write_time(file) + std::chrono::seconds(1));
+  }
+  EXPECT_THAT(message_of<AgreedError>([&] { checkpoint.load(store, {"b"}); }),
+              HasSubstr("changed while being read"));
+}
+
 TEST_F(StripedLoads, InPartsKeepToTheVersionThatWasOpened) {
   write_shared(1);
   const Checkpoint checkpoint(context, context.rank() == 0 ? folder / "" : "", {.replace = true});

@@ -177,18 +177,20 @@ void Push::prepare() {
   }
   // Reading starts while the other ranks are still getting ready.
   reader_.emplace(*local_.pools, parts, local_.settings.threads);
-  transfer_ = tier_.transport->prepare(std::move(extents));
-  call_.keep(transfer_);
   // Once lent arrays have been written, a lack of memory could no longer leave them as they were.
   if (!sources_.lent.by_pack.empty()) pin_host_replicas();
+  transfer_ = tier_.transport->prepare(std::move(extents));
+  call_.keep(transfer_);
 }
 
 void Push::pin_host_replicas() {
-  for (const auto& pack : update_.packs) {
-    if (!on_host_ || local_.backend().is_host() || pack->bytes == 0) continue;
-    local_.pools->pin({pack->replicas.back().data(), pack->bytes});
-    call_.keep_alive();
-  }
+  if (!on_host_ || local_.backend().is_host()) return;
+  taking_host_memory(update_.bytes, [&] {
+    for (const auto& pack : update_.packs) {
+      if (pack->bytes > 0) local_.pools->pin({pack->replicas.back().data(), pack->bytes});
+      call_.keep_alive();
+    }
+  });
 }
 
 void Push::finish_locally() {

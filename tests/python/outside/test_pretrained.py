@@ -41,7 +41,24 @@ def test_a_cold_start_gives_the_outputs_of_from_pretrained(name, kind, dtype, in
         )
     except OSError as error:
         pytest.skip(f"cannot download {name}: {error}")
-    auto = getattr(transformers, kind)
+    compare(getattr(transformers, kind), folder, dtype, inputs)
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "t5"])
+@torch.no_grad()
+def test_experts_are_fused_and_delicate_weights_stay_wide(kind, tmp_path):
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 8, "vocab_size": 200}
+    if kind == "mixtral":
+        config = transformers.MixtralConfig(intermediate_size=8, num_local_experts=12, **sizes)
+        auto, dtype, inputs = transformers.AutoModelForCausalLM, torch.float32, TEXT
+    else:
+        config = transformers.T5Config(d_model=16, d_ff=8, num_layers=1, vocab_size=200)
+        auto, dtype, inputs = transformers.AutoModelForTextEncoding, torch.float16, TEXT
+    auto.from_config(config).save_pretrained(tmp_path, max_shard_size="20KB")
+    compare(auto, tmp_path, dtype, inputs)
+
+
+def compare(auto, folder, dtype, inputs):
     with torch.device("meta"):
         model = auto.from_config(transformers.AutoConfig.from_pretrained(folder), dtype=dtype)
     with repliq.Context(alone=True, devices="host") as context, warnings.catch_warnings():
@@ -49,4 +66,4 @@ def test_a_cold_start_gives_the_outputs_of_from_pretrained(name, kind, dtype, in
         repliq.torch.materialize(context, model, folder)
     expected = auto.from_pretrained(folder, dtype=dtype)
     assert torch.equal(model.eval()(**inputs)[0], expected(**inputs)[0])
-    assert len(list(model.parameters())) == len(list(expected.parameters()))
+    assert [p.dtype for p in model.parameters()] == [p.dtype for p in expected.parameters()]

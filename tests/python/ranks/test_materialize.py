@@ -111,6 +111,8 @@ def test_two_models_in_one_checkpoint_need_a_choice(context, device, original, s
     model = on_meta(Model)
     with pytest.raises(repliq.ArgumentError, match=r"'ema\.' and 'live\.' fit equally"):
         repliq.torch.materialize(context, model, both)
+    with pytest.raises(repliq.ArgumentError, match=r"calls both array 'ema\..* array 'live\."):
+        repliq.torch.materialize(context, model, both, rename=lambda name: name.split(".", 1)[1])
     repliq.torch.materialize(context, model, both, rename=lambda name: name.removeprefix("ema."))
     assert_same(model, original, device)
 
@@ -130,12 +132,17 @@ def test_the_modules_dtype_and_strides_are_kept(context, saved):
     ("name", "value", "words"),
     [
         ("body.norm.running_var", None, "cannot fill 'body.norm.running_var': neither stored"),
-        ("body.norm.bias", torch.zeros(5), r"'body.norm.bias', which is float16\[4\], .* float32\[5\]"),
+        (
+            "body.norm.bias",
+            torch.zeros(5),
+            r"'body.norm.bias', which is float16\[4\], .* float32\[5\]",
+        ),
         ("body.norm.bias", torch.zeros(4, dtype=torch.int8), r"which is int8\[4\]"),
         ("body.norm.bias", torch.zeros(4, dtype=torch.float8_e4m3fn), "'body.norm.bias', which"),
-        ("body.norm.bias", torch.full([4], 1e9), "values that torch.float16 cannot hold"),
-        ("body.norm.num_batches_tracked", torch.tensor(0.5), "torch.int64 cannot hold"),
-        ("head.weight", torch.zeros(50, 4), "tied in the working copy, and differ"),
+        ("body.norm.bias", torch.full([4], 1e9), "values that float16 cannot hold"),
+        ("body.norm.running_var", torch.full([4], 1e6), "values that float16 cannot hold"),
+        ("body.norm.num_batches_tracked", torch.tensor(0.5), "int64 cannot hold"),
+        ("head.weight", torch.zeros(50, 4), "tied to another tensor, or overlaps one"),
     ],
 )
 def test_what_does_not_fit_is_named_on_every_rank(context, original, saved, name, value, words):
@@ -148,7 +155,15 @@ def test_what_does_not_fit_is_named_on_every_rank(context, original, saved, name
     assert is_untouched(model)
 
 
-@pytest.mark.parametrize("reset", [lambda a: None, lambda a: a[1:].zero_(), torch.Tensor.normal_])
+@pytest.mark.parametrize(
+    "reset",
+    [
+        lambda angles: None,
+        lambda angles: angles[1:].zero_(),
+        lambda angles: angles.copy_(torch.rand(4) < 2),
+        lambda angles: angles.zero_().add_(torch.ones(4, device="meta")),
+    ],
+)
 def test_a_buffer_that_is_not_determined_is_an_error(context, original, saved, reset):
     model = on_meta(Model)
     if context.rank == context.ranks - 1:
@@ -164,9 +179,36 @@ def test_a_buffer_that_is_not_determined_is_an_error(context, original, saved, r
 
 def test_a_plain_attribute_on_the_meta_device_is_an_error(context, original, saved):
     model = on_meta(Model)
-    model.body.scale = torch.ones(1, device="meta")
-    with pytest.raises(repliq.NotFoundError, match=r"'body\.scale'"):
-        repliq.torch.materialize(context, model, saved(original.state_dict()))
+    path = saved(original.state_dict())
+    for stray in [torch.ones(1, device="meta"), {"x": [torch.ones(1, device="meta")]}]:
+        model.body.scale = stray
+        with pytest.raises(repliq.NotFoundError, match=r"'body\.scale'"):
+            repliq.torch.materialize(context, model, path)
+    model.body.scale = [model.head.weight]
+    repliq.torch.materialize(context, model, path)
+    assert model.body.scale[0] is model.head.weight
+
+
+class Fused(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.qk = nn.Parameter(torch.empty(2, 2 << 20))
+        self.q = nn.Parameter(self.qk.detach()[0])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_views_stay_views_and_must_agree(context, saved, dtype):
+    whole = torch.ones(2, 2 << 20, dtype=dtype)
+    module = on_meta(Fused)
+    with pytest.raises(repliq.ArgumentError, match="overlap"):
+        repliq.torch.materialize(context, module, saved({"qk": whole, "q": whole[0] * 2}))
+    path = saved({"qk": whole, "q": whole[0]})
+    repliq.torch.materialize(context, module, path)
+    assert module.q.data_ptr() == module.qk.data_ptr() and module.qk.eq(1).all()
+
+    module = on_meta(Fused)
+    repliq.torch.materialize(context, module, path, ignore=["qk"], rename=str)
+    assert module.qk.is_meta and module.q.eq(1).all()
 
 
 @pytest.mark.parametrize("lazy", [False, True])
