@@ -49,11 +49,12 @@ Event BatchCopy::launch(Queue queue) {
     for (const auto& storage : storages_) {
       if (storage->home() != queue) storage->hold_until(end);
     }
-    return end;
   };
   try {
     enqueue(queue);
-    return hold_until(backend.record(queue));
+    const Event end = backend.record(queue);
+    hold_until(end);
+    return end;
   } catch (...) {
     hold_until(record_or_never(backend, queue));
     throw;
@@ -65,11 +66,9 @@ void BatchCopy::follow_homes(Queue queue) {
   std::vector<Queue> homes{queue};
   for (const auto& storage : storages_) {
     const std::optional<Queue> home = storage->home();
-    if (!home) {
-      follow(storage->left_home());
-    } else if (std::ranges::find(homes, *home) == homes.end()) {
-      follow(pools_.backend().record(homes.emplace_back(*home)));
-    }
+    if (home && std::ranges::find(homes, *home) != homes.end()) continue;
+    if (home) homes.push_back(*home);
+    follow(storage->home_work(pools_.backend()));
   }
 }
 

@@ -70,11 +70,14 @@ std::shared_ptr<Storage> lease_to_queue(std::shared_ptr<Storage> storage,
   return std::make_shared<QueueLease>(std::move(storage), std::move(backend), queue);
 }
 
+Event Storage::home_work(Backend& backend) const {
+  const std::optional<Queue> queue = home();
+  return queue ? backend.record(*queue) : left_home();
+}
+
 Event home_work(Backend& backend, const Array& array) {
   const auto& storage = ArrayAccess::storage(array);
-  if (!storage) return nullptr;
-  const std::optional<Queue> home = storage->home();
-  return home ? backend.record(*home) : storage->left_home();
+  return storage ? storage->home_work(backend) : nullptr;
 }
 
 void follow_home(Backend& backend, const Array& array, Queue queue) {

@@ -26,6 +26,8 @@ class Storage {
   virtual std::optional<Queue> home() const noexcept { return std::nullopt; }
   /// For memory that has left its home: the end of the work there.
   virtual Event left_home() const noexcept { return nullptr; }
+  /// The end of the work that is at its home now, or was when it left.
+  Event home_work(Backend& backend) const;
   virtual bool pinned() const noexcept { return false; }
 };
 

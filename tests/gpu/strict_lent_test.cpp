@@ -85,13 +85,15 @@ TEST_P(StrictLoans, ACommitOrPullThatFailsHalfwayFreesNothingInUse) {
 }
 
 TEST_P(StrictLoans, AnotherRanksPagesAreHeldUntilTheGpuHasReadThem) {
-  Context own(direct({}));
+  Context own;
   Store shared(own, "shared", {.mode = GetParam()});
   WorkingCopy copy(own, own.device(0), {{"w", DType::u8, {size}}});
   side.fill(copy["w"], 1);
   copy.broadcast(shared, 0, side.get());
   if (world_rank() == 1) {
+    copy.pull(shared, side.get());  // Leaves what a pull needs in the caches.
     copy.zero(side.get());
+    side.finish();
     side.stall();
     copy.pull(shared, side.get());
   }
@@ -103,36 +105,91 @@ TEST_P(StrictLoans, AnotherRanksPagesAreHeldUntilTheGpuHasReadThem) {
     shared.sync();
     shared.sync();
   }
+  EXPECT_EQ(side.stalled(), world_rank() == 1) << "the host has waited for the GPU";
   side.finish();
   EXPECT_THAT(read_back(own, copy["w"]), Each(world_rank() == 0 ? 5 : 1));
 }
 
 TEST_P(StrictLoans, PinningAndMappingStayOutOfAnotherThreadsLaunches) {
-  if (GetParam() == Sync::lazy) GTEST_SKIP() << "it has a store of each mode";
   sim::heal();
   Context own({.deltas = Deltas::off});
-  Store lazy(own, "lazy", {.mode = Sync::lazy});
+  Store churned(own, "churned", {.mode = GetParam()});
   Store pushed(own, "pushed");
   const Bytes values(mebibyte);
-  const WorkingCopy copy(own, own.device(0), {{"w", DType::u8, {size}}});
+  const WorkingCopy copy(own, own.device(0), {{"w", DType::u8, {2 * mebibyte}}});
   for (const char* function : {"ncclCommGetAsyncError", "cudaHostRegister", "cudaHostUnregister",
                                "cuMemImportFromShareableHandle", "cuMemUnmap"})
     sim::linger(function, 1ms);
+  std::atomic<std::uint64_t> cycles = 0;
   const std::jthread churn([&](const std::stop_token& stop) {
-    for (; !stop.stop_requested(); std::this_thread::sleep_for(1ms)) {
-      if (world_rank() == 0) {
-        Transaction change = lazy.begin();
-        change.set(copy);
-        change.set("mapped", Array::borrow(values));
-        change.commit();
+    for (; !stop.stop_requested(); ++cycles) {
+      std::this_thread::sleep_for(1ms);
+      if (world_rank() == 0 && GetParam() == Sync::immediate) {
+        churned.begin().set(copy);
         own.memory().purge();
-      } else if (lazy.contains("mapped")) {
-        lazy.get("mapped");
+      } else if (world_rank() == 0) {
+        churned.set("mapped", Array::borrow(values));
+      } else if (churned.contains("mapped")) {
+        churned.get("mapped");
       }
     }
   });
-  for (int round = 0; round < 40; ++round)
+  for (int round = 0; round < 40 || sum_over_ranks(cycles < 20 ? 1 : 0) > 0; ++round)
     pushed.broadcast({{"w", Array::borrow(values).slice(0, 0, 100)}}, 0);
+}
+
+TEST_P(StrictLoans, WithoutNcclACommitIsSentOnlyOnceItIsInHostMemory) {
+  Context own({.nccl = false, .shared_memory = false});
+  Store staged(own, "staged", {.mode = GetParam()});
+  WorkingCopy copy(own, own.device(0), {{"w", DType::u8, {size}}});
+  sim::slow_down(40ms);
+  side.fill(copy["w"], 3 + world_rank());
+  copy.broadcast(staged, 0, side.get());
+  EXPECT_THAT(read_back(own, copy["w"], side.get()), Each(3));
+}
+
+TEST_P(StrictLoans, ARefusedBroadcastHoldsWhatItsDigestsRead) {
+  {
+    WorkingCopy copy(context, {{"w", ready()}});
+    sim::slow_down(100ms);
+    if (world_rank() == 1) sim::fail_always("cudaMalloc", cudaErrorMemoryAllocation);
+    EXPECT_THROW(copy.broadcast(store, 0, side.get()), AgreedError);
+    sim::heal();
+  }
+  memory.allocator(device).trim();
+  side.finish();
+}
+
+TEST_P(StrictLoans, OneBroadcastReadsEachArrayOnItsOwnGpu) {
+  const Array first = ready();
+  const Array second = ready_on(other_device);
+  memory.fill(first, 1);
+  memory.fill(second, 2);
+  store.broadcast({{"first", first}, {"second", second}}, 0);
+  EXPECT_TRUE(holds(context, store, "first", Bytes(size, 1)));
+  EXPECT_TRUE(holds(context, store, "second", Bytes(size, 2)));
+}
+
+TEST_P(StrictLoans, ASmallArrayIsMovedOnlyOnceItIsInHostMemory) {
+  Context own({.devices = "cuda:0", .alone = true});
+  Store packed(own, "packed", {.mode = GetParam()});
+  std::vector<ArrayInfo> arrays(300, {"", DType::u8, {16 * kibibyte}});
+  for (int index = 0; ArrayInfo & array : arrays) array.name = std::to_string(index++);
+  const WorkingCopy many(own, own.device(0), arrays);
+  arrays.resize(4);
+  arrays[0].name = "kept";
+  const WorkingCopy few(own, own.device(0), arrays);
+  for (int warming = 0; warming < 2; ++warming) {
+    Transaction dropped = packed.begin();
+    for (const WorkingCopy* copy : {&few, &many, &many}) dropped.set(*copy);
+  }
+  read_back(own, many["0"]);
+  UserStream slow(own, own.device(0));
+  slow.stall(300ms);
+  slow.fill(few["kept"], 9);
+  few.commit(packed, slow.get());
+  many.commit(packed);
+  EXPECT_TRUE(holds(own, packed, "kept", Bytes(16 * kibibyte, 9)));
 }
 
 }  // namespace

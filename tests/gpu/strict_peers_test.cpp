@@ -123,6 +123,52 @@ TEST_F(StrictPeers, FetchesKeepTheirLaunchesApartFromDriverCalls) {
   }
 }
 
+TEST_F(StrictPeers, AFetchBetweenNodesWaitsForNoChunkAndMayBeDropped) {
+  Context own(direct({.deltas = Deltas::off}));
+  if (own.nodes() == 1) GTEST_SKIP() << "needs two nodes";
+  Store lazy(own, "lazy", {.mode = Sync::lazy});
+  values = pattern(12 * mebibyte, 1);
+  lazy.broadcast({{"w", Array::borrow(values)}}, 0);
+  const auto waits = [] {
+    return sim::calls("cudaEventSynchronize") + sim::calls("cudaStreamSynchronize");
+  };
+  const std::uint64_t before = waits();
+  barrier();
+  lazy.snapshot().prefetch().wait();
+  barrier();
+  EXPECT_LE(waits() - before, 1);
+
+  // The context then closes while chunks are on their way to the GPU.
+  lazy.broadcast({{"w", Array::borrow(values)}}, 0);
+  if (world_rank() == 1) {
+    sim::slow_down(200ms);
+    const std::uint64_t copies = sim::calls("cudaMemcpyAsync");
+    lazy.snapshot().prefetch();
+    while (sim::calls("cudaMemcpyAsync") < copies + 8) std::this_thread::sleep_for(1ms);
+  }
+  barrier();
+}
+
+TEST_F(StrictPeers, ANeighbourMapsARelaysArrayOnlyOnceItHasArrived) {
+  Context own({.deltas = Deltas::off});
+  if (own.ranks() < 4) GTEST_SKIP() << "needs two nodes of two ranks";
+  Store lazy(own, "lazy", {.mode = Sync::lazy});
+  values = pattern(2 * mebibyte, 1);
+  lazy.broadcast({{"w", Array::borrow(values)}}, 0);
+  const Snapshot pinned = lazy.snapshot();
+  if (world_rank() == 2) {
+    sim::slow_down(300ms);
+    pinned.prefetch();
+    while (network(own.counters()).bytes_received == 0) std::this_thread::sleep_for(1ms);
+  }
+  barrier();
+  if (world_rank() == 3) {
+    EXPECT_TRUE(read_back(own, pinned.get("w")) == values);
+    EXPECT_EQ(own.counters().exported_memory.bytes_received, values.size());
+  }
+  barrier();
+}
+
 TEST_F(StrictPeers, AReaderOnTheNodeMapsItsSourceAndCopiesOnce) {
   Context own({.deltas = Deltas::off});
   if (own.nodes() > 1) GTEST_SKIP() << "needs one node";
