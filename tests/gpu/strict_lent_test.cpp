@@ -97,6 +97,7 @@ TEST_P(StrictLoans, AnotherRanksPagesAreHeldUntilTheGpuHasReadThem) {
     side.stall();
     copy.pull(shared, side.get());
   }
+  barrier();
   for (int value = 2; value < 6; ++value) {
     if (world_rank() == 0) {
       side.fill(copy["w"], value);
@@ -116,7 +117,7 @@ TEST_P(StrictLoans, PinningAndMappingStayOutOfAnotherThreadsLaunches) {
   Store churned(own, "churned", {.mode = GetParam()});
   Store pushed(own, "pushed");
   const Bytes values(mebibyte);
-  const WorkingCopy copy(own, own.device(0), {{"w", DType::u8, {2 * mebibyte}}});
+  const WorkingCopy copy(own, own.device(0), {{"w", DType::u8, {8 * mebibyte}}});
   for (const char* function : {"ncclCommGetAsyncError", "cudaHostRegister", "cudaHostUnregister",
                                "cuMemImportFromShareableHandle", "cuMemUnmap"})
     sim::linger(function, 1ms);
@@ -149,25 +150,26 @@ TEST_P(StrictLoans, WithoutNcclACommitIsSentOnlyOnceItIsInHostMemory) {
 }
 
 TEST_P(StrictLoans, ARefusedBroadcastHoldsWhatItsDigestsRead) {
+  Context own;
+  Store shared(own, "shared", {.mode = GetParam()});
   {
-    WorkingCopy copy(context, {{"w", ready()}});
+    WorkingCopy copy(own, {{"w", ready()}});
     sim::slow_down(100ms);
-    if (world_rank() == 1) sim::fail_always("cudaMalloc", cudaErrorMemoryAllocation);
-    EXPECT_THROW(copy.broadcast(store, 0, side.get()), AgreedError);
-    sim::heal();
+    if (world_rank() == 1) sim::fail("cudaHostRegister", cudaErrorMemoryAllocation);
+    EXPECT_THROW(copy.broadcast(shared, 0, side.get()), AgreedError);
   }
   memory.allocator(device).trim();
   side.finish();
 }
 
 TEST_P(StrictLoans, OneBroadcastReadsEachArrayOnItsOwnGpu) {
-  const Array first = ready();
-  const Array second = ready_on(other_device);
+  const Array first = ready(DType::u8, 1000);
+  const Array second = ready_on(other_device, DType::u8, 1000);
   memory.fill(first, 1);
   memory.fill(second, 2);
   store.broadcast({{"first", first}, {"second", second}}, 0);
-  EXPECT_TRUE(holds(context, store, "first", Bytes(size, 1)));
-  EXPECT_TRUE(holds(context, store, "second", Bytes(size, 2)));
+  EXPECT_TRUE(holds(context, store, "first", Bytes(1000, 1)));
+  EXPECT_TRUE(holds(context, store, "second", Bytes(1000, 2)));
 }
 
 TEST_P(StrictLoans, ASmallArrayIsMovedOnlyOnceItIsInHostMemory) {

@@ -150,14 +150,14 @@ TEST_F(StrictPeers, AFetchBetweenNodesWaitsForNoChunkAndMayBeDropped) {
 }
 
 TEST_F(StrictPeers, ANeighbourMapsARelaysArrayOnlyOnceItHasArrived) {
-  Context own({.deltas = Deltas::off});
+  Context own({.deltas = Deltas::off, .bucket_bytes = mebibyte});
   if (own.ranks() < 4) GTEST_SKIP() << "needs two nodes of two ranks";
   Store lazy(own, "lazy", {.mode = Sync::lazy});
-  values = pattern(2 * mebibyte, 1);
+  values = pattern(12 * mebibyte, 1);
   lazy.broadcast({{"w", Array::borrow(values)}}, 0);
   const Snapshot pinned = lazy.snapshot();
   if (world_rank() == 2) {
-    sim::slow_down(300ms);
+    sim::slow_down(200ms);
     pinned.prefetch();
     while (network(own.counters()).bytes_received == 0) std::this_thread::sleep_for(1ms);
   }
