@@ -98,7 +98,8 @@ void taking_host_memory(std::size_t bytes, Work work) {
   try {
     work();
   } catch (const OutOfMemory& error) {
-    if (bytes == 0 || std::string_view(error.what()).find("the host") == std::string_view::npos) throw;
+    if (bytes == 0 || std::string_view(error.what()).find("the host") == std::string_view::npos)
+      throw;
     throw OutOfMemory(fmt::format("{}; the new version needs {} of host memory on this node",
                                   error.what(), format_size(bytes)));
   }
