@@ -11,7 +11,7 @@ CASES = {
     "broadcast.gpt2.4ranks": "Broadcast GPT-2, 4 ranks (MPI_Bcast)",
     "broadcast.window.4ranks": "The same (a shared MPI window)",
     "load.striped.4hosts": "Load from slow storage, 4 hosts (one reader)",
-    "load.cold.4ranks": "Load GPT-2 cold, 4 ranks (read and MPI_Bcast)",
+    "load.mmap.4ranks": "Load a cached GPT-2, 4 ranks (mmap)",
     "broadcast.gpt2.2hosts": "Broadcast it over 1 Gbit/s (MPI_Bcast)",
     "delta.time.2hosts": "The same after a 1% change, lazily (MPI_Bcast)",
     "average.resnet50.4ranks": "Average ResNet-50, 4 ranks (MPI_Allreduce)",
