@@ -51,15 +51,17 @@ class Broadcast {
   }
   /// What an expert would do on one host. It has one version, which readers see half written.
   Contender shared_window() {
-    std::byte* window = nullptr;
+    void* start = nullptr;
     const std::shared_ptr<MPI_Win> owner(new MPI_Win, [](MPI_Win* ending) {
       MPI_Win_free(ending);
       delete ending;
     });
     auto bytes = static_cast<MPI_Aint>(rank() == 0 ? model_.bytes : 0);
     int unit = 1;
-    MPI_Win_allocate_shared(bytes, unit, MPI_INFO_NULL, MPI_COMM_WORLD, &window, owner.get());
-    MPI_Win_shared_query(*owner, 0, &bytes, &unit, &window);
+    MPI_Win_allocate_shared(bytes, unit, MPI_INFO_NULL, MPI_COMM_WORLD, static_cast<void*>(&start),
+                            owner.get());
+    MPI_Win_shared_query(*owner, 0, &bytes, &unit, static_cast<void*>(&start));
+    auto* const window = static_cast<std::byte*>(start);
     return {"a copy into a shared MPI window",
             [this, window, owner] {
               if (rank() == 0) std::memcpy(window, buffer_.data(), model_.bytes);

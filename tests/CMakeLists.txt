@@ -12,6 +12,8 @@ add_executable(unit_tests unit/allocator_test.cpp unit/array_test.cpp unit/catal
   unit/descriptor_socket_test.cpp unit/manifest_test.cpp unit/messages_test.cpp unit/read_race_test.cpp
   unit/settings_test.cpp unit/tcp_test.cpp
   unit/thread_pool_test.cpp unit/topology_test.cpp)
+# Files and fetches each have a type called Path.
+set_source_files_properties(unit/read_race_test.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_link_libraries(unit_tests PRIVATE repliq_objects hwy::hwy GTest::gmock GTest::gtest_main)
 add_test(NAME unit COMMAND unit_tests)
 set_tests_properties(unit PROPERTIES TIMEOUT 120)

@@ -1,5 +1,5 @@
-#include <deque>
 #include <span>
+#include <vector>
 
 #include <fcntl.h>
 #include <sys/mman.h>
@@ -24,7 +24,10 @@ struct Allocation {
 };
 
 /// A handle is a position in this.
-auto& allocations = *new std::deque<Allocation>;
+std::vector<Allocation>& allocations() {
+  static auto* const all = new std::vector<Allocation>;  // Contexts may close during the exit.
+  return *all;
+}
 
 int file_of_this_process() {
   static const int file = memfd_create("simulated GPUs", MFD_CLOEXEC);
@@ -36,8 +39,8 @@ const void* as_pointer(CUdeviceptr address) {
 }
 
 CUmemGenericAllocationHandle add(const Allocation& allocation) {
-  allocations.push_back(allocation);
-  return allocations.size() - 1;
+  allocations().push_back(allocation);
+  return allocations().size() - 1;
 }
 
 CUresult granularity(std::size_t* bytes, const CUmemAllocationProp* /*kind*/,
@@ -83,7 +86,7 @@ CUresult map(CUdeviceptr start, std::size_t bytes, std::size_t offset,
              CUmemGenericAllocationHandle handle, unsigned long long /*flags*/) {
   return driver_call("cuMemMap", [&](Machine& machine) {
     machine.require_no_launch_in_progress("cuMemMap");
-    const Allocation& allocation = allocations.at(handle);
+    const Allocation& allocation = allocations().at(handle);
     if (offset != 0 || bytes != allocation.bytes)
       machine.refuse(CUDA_ERROR_INVALID_VALUE, "part of an allocation was mapped");
     const std::string path =
@@ -136,7 +139,7 @@ CUresult retain(CUmemGenericAllocationHandle* handle, void* address) {
 CUresult export_handle(void* descriptor, CUmemGenericAllocationHandle handle,
                        CUmemAllocationHandleType /*type*/, unsigned long long /*flags*/) {
   return driver_call("cuMemExportToShareableHandle", [&](Machine& machine) {
-    const Allocation& allocation = allocations.at(handle);
+    const Allocation& allocation = allocations().at(handle);
     if (!allocation.is_shareable)
       machine.refuse(CUDA_ERROR_INVALID_VALUE, "memory was exported that was not made for it");
     const int file = *static_cast<int*>(descriptor) = memfd_create("piece", MFD_CLOEXEC);
