@@ -24,6 +24,10 @@ target_link_libraries(bench_memory PRIVATE bench_support ${CMAKE_DL_LIBS})
 add_executable(bench_lazy lazy.cpp)
 target_link_libraries(bench_lazy PRIVATE bench_support)
 
+add_executable(bench_steps steps.cpp)
+target_include_directories(bench_steps SYSTEM PRIVATE ${ZSTD_INCLUDE_DIR})
+target_link_libraries(bench_steps PRIVATE bench_support ${ZSTD_LIBRARY})
+
 add_executable(bench_average average.cpp)
 target_link_libraries(bench_average PRIVATE bench_support)
 
@@ -37,8 +41,8 @@ add_executable(bench_tracing tracing.cpp)
 target_link_libraries(bench_tracing PRIVATE bench_harness repliq_objects)
 
 if(REPLIQ_HAS_CUDA)
-  add_executable(bench_gpu_delta gpu_delta.cpp)
-  target_link_libraries(bench_gpu_delta PRIVATE bench_harness repliq_objects)
+  add_executable(bench_gpu_steps gpu_steps.cpp)
+  target_link_libraries(bench_gpu_steps PRIVATE bench_harness repliq_objects)
 
   add_executable(bench_gpu_memory gpu_memory.cpp)
   target_link_libraries(bench_gpu_memory PRIVATE bench_support CUDA::cudart)

@@ -13,7 +13,7 @@ CASES = {
     "load.striped.4hosts": "Load from slow storage, 4 hosts (one reader)",
     "load.mmap.4ranks": "Load a cached GPT-2, 4 ranks (mmap)",
     "broadcast.gpt2.2hosts": "Broadcast it over 1 Gbit/s (MPI_Bcast)",
-    "delta.time.2hosts": "The same after a 1% change, lazily (MPI_Bcast)",
+    "step.bf16.small.time": "A real AdamW step in bf16, lazily (MPI_Bcast)",
     "average.resnet50.4ranks": "Average ResNet-50, 4 ranks (MPI_Allreduce)",
     "torch.broadcast.gpt2": "Broadcast a PyTorch GPT-2, 2 ranks (Gloo)",
     "torch.average.gpt2": "Average its gradients, 2 ranks (Gloo)",

@@ -1,13 +1,8 @@
-#include <cstring>
 #include <ctime>
-#include <random>
 #include <shared_mutex>
 #include <thread>
 
-#include <fmt/core.h>
-
-#include "harness.hpp"
-#include "model.hpp"
+#include "readers.hpp"
 
 namespace bench {
 namespace {
@@ -15,102 +10,14 @@ namespace {
 using namespace std::chrono_literals;
 using repliq::Sync;
 
-/// A model on rank 0, and ways to get its newest values to the other ranks.
-class Follow {
- public:
-  Follow(Model shapes, Sync mode)
-      : model(std::move(shapes)),
-        context_({.devices = "host"}),
-        store_(context_, "weights", {.mode = mode}) {
-    change_all();
-  }
-
-  // Every rank makes the same changes, so that it knows what to expect.
-  void change_all() { fill({values_.data(), model.bytes}, 0, 0x10001 * ++generation_); }
-  /// Moves one 16-bit element in 100, at random, by one or two steps.
-  void change_few() {
-    auto* elements = reinterpret_cast<std::uint16_t*>(values_.data());
-    for (std::size_t at = gap_(random_); at < model.bytes / 2; at += 1 + gap_(random_)) {
-      elements[at] += std::array{-2, -1, 1, 2}[random_() % 4];
-    }
-  }
-
-  /// From before the commit until each reader has read the arrays whose names start with `prefix`.
-  Contender ours(const std::string& prefix = "") {
-    std::vector<std::string> names;
-    for (const Model::Part& part : model.parts) {
-      if (part.name.starts_with(prefix)) names.push_back(part.name);
-    }
-    const auto run = [this, names] {
-      ++version_;
-      if (rank() == 0) {
-        repliq::Transaction change = store_.begin();
-        for (const auto& [name, value] : arrays_) change.set(name, value);
-        change.commit();
-      }
-      if (store_.mode() == Sync::immediate) store_.sync();
-      require(store_.wait_for(version_, 60s), "the new version");
-      const repliq::Snapshot snapshot = store_.snapshot();
-      snapshot.prefetch(names).wait();
-      for (const std::string& name : names)
-        touch(snapshot.get(name).data(), snapshot.get(name).bytes());
-      rest_until_all_are_done();
-    };
-    const auto check = [this, prefix] {
-      for (const Model::Part& part : model.parts) {
-        if (!part.name.starts_with(prefix)) continue;
-        require(std::memcmp(store_.get(part.name).data(), values_.data() + part.offset,
-                            part.bytes) == 0,
-                "the writer's bytes");
-      }
-      MPI_Barrier(MPI_COMM_WORLD);
-    };
-    return {"repliq", run, check};
-  }
-
-  Contender flat() {
-    std::byte* buffer = rank() == 0 ? values_.data() : received_.data();
-    const auto run = [=, this] {
-      MPI_Bcast(buffer, static_cast<int>(model.bytes), MPI_BYTE, 0, MPI_COMM_WORLD);
-      touch(buffer, model.bytes);
-    };
-    return {"one flat MPI_Bcast", run, [=, this] {
-              require(std::memcmp(buffer, values_.data(), model.bytes) == 0, "the root's bytes");
-            }};
-  }
-
-  /// What this host's link sends for one more version.
-  double megabytes_sent() {
-    const Contender once = ours();
-    MPI_Barrier(MPI_COMM_WORLD);
-    const double before = link_bytes_sent();
-    once.run();
-    const double sent = link_bytes_sent() - before;
-    once.check();
-    return sent / 1e6;
-  }
-  double megabytes() const { return static_cast<double>(model.bytes) / 1e6; }
+/// A model whose every element changes. Every rank makes the same changes.
+struct Noise {
+  explicit Noise(Model shapes) : model(std::move(shapes)) { change(); }
+  void change() { fill({values.data(), model.bytes}, 0, ++generation); }
 
   const Model model;
-
- private:
-  /// A trainer would be on its GPU. Spinning in MPI_Barrier would take a core from its readers.
-  static void rest_until_all_are_done() {
-    MPI_Request barrier = MPI_REQUEST_NULL;
-    MPI_Ibarrier(MPI_COMM_WORLD, &barrier);
-    for (int done = 0; MPI_Test(&barrier, &done, MPI_STATUS_IGNORE), done == 0;)
-      std::this_thread::sleep_for(1ms);
-  }
-
-  repliq::Context context_;
-  repliq::Store store_;
-  HostBuffer values_{model.bytes};
-  HostBuffer received_{model.bytes};
-  std::vector<repliq::NamedArray> arrays_ = model.views(values_.data());
-  std::uint64_t version_ = 0;
-  std::uint32_t generation_ = 0;
-  std::mt19937_64 random_{1};
-  std::geometric_distribution<std::size_t> gap_{0.01};
+  const HostBuffer values{model.bytes};
+  std::uint32_t generation = 0;
 };
 
 void fresh_read() {
@@ -194,42 +101,30 @@ void commit_cost() {
 }
 
 void reads() {
-  Follow work(Model::gpt2(repliq::DType::f32), Sync::lazy);
-  const auto change = [&] { work.change_all(); };
-  const auto timings = race(3, change, {work.ours("h.5."), work.ours(), work.flat()});
+  Noise noise(Model::gpt2(repliq::DType::f32));
+  Readers readers(noise.model, Sync::lazy);
+  const HostBuffer received(noise.model.bytes);
+  const auto timings = race(3, [&] { noise.change(); },
+                            {readers.of(noise.values, "h.5."), readers.of(noise.values),
+                             flat_broadcast(noise.values, received, noise.model.bytes)});
   report("lazy.partial.2hosts", {timings[0], timings[2]});
   report("lazy.full.2hosts", {timings[1], timings[2]});
 }
 
-void deltas() {
-  for (const Sync mode : {Sync::lazy, Sync::immediate}) {
-    Follow work(Model::gpt2(repliq::DType::bf16), mode);
-    const std::string group = mode == Sync::lazy ? "delta" : "delta.immediate";
-    report(group + ".time.2hosts", race(3, [&] { work.change_few(); }, {work.ours(), work.flat()}));
-    work.ours().run();
-    work.change_few();
-    report({group + ".bytes", work.megabytes_sent(), work.megabytes(), "the model", "MB"});
-    report(group + ".dense.2hosts",
-           race(3, [&] { work.change_all(); }, {work.ours(), work.flat()}));
-  }
-}
-
 void small() {
-  const Model model = Model::uniform(check_only() ? 100 : 10'000, 256);
-  Follow lazy(model, Sync::lazy);
-  Follow immediate(model, Sync::immediate);
-  Contender pushed = immediate.ours();
+  Noise noise(Model::uniform(check_only() ? 100 : 10'000, 256));
+  Readers lazy(noise.model, Sync::lazy);
+  Readers immediate(noise.model, Sync::immediate);
+  Contender pushed = immediate.of(noise.values);
   pushed.name = "immediate mode";
-  const auto change = [&] {
-    lazy.change_all();
-    immediate.change_all();
-  };
-  report("lazy.small.2hosts", race(15, change, {lazy.ours(), pushed}));
+  report("lazy.small.2hosts", race(15, [&] { noise.change(); }, {lazy.of(noise.values), pushed}));
 }
 
 void relay() {
-  Follow work(Model::gpt2(repliq::DType::f32), Sync::lazy);
-  report({"relay.egress.4hosts", work.megabytes_sent(), work.megabytes(), "one model", "MB"});
+  const Noise noise(Model::gpt2(repliq::DType::f32));
+  Readers readers(noise.model, Sync::lazy);
+  report({"relay.egress.4hosts", megabytes_sent(readers.of(noise.values)),
+          static_cast<double>(noise.model.bytes) / 1e6, "one model", "MB"});
 }
 
 }  // namespace
@@ -242,7 +137,6 @@ int main(int argc, char** argv) {
                    {"idle", idle},
                    {"commit", commit_cost},
                    {"reads", reads},
-                   {"deltas", deltas},
                    {"small", small},
                    {"relay", relay}},
                   MPI_THREAD_MULTIPLE);

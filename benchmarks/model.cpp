@@ -12,10 +12,39 @@ namespace {
 constexpr std::size_t huge_page = 2 << 20;
 
 std::uint32_t value_at(std::size_t word, std::uint32_t generation) {
-  return static_cast<std::uint32_t>(word) * 2654435761U + generation;
+  // Noise, within a generation and between them, so that no codec gains from it.
+  std::uint32_t mixed = static_cast<std::uint32_t>(word) * 2654435761U + generation * 0x7f4a7c15U;
+  mixed = (mixed ^ mixed >> 15) * 0x85ebca6bU;
+  return mixed ^ mixed >> 13;
+}
+
+void with_checkpoint(const std::filesystem::path& path,
+                     const std::function<void(const repliq::Store&)>& use) {
+  repliq::Context context({.devices = "host", .alone = true});
+  repliq::Store store(context, "checkpoint");
+  repliq::load(store, path);
+  use(store);
 }
 
 }  // namespace
+
+Model Model::of_checkpoint(const std::filesystem::path& path) {
+  Model model;
+  with_checkpoint(path, [&](const repliq::Store& store) {
+    for (const repliq::ArrayInfo& array : store.list()) {
+      model.dtype = array.dtype;
+      model.add(array.name, array.shape);
+    }
+  });
+  return model;
+}
+
+void Model::read(const std::filesystem::path& path, std::byte* flat) const {
+  with_checkpoint(path, [&](const repliq::Store& store) {
+    for (const Part& part : parts)
+      std::memcpy(flat + part.offset, store.get(part.name).data(), part.bytes);
+  });
+}
 
 Model Model::gpt2(repliq::DType dtype) {
   const std::int64_t width = check_only() ? 48 : 768;

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstdlib>
+#include <filesystem>
 #include <memory>
 #include <span>
 #include <string>
@@ -26,7 +27,10 @@ struct Model {
   /// The 161 parameters of ResNet-50, or a toy.
   static Model resnet50();
   static Model uniform(int arrays, std::int64_t elements);
+  /// The arrays of a checkpoint, which have one dtype.
+  static Model of_checkpoint(const std::filesystem::path& path);
 
+  void read(const std::filesystem::path& path, std::byte* flat) const;
   std::vector<repliq::NamedArray> views(std::byte* flat, repliq::Device device = {}) const;
 
   repliq::DType dtype = repliq::DType::f32;

@@ -14,7 +14,7 @@ ARG CUDA=OFF
 ARG DEBIAN_FRONTEND=noninteractive
 RUN apt-get update && apt-get install -y --no-install-recommends \
     g++ cmake ninja-build libopenmpi-dev libspdlog-dev libfmt-dev libhwy-dev rapidjson-dev libcli11-dev \
-    libasio-dev libssl-dev libflatbuffers-dev flatbuffers-compiler
+    libasio-dev libssl-dev libflatbuffers-dev flatbuffers-compiler libzstd-dev
 WORKDIR /repliq
 COPY CMakeLists.txt CMakePresets.json ./
 COPY cmake cmake
@@ -25,8 +25,8 @@ RUN cmake --preset release -DREPLIQ_TESTS=OFF -DREPLIQ_CUDA=${CUDA} -DREPLIQ_NCC
     && cmake --build build --parallel "$(nproc)" \
     && cmake --install build --strip --prefix /staged
 # These packages have their ABI's version in their names, which differs between releases.
-RUN dpkg-query --show --showformat='${Depends}\n' libspdlog-dev libfmt-dev libhwy-dev libssl-dev \
-    | grep -oE 'lib(spdlog|fmt|hwy|ssl)[0-9][^ ,]*' >/runtime-packages
+RUN dpkg-query --show --showformat='${Depends}\n' libspdlog-dev libfmt-dev libhwy-dev libssl-dev libzstd-dev \
+    | grep -oE 'lib(spdlog|fmt|hwy|ssl|zstd)[0-9][^ ,]*' >/runtime-packages
 
 FROM ${BASE_IMAGE}
 ARG DEBIAN_FRONTEND=noninteractive

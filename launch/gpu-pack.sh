@@ -9,7 +9,7 @@ cd "$(dirname "$0")/.."
 python_version=${1:-3.12}
 pack=build/gpu-check
 programs=(repliq gpu_tests job_tests lazy_tests memory_tests training_tests example_02_checkpoint
-  example_06_cuda bench_gpu_delta bench_gpu_memory bench_gpu_transfers)
+  example_06_cuda bench_gpu_steps bench_gpu_memory bench_gpu_transfers)
 
 launch/python.sh
 launch/packages.sh iproute2

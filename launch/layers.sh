@@ -13,7 +13,7 @@ forbid() {
   [[ $found -eq 1 ]] || { echo "layers.sh: $1" >&2 && status=1; }
 }
 
-layers=(core device memory telemetry net group model codec replication working reduce api io cli)
+layers=(core device memory telemetry codec net group model replication working reduce api io cli)
 later=$(IFS='|' && echo "${layers[*]}")
 forbid "public headers include only each other" '#include ("|<(cuda|nccl|fmt|spdlog))' include
 for layer in "${layers[@]::${#layers[@]}-1}"; do

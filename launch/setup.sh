@@ -9,7 +9,7 @@ cd "$(dirname "$0")/.."
 launch/packages.sh g++ cmake ninja-build openmpi-bin libopenmpi-dev libspdlog-dev libfmt-dev \
   libhwy-dev rapidjson-dev libcli11-dev libasio-dev libssl-dev libflatbuffers-dev \
   flatbuffers-compiler libgtest-dev libgmock-dev libmimalloc-dev zlib1g-dev \
-  libopenblas-serial-dev
+  libzstd-dev libopenblas-serial-dev
 
 options=(${CI:+-DREPLIQ_WERROR=ON} ${WITH_PYTHON:+-DREPLIQ_PYTHON=ON "-DPython_EXECUTABLE=$WITH_PYTHON"})
 if [[ ${#options[@]} -gt 0 || ! -f build/build.ninja ]]; then

@@ -18,10 +18,10 @@ add_library(repliq_objects OBJECT
   core/units.cpp
   device/backend.cpp
   device/event.cpp
-  device/host/delta.cpp
   device/host/host_backend.cpp
   device/host/pages.cpp
   device/host/shared_mapping.cpp
+  device/host/steps.cpp
   device/host/strided.cpp
   device/host/vector_kernels.cpp
   memory/allocator.cpp
@@ -56,6 +56,10 @@ add_library(repliq_objects OBJECT
   memory/workspace/workspace_state.cpp
   memory/workspace/workspaces.cpp
   telemetry/trace.cpp
+  codec/chunk.cpp
+  codec/coders.cpp
+  codec/link_choice.cpp
+  codec/planes.cpp
   net/deadline.cpp
   net/descriptor_socket.cpp
   net/mailbox.cpp
@@ -93,9 +97,10 @@ add_library(repliq_objects OBJECT
   model/pack.cpp
   model/packer.cpp
   model/source_reader.cpp
-  codec/chunk.cpp
+  replication/bases.cpp
   replication/broadcast.cpp
   replication/digest_vote.cpp
+  replication/fetch/departures.cpp
   replication/fetch/fetcher.cpp
   replication/fetch/queue_replies.cpp
   replication/fetch/queue_requests.cpp
@@ -104,7 +109,7 @@ add_library(repliq_objects OBJECT
   replication/log/history.cpp
   replication/log/version_log.cpp
   replication/messages.cpp
-  replication/push/patches.cpp
+  replication/push/coding.cpp
   replication/push/push.cpp
   replication/push/stripes.cpp
   replication/push/update.cpp
@@ -154,7 +159,7 @@ add_library(repliq_objects OBJECT
 target_include_directories(repliq_objects PUBLIC . ${PROJECT_SOURCE_DIR}/include)
 target_include_directories(repliq_objects SYSTEM PUBLIC ${RAPIDJSON_INCLUDE_DIR})
 target_link_libraries(repliq_objects
-  PUBLIC MPI::MPI_CXX Threads::Threads fmt::fmt PRIVATE spdlog::spdlog hwy::hwy OpenSSL::SSL)
+  PUBLIC MPI::MPI_CXX Threads::Threads fmt::fmt PRIVATE spdlog::spdlog hwy::hwy OpenSSL::SSL ${ZSTD_LIBRARY})
 set_target_properties(repliq_objects PROPERTIES POSITION_INDEPENDENT_CODE ON
   CXX_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
 
@@ -167,7 +172,7 @@ foreach(schema net/tcp/handshake model/manifest replication/messages)
   target_sources(repliq_objects PRIVATE ${generated}/${name}_generated.h)
 endforeach()
 target_include_directories(repliq_objects SYSTEM PUBLIC ${generated} ${FLATBUFFERS_INCLUDE_DIR}
-                                                 PRIVATE ${ASIO_INCLUDE_DIR})
+                                                 PRIVATE ${ASIO_INCLUDE_DIR} ${ZSTD_INCLUDE_DIR})
 # Asio 1.22 does not know that Clang has the standard's coroutines.
 target_compile_definitions(repliq_objects PRIVATE ASIO_HAS_CO_AWAIT ASIO_HAS_STD_COROUTINE)
 
@@ -176,13 +181,12 @@ target_compile_options(repliq_objects PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-fno-pl
 
 # Otherwise a choice between two floats is a branch, and the loop around it stays scalar. Under the
 # sanitizers, Highway without inlining would take most of the tests' time.
-set_source_files_properties(device/host/vector_kernels.cpp PROPERTIES
+set_source_files_properties(device/host/steps.cpp device/host/vector_kernels.cpp PROPERTIES
   COMPILE_OPTIONS "-fno-trapping-math;$<$<CONFIG:None>:-O1>")
 
 if(REPLIQ_HAS_CUDA)
   target_sources(repliq_objects PRIVATE
     device/cuda/cuda_backend.cpp
-    device/cuda/delta.cpp
     device/cuda/driver.cpp
     device/cuda/export.cpp
     device/cuda/find_gpus.cpp
@@ -190,6 +194,7 @@ if(REPLIQ_HAS_CUDA)
     device/cuda/kernels.cu
     device/cuda/profiler.cpp
     device/cuda/runtime.cpp
+    device/cuda/steps.cpp
     device/cuda/upstreams.cpp
   )
   target_link_libraries(repliq_objects PRIVATE CUDA::cudart ${CMAKE_DL_LIBS})
@@ -209,14 +214,14 @@ else()
 endif()
 
 # In a unity build, each top folder is one unit, but for large subfolders and small neighbours.
-# Highway needs its file to itself, and the wheel needs apart what it may leave out.
+# Highway needs its files to themselves, and the wheel needs apart what it may leave out.
 set(subfolders "fetch|tcp|workspace")
 if(REPLIQ_WHEEL)
   string(APPEND subfolders "|cuda|nccl|mpi")
 endif()
 get_target_property(sources repliq_objects SOURCES)
 list(FILTER sources INCLUDE REGEX "^[a-z]+/")
-list(REMOVE_ITEM sources device/host/vector_kernels.cpp device/cuda/kernels.cu)
+list(REMOVE_ITEM sources device/host/steps.cpp device/host/vector_kernels.cpp device/cuda/kernels.cu)
 foreach(source IN LISTS sources)
   string(REGEX MATCH "^[a-z]+/(${subfolders})?" folder ${source})
   string(REPLACE / "" folder ${folder})

@@ -7,14 +7,20 @@ include_directories(.)
 set(launch ${PROJECT_SOURCE_DIR}/launch)
 set(on_request ${CMAKE_CURRENT_SOURCE_DIR}/support/on-request.sh)
 
+add_library(step_kernels OBJECT sim/step_kernels.cpp)
+target_include_directories(step_kernels PRIVATE . ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/include)
+target_compile_options(step_kernels PRIVATE -O1)
+set_target_properties(step_kernels PROPERTIES POSITION_INDEPENDENT_CODE ON)
+
 add_executable(unit_tests unit/allocator_test.cpp unit/array_test.cpp unit/catalog_test.cpp
-  unit/host_limits_test.cpp  unit/combination_test.cpp unit/delta_test.cpp unit/elements_test.cpp unit/host_kernels_test.cpp
+  unit/host_limits_test.cpp unit/codec_test.cpp unit/combination_test.cpp unit/elements_test.cpp
+  unit/host_kernels_test.cpp unit/link_choice_test.cpp
   unit/descriptor_socket_test.cpp unit/manifest_test.cpp unit/messages_test.cpp unit/read_race_test.cpp
   unit/settings_test.cpp unit/tcp_test.cpp
   unit/thread_pool_test.cpp unit/topology_test.cpp)
 # Files and fetches each have a type called Path.
 set_source_files_properties(unit/read_race_test.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
-target_link_libraries(unit_tests PRIVATE repliq_objects hwy::hwy GTest::gmock GTest::gtest_main)
+target_link_libraries(unit_tests PRIVATE repliq_objects step_kernels hwy::hwy GTest::gmock GTest::gtest_main)
 add_test(NAME unit COMMAND unit_tests)
 set_tests_properties(unit PROPERTIES TIMEOUT 120)
 
@@ -271,8 +277,12 @@ add_program_test(bench.tracing 1 bench_tracing commit)
 foreach(case resnet50 lent scalar)
   add_program_test(bench.average.${case} 2 bench_average ${case})
 endforeach()
-foreach(case deltas relay small)
+foreach(case relay small)
   add_job_test(bench.lazy.${case} PROGRAM bench_lazy HOSTS 2 RANKS 1 DEVICES host ARGUMENTS ${case}
+               ENVIRONMENT BENCH_CHECK_ONLY=1)
+endforeach()
+foreach(case small whole fastlink)
+  add_job_test(bench.steps.${case} PROGRAM bench_steps HOSTS 2 RANKS 1 DEVICES host ARGUMENTS ${case}
                ENVIRONMENT BENCH_CHECK_ONLY=1)
 endforeach()
 foreach(case broadcast average loopback)
@@ -280,7 +290,7 @@ foreach(case broadcast average loopback)
                ENVIRONMENT BENCH_CHECK_ONLY=1)
 endforeach()
 if(REPLIQ_HAS_NCCL)
-  add_program_test(sim.bench.delta 1 bench_gpu_delta kernels)
+  add_program_test(sim.bench.steps 1 bench_gpu_steps kernels)
   add_program_test(sim.bench.allocate 1 bench_gpu_memory allocate)
   add_program_test(sim.bench.load 1 bench_gpu_transfers load)
   add_program_test(sim.bench.pull 1 bench_gpu_transfers pull)

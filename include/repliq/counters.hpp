@@ -30,11 +30,19 @@ struct Counters {
   std::uint64_t bytes_saved_by_deltas = 0;
   /// Bytes that other ranks have committed to lazy stores, and that this one has not fetched.
   std::uint64_t bytes_saved_by_laziness = 0;
-  /// Deltas whose result had the wrong digest, so that the array was sent whole.
+  /// Coded chunks whose result had the wrong digest, so that they were sent again raw.
   std::uint64_t deltas_rejected = 0;
 
   /// In place of `mpi`, in a job that talks over TCP.
   TransportCounters tcp{};
+
+  /// Bytes that this rank was not sent, because arrays without a base came compressed.
+  std::uint64_t bytes_saved_by_compression = 0;
+  /// The bytes of values that this rank has coded for others, once however many got them.
+  std::uint64_t bytes_encoded = 0;
+  /// The time that this rank's threads have spent on either, added up over the threads.
+  double seconds_encoding = 0;
+  double seconds_decoding = 0;
 };
 
 /// One line, with the same names.

@@ -20,10 +20,10 @@ enum class AllocatorMode : std::uint8_t {
   cache_all,
 };
 
-/// When only the elements that changed are sent.
+/// When arrays travel coded: as steps from their last values, or compressed if they have none.
 enum class Deltas : std::uint8_t {
   off,
-  automatic,  ///< Between nodes, unless NCCL or a link that has proved faster carries the array.
+  automatic,  ///< Between nodes, on each link for as long as that is measured to be faster.
   always,     ///< Wherever bytes are copied from one rank to another.
 };
 

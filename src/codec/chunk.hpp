@@ -2,50 +2,56 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <optional>
 
-#include "memory/staging.hpp"
-#include "model/local_state.hpp"
+#include "memory/pools.hpp"
 
-// A pack crosses a network in chunks, each whole or as a delta, in a push and in a fetch alike.
+// A pack crosses a network in chunks, each raw or coded, in a push and in a fetch alike.
 namespace repliq::detail {
 
-/// Some of a pack's bytes on one of this rank's devices, aligned to 16 bytes and ready.
+enum class Coding : std::uint8_t { raw, steps, planes };
+
+/// Goes with a chunk's payload.
+struct ChunkHeader {
+  std::uint64_t bytes = 0;
+  /// Unless it is raw, that of the chunk's values.
+  std::uint64_t digest = 0;
+  Coding coding = Coding::raw;
+};
+
+/// The older values that steps start from.
+struct Base {
+  /// Null if there are none.
+  std::shared_ptr<const std::byte> start{};
+  /// For a chunk on a GPU, any GPU of this rank's or the host. Otherwise the host.
+  Device device{};
+  Event ready{};
+
+  Base from(std::size_t offset) const {
+    return start ? Base{{start, start.get() + offset}, device, ready} : Base{};
+  }
+};
+
+/// Some of a pack's bytes in one of this rank's replicas, aligned to 256 bytes.
 struct Chunk {
   Bytes bytes;
   Device device;
-  /// The same part of the pack that a delta starts from, or null.
-  const std::byte* base;
-  std::size_t element_bytes;
+  ElementType type;
+  Base base{};
 };
 
-/// Goes with a chunk's payload, which is a delta if it is shorter than the chunk.
-struct ChunkHeader {
-  std::uint64_t bytes;
-  /// For a delta, that of the whole chunk.
-  std::uint64_t digest = 0;
-};
+/// Coding fewer bytes would take longer than sending them.
+inline constexpr std::size_t least_coded_bytes = 1024;
 
-/// A delta above this size would save less time than it takes.
-inline std::size_t room_for_delta(std::size_t chunk_bytes) { return chunk_bytes / 2; }
+// These two block, and may throw OutOfMemory for a chunk on a GPU. The values and the base must be
+// ready, and the payload's memory pinned.
 
-/// Writes the chunk's delta to pinned memory at `out`, unless it needs more than its room. Blocks.
-std::optional<ChunkHeader> encode_delta(Pools& pools, const Chunk& chunk, std::byte* out);
-/// Says whether `delta`, which lies in pinned memory, has given the chunk that digest. If not, the
-/// chunk holds nothing of use. Blocks.
-bool apply_delta(Pools& pools, const Chunk& chunk, ConstBytes delta, std::uint64_t digest);
-
-/// Fills the chunk from payload of either form at `offset` of `slot`, once that is idle. Counts
-/// deltas, and says whether the chunk is right.
-bool decode_chunk(LocalState& local, const Chunk& chunk, ChunkHeader header, PinnedSlot& slot,
-                  std::size_t offset = 0);
-
-/// Whether to look for deltas, for bytes that do or do not cross between nodes through an endpoint.
-inline bool deltas_pay(const LocalState& local, bool across_nodes) noexcept {
-  // About the rate at which one core finds a delta, or applies one.
-  constexpr double as_fast_as_deltas = 3e9;
-  if (local.settings.deltas != Deltas::automatic) return local.settings.deltas == Deltas::always;
-  return across_nodes && local.traffic().link_rate < as_fast_as_deltas;
-}
+/// Writes the chunk's shortest code to `out`, which is aligned and as long as the chunk. If a
+/// sample shows that none would save much, it returns the header of a raw chunk.
+ChunkHeader encode_chunk(Pools& pools, const Chunk& chunk, Bytes out);
+/// Says whether a coded payload has given the chunk the header's digest. If not, the chunk holds
+/// nothing of use.
+bool decode_chunk(Pools& pools, const Chunk& chunk, const ChunkHeader& header, ConstBytes payload);
 
 }  // namespace repliq::detail

@@ -12,10 +12,14 @@ std::string to_json(const Counters& counters) {
   };
   return fmt::format(
       R"({{"mpi":{},"tcp":{},"nccl":{},"shared_memory":{},"exported_memory":{},)"
-      R"("bytes_saved_by_deltas":{},"bytes_saved_by_laziness":{},"deltas_rejected":{}}})",
+      R"("bytes_saved_by_deltas":{},"bytes_saved_by_laziness":{},"deltas_rejected":{},)"
+      R"("bytes_saved_by_compression":{},"bytes_encoded":{},)"
+      R"("seconds_encoding":{},"seconds_decoding":{}}})",
       object(counters.mpi), object(counters.tcp), object(counters.nccl),
       object(counters.shared_memory), object(counters.exported_memory),
-      counters.bytes_saved_by_deltas, counters.bytes_saved_by_laziness, counters.deltas_rejected);
+      counters.bytes_saved_by_deltas, counters.bytes_saved_by_laziness, counters.deltas_rejected,
+      counters.bytes_saved_by_compression, counters.bytes_encoded, counters.seconds_encoding,
+      counters.seconds_decoding);
 }
 
 }  // namespace repliq

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -15,8 +16,8 @@
 #include "core/byte_layout.hpp"
 #include "core/combination.hpp"
 #include "core/conversion.hpp"
-#include "core/delta_format.hpp"
 #include "core/function_ref.hpp"
+#include "core/step_format.hpp"
 #include "core/unique_handle.hpp"
 #include "device/driver_gate.hpp"
 #include "device/event.hpp"
@@ -34,7 +35,7 @@ enum class Lane { upload, download, peer, background, flatten, unflatten, collec
 /// Gives digests once their queue has got past them, for as long as their pinned scratch lasts.
 using DigestReader = std::function<std::vector<std::uint64_t>()>;
 
-struct DeltaScratch {
+struct StepScratch {
   Bytes device;
   Bytes pinned;
 };
@@ -116,15 +117,22 @@ class Backend {
   virtual DigestReader digest(std::span<const ConstBytes> runs, Bytes scratch, Bytes pinned_scratch,
                               Queue queue) = 0;
 
-  /// The scratch memory, on the device and pinned, for deltas of up to half of `bytes`.
-  virtual std::pair<std::size_t, std::size_t> delta_scratch_bytes(std::size_t bytes) const = 0;
-  /// Writes the delta from `base` to `now` into the pinned `out`, and returns its size, or 0 if it
-  /// does not fit. Blocks.
-  virtual std::size_t find_delta(const std::byte* now, const std::byte* base, DeltaShape shape,
-                                 Bytes out, const DeltaScratch& scratch, Queue queue) = 0;
-  /// `delta` is pinned, and as long as its codes say. Blocks.
-  virtual void apply_delta(std::byte* target, const std::byte* base, DeltaShape shape,
-                           ConstBytes delta, const DeltaScratch& scratch, Queue queue) = 0;
+  // These three are only for GPUs. The last two block, and the delta lies in pinned memory.
+
+  /// The scratch memory that either needs, on the device and pinned.
+  virtual std::pair<std::size_t, std::size_t> step_scratch_bytes(const StepJob& /*job*/) const {
+    return {};
+  }
+  virtual CodingResult encode_steps(const StepJob& /*job*/, Bytes /*delta*/,
+                                    const StepScratch& /*scratch*/, Queue /*queue*/) {
+    return {};
+  }
+  /// Returns the digest of the values that it wrote, unless it found the delta damaged.
+  virtual std::optional<std::uint64_t> decode_steps(const StepJob& /*job*/, ConstBytes /*delta*/,
+                                                    const StepScratch& /*scratch*/,
+                                                    Queue /*queue*/) {
+    return std::nullopt;
+  }
 
   // These three let another process on the node read a GPU's heap. Each throws where it cannot.
 

@@ -16,6 +16,8 @@ Fabric::Fabric(Call& call, SharedMemory arenas, Pools& pools, const Settings& se
       devices{{call.peers().node_of(), shared.device_domain_of}},
       hosts{{call.peers().node_of(), shared.domain_of}},
       network(call.endpoint().meter_in(call.group().traffic())),
+      coders(pools, call.group().traffic(), settings.threads),
+      push_link(settings.deltas, call.peers().nodes() > 1, coders.threads()),
       chunk_bytes(settings.chunk_bytes),
       bucket_bytes(settings.bucket_bytes),
       rank_(call.rank()) {
@@ -56,24 +58,38 @@ Fabric::Fabric(Call& call, SharedMemory arenas, Pools& pools, const Settings& se
   const bool needs_peer_copies = any_rank([&](const auto& list) {
     return list.size() > (transport ? std::set(list.begin(), list.end()).size() : 1);
   });
-  const auto relay = [&](const Tier& tier, Backend& backend, bool passes_gpus) {
-    return make_relay_transport(
-        {rank_, tier.topology, pools, backend, traffic, network, chunk_bytes, passes_gpus});
+  // A GPU needs room for two of them while it codes one.
+  coded_chunk_bytes =
+      std::max(std::min({4 * chunk_bytes, 4 * mib, bucket_bytes / 2}), block_alignment) &
+      -block_alignment;
+  const auto relay = [&](const Tier& tier, bool codes) {
+    const bool on_host = &tier == &hosts;
+    return make_relay_transport({rank_, tier.topology, pools,
+                                 on_host ? pools.backend_of({}) : pools.backend(), network,
+                                 codes ? coded_chunk_bytes : chunk_bytes, job_has_gpus && !on_host,
+                                 codes ? &coders : nullptr, &push_link});
   };
   if (transport) {
     hosts.transport =
         make_staged_nccl({rank_, hosts.topology, pools, traffic, *transport, bucket_bytes});
   } else {
-    transport = relay(devices, pools.backend(), job_has_gpus);
-    hosts.transport = relay(hosts, pools.backend_of({}), false);
+    transport = relay(devices, false);
+    hosts.transport = relay(hosts, false);
   }
 
   if (transport->prefers_long_extents()) longest_extent = bucket_bytes;
+  const auto names_of = [&](const Tier& tier, const Transport& way, bool copies_to_peers) {
+    std::vector<std::string> names = way.names();
+    if (tier.topology.any_shared()) names.emplace_back("shared memory");
+    if (copies_to_peers && &tier == &devices) names.emplace_back("peer copy");
+    return names;
+  };
+  const bool any_has_several = any_rank([](const auto& list) { return list.size() > 1; });
   for (Tier* tier : {&devices, &hosts}) {
-    tier->transport_names = tier->transport->names();
-    if (tier->topology.any_shared()) tier->transport_names.emplace_back("shared memory");
+    tier->coding_transport = relay(*tier, true);
+    tier->transport_names = names_of(*tier, *tier->transport, needs_peer_copies);
+    tier->coding_transport_names = names_of(*tier, *tier->coding_transport, any_has_several);
   }
-  if (needs_peer_copies) devices.transport_names.emplace_back("peer copy");
 }
 
 }  // namespace repliq::detail

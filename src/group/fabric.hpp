@@ -6,9 +6,12 @@
 #include <string>
 #include <vector>
 
+#include "codec/coders.hpp"
+#include "codec/link_choice.hpp"
 #include "group/arena_exchange.hpp"
 #include "group/topology.hpp"
 #include "group/transport.hpp"
+#include "group/transport_choice.hpp"
 #include "memory/pools.hpp"
 
 namespace repliq::detail {
@@ -20,6 +23,9 @@ struct Tier {
   std::unique_ptr<Transport> transport{};
   /// Every way in which a push's bytes travel.
   std::vector<std::string> transport_names{};
+  /// The same two for a push that is coded, which goes through the endpoint.
+  std::unique_ptr<Transport> coding_transport{};
+  std::vector<std::string> coding_transport_names{};
 };
 
 /// How payload travels between the ranks of a group. They settle it once, as the group is made.
@@ -51,10 +57,16 @@ struct Fabric {
   /// Counts what goes through the endpoint.
   Meter& network;
   std::vector<int> devices_of_ranks;
+  Coders coders;
+  /// For the pushes that start on this rank.
+  LinkChoice push_link;
+  TransportChoice push_transport;
 
   // Both ends must cut payload alike, so these are the smallest of all ranks' settings.
   std::size_t chunk_bytes;
   std::size_t bucket_bytes;
+  /// Coded chunks are longer, so that the messages about them stay small beside their code.
+  std::size_t coded_chunk_bytes = 0;
   /// How many bytes of neighbouring packs may travel as one extent.
   std::size_t longest_extent = 0;
 

@@ -9,6 +9,7 @@
 
 #include <repliq/array.hpp>
 
+#include "codec/chunk.hpp"
 #include "device/queue.hpp"
 #include "group/call.hpp"
 #include "telemetry/traffic.hpp"
@@ -36,6 +37,9 @@ struct Extent {
   /// If there are any, the root sends these in place of its source, and the others get it in these
   /// as well as in their targets. Only for a transport that reaches_lent_arrays.
   std::vector<LentPart> lent{};
+  /// For a transport that codes. The base is that of this rank's source, or of its target.
+  ElementType type{};
+  Base base{};
 };
 
 struct Slice {
@@ -68,6 +72,8 @@ class Transfer {
   virtual ~Transfer() = default;
   /// Returns when this rank's targets are filled and its source is no longer read.
   virtual void run(Call& call, Supply& supply) = 0;
+  /// After that: unless every rank's is, some targets are wrong, and must be sent again uncoded.
+  virtual bool is_sound() const { return true; }
 };
 
 /// Transfers between one GPU of this rank and one of another, on demand.

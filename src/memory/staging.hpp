@@ -26,6 +26,8 @@ class PinnedSlot {
   ~PinnedSlot() { block_.hold_until(busy_); }
 
   Bytes bytes() const noexcept { return block_.bytes(); }
+  /// Gives back the memory past `bytes`, before any copy is queued.
+  void shrink_to(std::size_t bytes) { block_.split(bytes); }
   /// Queues a copy to `offset` here. Returns where the bytes are to be read once the slot is idle.
   ConstBytes download(ConstBytes source, Queue queue, std::size_t offset = 0);
   /// Where the bytes for `target` are to be written, before they are uploaded.

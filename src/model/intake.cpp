@@ -1,5 +1,6 @@
 #include "model/intake.hpp"
 
+#include "core/parallel_for.hpp"
 #include "device/host/kernels.hpp"
 #include "memory/array_copy.hpp"
 #include "memory/parallel_copy.hpp"
@@ -42,7 +43,15 @@ const Revision& Intake::copy_in(std::string_view name, const Array& value, bool 
 void Intake::copy_on_host(const Revision& revision, const Array& value) const {
   std::byte* target = revision.pack->bytes_in(revision.pack->home, revision).data();
   if (packer_.packing().is_lazy && value.contiguous() && value.bytes() > 0) {
-    revision.pack->values.back().digest = copy_and_digest(target, {bytes_of(value), value.bytes()});
+    std::atomic<std::uint64_t> digest = 0;
+    const std::size_t threads = value.bytes() >= 2 * mib ? local_.settings.threads : 1;
+    constexpr std::size_t piece = 512 * kib;
+    parallel_for(ceil_div(value.bytes(), piece), threads, [&](std::size_t index) {
+      const std::size_t at = index * piece;
+      digest += copy_and_digest(target + at,
+                                {bytes_of(value) + at, std::min(piece, value.bytes() - at)}, at);
+    });
+    revision.pack->values.back().digest = digest;
   } else if (value.contiguous() && value.bytes() >= 2 * mib) {
     ParallelCopy copy;
     copy.add(target, {bytes_of(value), value.bytes()});

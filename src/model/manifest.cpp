@@ -1,7 +1,6 @@
 #include "model/manifest.hpp"
 
 #include <algorithm>
-#include <bit>
 #include <unordered_set>
 #include <utility>
 
@@ -60,8 +59,8 @@ class ManifestReader {
       if (!pack) {
         require_sound(record->bytes() <= record->footprint(), "a pack is larger than its block");
         require_sound(record->owner() >= 0 && record->owner() < ranks, "a pack's owner is no rank");
-        const std::size_t width = record->element_bytes();
-        require_sound(std::has_single_bit(width) && width <= 8 && record->bytes() % width == 0,
+        const ElementType type{record->element_bytes(), record->exponent_bits()};
+        require_sound(type.is_valid() && record->bytes() % type.bytes == 0,
                       "a pack is not made of whole elements");
         require_sound(record->home() >= Pack::host_home, "a pack's home is no device");
         pack = std::make_shared<Pack>(pools, record->id(), record->home());
@@ -69,17 +68,15 @@ class ManifestReader {
         pack->store = store;
         pack->bytes = record->bytes();
         pack->footprint = record->footprint();
-        pack->element_bytes = width;
+        pack->type = type;
         if (pack->bytes == 0) pack->replicas[pack->pushed_replica()].finish_writing(nullptr);
         fresh_.insert(pack.get());
         directory_.add(pack);
       }
-      if (record->base() != 0) {
-        update_.patches.push_back({pack, directory_.at(record->base())});
-        const Pack& base = *update_.patches.back().base;
-        require_sound(pack->bytes == base.bytes && pack->on_host == base.on_host,
-                      "a patch does not fit its base");
-        continue;
+      // Without the base, this rank rejects the steps, and gets the pack raw.
+      if (auto base = record->base() != 0 ? directory_.find(record->base()) : nullptr) {
+        require_sound(base != pack && base->bytes == pack->bytes, "a pack does not fit its base");
+        update_.bases[pack.get()] = std::move(base);
       }
       if (!record->continues_extent() || update_.packs.empty()) update_.extent_sizes.push_back(0);
       ++update_.extent_sizes.back();
@@ -117,6 +114,7 @@ class ManifestReader {
       }
       if (!pack->replicated) update_.bytes += bytes;
     }
+    update_.coded = manifest_.coded();
     update_.arrays = manifest_.arrays()->size();
     return std::move(update_);
   }
@@ -173,18 +171,19 @@ std::vector<std::size_t> group_into_extents(const Packs& packs, std::size_t long
 Message write_manifest(const Update& update) {
   std::vector<PackRecord> packs;
   std::vector<MoveRecord> moves;
-  const auto add_pack = [&](const Pack& pack, std::uint64_t base, bool continues_extent) {
+  const auto add_pack = [&](const Pack& pack, bool continues_extent) {
+    const auto based = update.bases.find(&pack);
+    const std::uint64_t base = based != update.bases.end() ? based->second->id : 0;
     for (const auto& [offset, id] : pack.moved_values)
       moves.emplace_back(packs.size(), offset, id.first, id.second);
     packs.emplace_back(pack.id, pack.bytes, pack.footprint, base, pack.owner,
-                       pack.on_host ? Pack::host_home : pack.home, pack.element_bytes,
-                       continues_extent);
+                       pack.on_host ? Pack::host_home : pack.home, pack.type.bytes,
+                       pack.type.exponent_bits, continues_extent);
   };
   for (std::size_t extent = 0; packs.size() < update.packs.size(); ++extent) {
     const std::size_t size = update.extent_sizes.empty() ? 1 : update.extent_sizes[extent];
-    for (std::size_t i = 0; i < size; ++i) add_pack(*update.packs[packs.size()], 0, i > 0);
+    for (std::size_t i = 0; i < size; ++i) add_pack(*update.packs[packs.size()], i > 0);
   }
-  for (const auto& [pack, base] : update.patches) add_pack(*pack, base->id, false);
 
   const Version& version = *update.version;
   const Metadata none;
@@ -229,7 +228,7 @@ Message write_manifest(const Update& update) {
   return builder.finish(schema::CreateManifest(
       builder, version.number(), version.metadata_version, version.bytes_written,
       builder.CreateVectorOfStructs(packs), builder.CreateVectorOfStructs(moves), records, shapes,
-      metadata.size(), update.erased.size(), all_text, lengths));
+      metadata.size(), update.erased.size(), all_text, lengths, update.coded));
 }
 
 Update read_manifest(const Message& manifest, const Version& base, std::uint64_t store, int ranks,

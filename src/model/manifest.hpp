@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <string_view>
+#include <unordered_map>
 #include <vector>
 
 #include "core/wire.hpp"
@@ -15,21 +16,17 @@ namespace repliq::detail {
 
 /// What a version has changed since `base`, and how a push would send that.
 struct Update {
-  /// A pack that is built from an older one and a delta.
-  struct Patch {
-    std::shared_ptr<Pack> pack;
-    std::shared_ptr<Pack> base;
-  };
-
   VersionRef version;
-  /// Those that other ranks may lack, but for the patches.
+  /// Those that other ranks may lack.
   Packs packs{};
   /// How many of `packs` make up each extent. If it is empty, each is one.
   std::vector<std::size_t> extent_sizes{};
-  std::vector<Patch> patches{};
   /// How many arrays were set, and the size of those among them that other ranks may lack.
   std::size_t arrays = 0;
   std::size_t bytes = 0;
+  /// Whether a push may code the packs, and for some the older pack that their steps start from.
+  bool coded = false;
+  std::unordered_map<const Pack*, std::shared_ptr<Pack>> bases{};
 
   // Only on the rank that writes the manifest.
   std::uint64_t base = 0;

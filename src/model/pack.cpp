@@ -23,23 +23,31 @@ Pack::Pack(std::shared_ptr<Pools> pools, std::uint64_t id, int home)
   }
 }
 
-Pack::~Pack() {
+void Pack::free_gpu_replicas() noexcept {
   Backend& backend = pools_->backend();
   // A write to one replica may be a read of another, so each is held for all of them.
   for (std::size_t index = 0; index < replicas.size(); ++index) {
     Replica& replica = replicas[index];
-    holds_.add(std::move(replica.ready));
+    holds_.add(replica.ready);
     if (replica.writer) holds_.add(record_or_never(backend, *replica.writer));
     if (replica.used_on_default_stream) {
       replica.block.hold_until(record_or_never(backend, {device_of(index)}));
     }
   }
-  for (std::size_t index = 0; index < replicas.size(); ++index) {
-    Block& block = replicas[index].block;
-    holds_.apply_to(block);
-    if (block && index != host_replica()) pools_->note_freed(device_of(index), block.size());
+  for (std::size_t index = 0; index < host_replica(); ++index) {
+    Replica& replica = replicas[index];
+    holds_.apply_to(replica.block);
+    if (replica.block) pools_->note_freed(device_of(index), replica.block.size());
+    replica.filled = replica.used_on_default_stream = false;
+    replica.block = {};
+    replica.loan = nullptr;
   }
+}
+
+Pack::~Pack() {
+  free_gpu_replicas();
   Replica& host = replicas.back();
+  holds_.apply_to(host.block);
   if (pools_->arena() != nullptr && host.block)
     host.block.hold_until(pools_->arena()->returned(host.block.data()));
   if (ForkedChildren* children = pools_->children()) {

@@ -123,8 +123,8 @@ class Pack final : public Storage, public std::enable_shared_from_this<Pack> {
   /// By offset, for the values that were moved here from older packs.
   std::map<std::size_t, ValueId> moved_values;
 
-  /// What a delta compares at a time.
-  std::size_t element_bytes = 1;
+  /// How its bytes are read when they are coded.
+  ElementType type;
 
   /// Those that are not empty, in the order of their offsets, if this rank wrote it to a lazy
   /// store.
@@ -174,6 +174,8 @@ class Pack final : public Storage, public std::enable_shared_from_this<Pack> {
   /// Queues peer copies to the GPUs that lack it, each from the one before, so that no GPU sends
   /// the pack twice. It leaves a pack on the host there.
   void fill_remaining_replicas();
+  /// For a pack that its host replica has, and that nothing else is using.
+  void free_gpu_replicas() noexcept;
   void hold_until(Event event) noexcept override { holds_.add(std::move(event)); }
 
  private:

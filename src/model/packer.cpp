@@ -81,7 +81,7 @@ std::shared_ptr<Pack> Packer::new_pack(Line& line, std::size_t bytes, DType dtyp
   auto pack = std::make_shared<Pack>(local_.pools, local_.next_id(), line.home);
   pack->owner = packing_.owner;
   pack->store = packing_.store;
-  pack->element_bytes = element_bytes(dtype);
+  pack->type = element_type(dtype);
   pack->footprint = round_up(bytes, block_alignment);
   if (line.queue) {
     pack->replicas[pack->home].block = carve(line, *pack);
@@ -112,7 +112,7 @@ Block Packer::carve(Line& line, const Pack& pack) {
 }
 
 void Packer::close(Line& line, std::shared_ptr<Pack> pack) {
-  if (pack->bytes % pack->element_bytes != 0) pack->element_bytes = 1;
+  if (pack->bytes % pack->type.bytes != 0) pack->type = {};
   line.closed_bytes += pack->bytes;
   line.closed.push_back(std::move(pack));
 }

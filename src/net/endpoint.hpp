@@ -20,6 +20,8 @@ enum class Tag : std::uint8_t {
   // The receiver knows what is coming, and says where it goes.
   control,  ///< The steps of a collective call.
   payload,  ///< Chunks of a push, and partial sums.
+  label,    ///< How each chunk of a push is coded.
+  receipt,  ///< Word that such a chunk has come.
   result,   ///< Finished sums.
   fetched,  ///< The bytes that a reader has asked for.
   watched,  ///< The steps of a watchdog's call.

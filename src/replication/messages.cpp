@@ -53,6 +53,7 @@ MessageBody read_message(const Message& message, const PeerLimits& limits) {
   }
   if (const auto* reply = body.AsFetchReply()) {
     require_field(is_below(reply->place, limits.devices), "place");
+    require_field(reply->seconds >= 0 && reply->seconds < 1e9, "time");
   }
   return std::move(body);
 }
@@ -69,8 +70,14 @@ void check_reply(const FetchReply& reply, const FetchRequest& request) {
     const WantedPart& wanted = request.parts[index];
     require_field(part.outcome() <= Outcome::MAX, "outcome");
     const std::size_t most = part.outcome() == Outcome::sent ? wanted.bytes() : 0;
-    const bool may_be_delta = wanted.base() != no_pack && part.bytes() > 0;
-    require_field(part.bytes() == most || (may_be_delta && part.bytes() < most), "size");
+    const Coding coding = header_of(part).coding;
+    const bool may_be_coded = request.coded && request.path == Path::network;
+    require_field(coding == Coding::raw || (may_be_coded && coding == Coding::planes) ||
+                      (may_be_coded && coding == Coding::steps && wanted.base() != no_pack),
+                  "coding");
+    require_field(
+        coding == Coding::raw ? part.bytes() == most : part.bytes() > 0 && part.bytes() < most,
+        "size");
     if (part.bytes() == 0) continue;
     if (request.path == Path::network) require_field(part.offset() == used, "offset");
     if (request.path == Path::exported)

@@ -6,6 +6,7 @@
 
 #include <messages_generated.h>
 
+#include "codec/chunk.hpp"
 #include "core/schema.hpp"
 #include "core/units.hpp"
 
@@ -32,7 +33,14 @@ std::size_t total_bytes(const std::vector<Part>& parts) {
   return total;
 }
 
-inline ServedPart unserved(Outcome why) { return {why, no_rank, 0, 0, 0}; }
+inline ServedPart unserved(Outcome why) { return {why, 0, no_rank, 0, 0, 0}; }
+inline ServedPart served(std::size_t offset, const ChunkHeader& header, int lender = no_rank) {
+  return {Outcome::sent, static_cast<std::uint8_t>(header.coding), lender, offset, header.bytes,
+          header.digest};
+}
+inline ChunkHeader header_of(const ServedPart& part) {
+  return {part.bytes(), part.digest(), static_cast<Coding>(part.coding())};
+}
 
 template <class Body>
 Message write_message(Body body) {

@@ -9,7 +9,7 @@ namespace repliq::detail {
 Replicator::Replicator(std::shared_ptr<LocalState> local_state, std::shared_ptr<Group> members)
     : local(std::move(local_state)),
       group(std::move(members)),
-      bases(std::make_shared<Bases>(group->rank())) {
+      bases(std::make_shared<Bases>(*local, group->rank())) {
   local->pools->reclaimers().add(bases);
 }
 

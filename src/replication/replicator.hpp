@@ -3,10 +3,10 @@
 #include <cstdint>
 #include <memory>
 
-#include "codec/bases.hpp"
 #include "group/fabric.hpp"
 #include "group/group.hpp"
 #include "model/local_state.hpp"
+#include "replication/bases.hpp"
 
 namespace repliq::detail {
 

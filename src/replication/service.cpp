@@ -17,7 +17,9 @@ std::exception_ptr context_has_gone() {
 }  // namespace
 
 struct ReplicationService::Engine {
-  Engine(LocalState& local, Group& group, Bases& bases) : service{local, group, bases} {}
+  Engine(LocalState& local, Group& group, Bases& bases) : service{local, group, bases} {
+    local.pools->reclaimers().add(service.coded);
+  }
 
   ServiceContext service;
   Fetcher fetcher{service};
@@ -114,6 +116,7 @@ bool ReplicationService::work() {
     refuse_orders(context_has_gone());
   }
   for (const auto& [from, text] : messages) deliver(from, text);
+  service.bases.leave_gpus();
   const bool landed = fetcher.step();
   busy |= server.step(landed) || landed || !messages.empty();
   for (const std::uint64_t store : std::exchange(changed, {})) {
@@ -127,6 +130,12 @@ bool ReplicationService::work() {
   const bool exchanging =
       service.nccl.poll([&](int reader) { engine_->service.send(reader, schema::NcclDoneT{}); });
 
+  if (Clock::now() >= next_tidying_) {
+    next_tidying_ = Clock::now() + std::chrono::milliseconds(100);
+    service.coded->expire();
+    // A lazy store's old version may go at any time, and not only at the end of an update.
+    service.local.pools->give_back_freed();
+  }
   if (service.closing) {
     lock.lock();
     tally_ = {service.mailbox.balance(),
@@ -137,8 +146,9 @@ bool ReplicationService::work() {
 
 void ReplicationService::deliver(int from, const Message& message) {
   auto& [service, fetcher, server, histories, changed] = *engine_;
-  MessageBody body = read_message(
-      message, {group_.ranks(), service.fabric.devices_of_ranks[from], service.chunk_bytes()});
+  MessageBody body =
+      read_message(message, {group_.ranks(), service.fabric.devices_of_ranks[from],
+                             std::max(service.chunk_bytes(), service.fabric.coded_chunk_bytes)});
   if (service.closing && body.AsFetchReply() == nullptr) return;
   const auto hear = [&, this](const auto& about_store) {
     const auto history = engine_->histories.find(about_store.store);

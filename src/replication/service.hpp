@@ -10,11 +10,11 @@
 #include <set>
 #include <vector>
 
-#include "codec/bases.hpp"
 #include "group/call.hpp"
 #include "group/liveness.hpp"
 #include "model/local_state.hpp"
 #include "net/progress_thread.hpp"
+#include "replication/bases.hpp"
 #include "replication/fetch/order.hpp"
 
 namespace repliq::detail {
@@ -63,6 +63,7 @@ class ReplicationService {
   LivenessMonitor liveness_{group_};
   bool broken_ = false;
   bool drained_ = false;
+  Clock::time_point next_tidying_;
   std::atomic<Clock::time_point> last_step_ = Clock::now();
 
   mutable std::mutex mutex_;

@@ -4,9 +4,9 @@
 #include <memory>
 #include <utility>
 
-#include "codec/bases.hpp"
-#include "codec/chunk.hpp"
 #include "net/mailbox.hpp"
+#include "replication/bases.hpp"
+#include "replication/fetch/coded_chunks.hpp"
 #include "replication/fetch/nccl_launcher.hpp"
 #include "replication/messages.hpp"
 
@@ -22,6 +22,7 @@ struct ServiceContext {
   Fabric& fabric = group.fabric();
   Mailbox mailbox{group.endpoint(), Tag::replication};
   NcclLauncher nccl{group};
+  std::shared_ptr<CodedChunks> coded = std::make_shared<CodedChunks>(fabric.bucket_bytes);
   /// From then on nothing is sent, so that the ranks can count what is still on its way.
   bool closing = false;
 
@@ -43,8 +44,11 @@ struct ServiceContext {
   }
 
   bool on_this_node(int rank) const { return peers.node_of()[rank] == peers.node(); }
-  /// Whether to ask that rank for deltas.
-  bool deltas_pay_from(int rank) const { return deltas_pay(local, !on_this_node(rank)); }
+  /// Keeps a chunk for other readers, if there can be any.
+  void remember(const CodedChunks::Key& key, const std::shared_ptr<Pack>& pack,
+                const CodedChunk& chunk) const {
+    if (group.ranks() > 2) coded->add(key, pack, chunk);
+  }
   /// Chunks start where a kernel can read them.
   std::size_t chunk_bytes() const { return fabric.chunk_bytes & -block_alignment; }
   /// How long a relay may be silent before its readers turn to the owner.

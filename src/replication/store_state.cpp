@@ -4,7 +4,7 @@
 
 #include "model/commit_digests.hpp"
 #include "replication/log/history.hpp"
-#include "replication/push/patches.hpp"
+#include "replication/push/coding.hpp"
 #include "replication/push/update.hpp"
 #include "replication/rejoin.hpp"
 #include "replication/service.hpp"
@@ -50,7 +50,6 @@ void StoreState::join(const std::shared_ptr<Replicator>& replicator, int writer)
   });
   replicator_ = replicator;
   writer_ = writer;
-  pushed_ = nullptr;
 }
 
 void StoreState::require_writer() const {
@@ -88,8 +87,14 @@ std::uint64_t StoreState::commit(Draft& draft) {
   Proposal proposal = draft.apply_to(*head_->get(), compactor_);
   const std::uint64_t number = proposal.version->number();
   history_->check_pins(*proposal.version, options_.pin_limit);
+  if (!is_lazy() && pushes_steps(local_, group())) {
+    for (const Revision* dropped : proposal.version->arrays.dropped_from(head_->get()->arrays)) {
+      if (dropped->pack->replicated) replicator_->bases->keep(*dropped->pack);
+    }
+  }
   history_->commit(std::move(proposal));
   draft.note_committed();
+  replicator_->bases->leave_gpus();
   local_.pools->give_back_freed();
   return number;
 }
@@ -158,32 +163,23 @@ SyncReport StoreState::publish(Call& call, const Publication& publication) {
 }
 
 SyncReport StoreState::spread(Call& call, const Publication& publication, const Proposal& proposal,
-                              const Packs& unread) {
+                              const Packs& packs) {
   const int root = publication.root;
-  const Fabric& fabric = call.fabric();
-  const bool over_network =
-      call.peers().nodes() > 1 && fabric.devices.transport->gpu_links() == nullptr;
-  const auto sends_deltas = [&] {
-    return !is_lazy() && fabric.devices.topology.domains() > 1 && deltas_pay(local_, over_network);
-  };
   PushSources sources{.root = root, .progress = publication.progress};
   if (publication.find_readers && !is_lazy()) sources.readers = publication.find_readers(call);
-  // To find deltas, the root would have to read everything, and before any of it is sent.
-  const bool root_has_all =
-      !publication.lend && std::ranges::all_of(sources.readers.ranks, [&](int reader) {
-        return call.peers().node_of()[reader] == call.peers().node_of()[root];
-      });
   Update update;
   Message manifest;
-  Message patches;
   call.attempt([&] {
     if (call.rank() != root) return;
     const bool all_have_head = is_lazy() || call.ranks() == 1;
     update =
         history_->list_changes(proposal, all_have_head ? head_->number() : history_->epoch_start());
-    if (pushed_ && root_has_all && sends_deltas())
-      patches = find_patches(local_, call, update, *pushed_, unread);
-    if (!is_lazy()) update.extent_sizes = group_into_extents(update.packs, fabric.longest_extent);
+    if (!is_lazy() && !publication.lend)
+      choose_coding(local_, group(), *replicator_->bases, *head_->get(), update);
+    if (!is_lazy()) {
+      update.extent_sizes =
+          group_into_extents(update.packs, update.coded ? 0 : call.fabric().longest_extent);
+    }
     manifest = write_manifest(update);
   });
   manifest = call.broadcast(std::move(manifest), root);
@@ -199,19 +195,25 @@ SyncReport StoreState::spread(Call& call, const Publication& publication, const 
   if (is_lazy() && !publication.lend) {
     call.agree();
   } else {
-    report.transports = push_update(local_, call, update, std::move(patches), sources, is_lazy());
+    const Clock::time_point start = Clock::now();
+    report.transports = push_update(local_, call, update, sources, is_lazy());
     if (update.bytes == 0) report.transports.clear();
-    update.patches.clear();
+    update.bases.clear();
+    // A load would time its files too.
+    if (call.rank() == root && !publication.find_readers) {
+      call.fabric().push_transport.note_push(update.coded, update.bytes,
+                                             in_seconds(Clock::now() - start));
+    }
   }
   if (is_lazy() && call.rank() != root) {
     local_.traffic().unfetched_bytes += update.version->bytes_written_since(*head_->get());
     for (const auto& [pack, arrays] : sources.lent.by_pack)
       local_.traffic().unfetched_bytes -= static_cast<std::int64_t>(pack->bytes);
   } else if (is_lazy() && publication.lend) {
-    take_digests(unread);
+    take_digests(packs);
   }
   report.version = update.version->number();
-  pushed_ = sends_deltas() ? update.version : nullptr;
+  if (!is_lazy()) replicator_->bases->forget_store(key_);
   writer_ = root;
   history_->hand_over(root, std::move(update.version));
   if (!is_lazy() || publication.lend) tidy_after_push(call, root);

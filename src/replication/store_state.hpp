@@ -85,10 +85,10 @@ class StoreState {
 
  private:
   bool is_lazy() const noexcept { return options_.mode == Sync::lazy; }
-  /// Makes the root's `proposal` every rank's head, and the root the writer. The bytes of `unread`
-  /// may still be in their sources.
+  /// Makes the root's `proposal` every rank's head, and the root the writer. `packs` are those of
+  /// the publication's own draft.
   SyncReport spread(Call& call, const Publication& publication, const Proposal& proposal,
-                    const Packs& unread);
+                    const Packs& packs);
   /// For a lazy store's root, once the bytes are in place.
   void take_digests(const Packs& packs) const;
   /// After a push from `root`, once the old version has gone.
@@ -108,8 +108,6 @@ class StoreState {
   std::recursive_mutex write_mutex_;
   bool in_call_ = false;
   Compactor compactor_;
-  /// The version of the last push, where the next may send deltas against it.
-  VersionRef pushed_;
   /// The rank whose arena got the last push for this rank's domain.
   int holder_ = -1;
   int purges_due_ = 0;

@@ -78,15 +78,13 @@ struct Traffic {
   Meter exported_memory;
   std::atomic<std::uint64_t> bytes_saved_by_deltas = 0;
   std::atomic<std::uint64_t> deltas_rejected = 0;
+  std::atomic<std::uint64_t> bytes_saved_by_compression = 0;
+  std::atomic<std::uint64_t> bytes_encoded = 0;
+  std::atomic<double> seconds_encoding = 0;
+  std::atomic<double> seconds_decoding = 0;
   /// What other ranks have committed to lazy stores, less what this one has fetched.
   std::atomic<std::int64_t> unfetched_bytes = 0;
-  /// The rate of the last long transfer between nodes, in bytes per second, or 0.
-  std::atomic<double> link_rate = 0;
 
-  void note_rate(std::size_t bytes, Clock::duration time) {
-    constexpr std::size_t long_enough = 16 << 20;
-    if (bytes >= long_enough) link_rate = bytes / in_seconds(time);
-  }
   Counters read() const {
     return {.mpi = mpi.read(),
             .nccl = nccl.read(),
@@ -96,7 +94,11 @@ struct Traffic {
             .bytes_saved_by_laziness =
                 static_cast<std::uint64_t>(std::max<std::int64_t>(unfetched_bytes, 0)),
             .deltas_rejected = deltas_rejected,
-            .tcp = tcp.read()};
+            .tcp = tcp.read(),
+            .bytes_saved_by_compression = bytes_saved_by_compression,
+            .bytes_encoded = bytes_encoded,
+            .seconds_encoding = seconds_encoding,
+            .seconds_decoding = seconds_decoding};
   }
 };
 

@@ -36,12 +36,11 @@ void check(const Update& update) {
     left -= packs;
   }
   require(left == 0, "every pack is in an extent");
-  for (const auto& [pack, base] : update.patches) {
-    const std::size_t width = pack->element_bytes;
-    require(pack->bytes == base->bytes, "a patch is as long as its base");
-    require(std::has_single_bit(width) && width <= 8 && pack->bytes % width == 0,
-            "a patch is made of elements");
-  }
+  for (const auto& pack : update.packs)
+    require(pack->type.is_valid() && pack->bytes % pack->type.bytes == 0,
+            "a pack is made of elements");
+  for (const auto& [pack, base] : update.bases)
+    require(pack->bytes == base->bytes, "a pack is as long as its base");
 }
 
 }  // namespace

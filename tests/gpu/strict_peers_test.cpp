@@ -60,7 +60,7 @@ TEST_F(StrictPeers, ADeltaThatFailsHalfwayFreesNoScratchInUse) {
   Store store(context, "test");
   commit(store, device);
   const Array value = next_value(device);
-  if (world_rank() == 0) sim::fail("cudaEventSynchronize", cudaErrorUnknown);
+  if (world_rank() == 0) sim::fail("cudaStreamSynchronize", cudaErrorUnknown);
   EXPECT_THROW(store.broadcast({{"w", value}}, 0, home.get()), AgreedError);
   free_what_can_be();
 }

@@ -2,17 +2,19 @@
 
 #include "lazy/fixture.hpp"
 #include "support/corrupt.hpp"
+#include "support/weights.hpp"
 
 namespace repliq::test {
 namespace {
 
-constexpr std::int64_t size = 3 * mebibyte + 8 * 77;
+constexpr std::int64_t size = mebibyte + 8 * 77;
 
 /// In both modes, with every rank holding a copy of its own.
 class DeltaTest : public LazyTest, public ::testing::WithParamInterface<Sync> {
  protected:
   DeltaTest()
-      : LazyTest({.deltas = Deltas::always, .shared_memory = false}, {.mode = GetParam()}) {}
+      : LazyTest({.deltas = Deltas::always, .shared_memory = false, .chunk_bytes = 64 * kibibyte},
+                 {.mode = GetParam()}) {}
   void SetUp() override { NEEDS_RANKS(2); }
 
   void change(std::int64_t one_byte_in) {
@@ -61,10 +63,96 @@ TEST_P(DeltaTest, CarryOnlyTheChangedElementsOfAnyWidth) {
 TEST_P(DeltaTest, GiveWayToTheWholeArrayWhenMostOfItChanged) {
   publish();
   values = pattern(size, 2);
+  const std::uint64_t before = network(context.counters()).bytes_received;
   EXPECT_EQ(publish(), 0);
+  EXPECT_LE(network(context.counters()).bytes_received - before, size);
   change(500);
-  std::copy_n(pattern(size, 3).begin(), 8 * 77, values.begin() + 3 * mebibyte);
-  expect_to_save(publish(), 2 * mebibyte);
+  std::copy_n(pattern(size, 3).begin(), 8 * 77, values.begin() + mebibyte);
+  expect_to_save(publish(), size * 9 / 10);
+}
+
+TEST_P(DeltaTest, ShrinkWeightsWithABaseAndWithoutThroughAWorkingCopy) {
+  Weights weights(200'000);
+  const Array live = context.memory().allocate(DType::f32, {200'000}, context.device(0));
+  WorkingCopy copy(context, {{"w", live}});
+  for (int step = 0; step < 3; ++step) {
+    weights.step(3e-6F);
+    if (is_writer()) context.memory().copy(live, Array::borrow(weights.fp32()));
+    if (is_writer()) copy.commit(store);
+    store.sync();
+    copy.pull(store);
+    EXPECT_TRUE(read_back<float>(context, live) == weights.fp32());
+    store.sync();
+  }
+  const Counters counters = context.counters();
+  // Arrays with no base stay with NCCL.
+  if (sum_over_ranks(both_ways(counters.nccl)) == 0)
+    expect_to_save(counters.bytes_saved_by_compression, live.bytes() / 8);
+  expect_to_save(counters.bytes_saved_by_deltas, live.bytes() * 12 / 10);
+  EXPECT_GT(is_writer() ? counters.seconds_encoding : counters.seconds_decoding, 0);
+}
+
+TEST_P(DeltaTest, AreCodedOnceAndPassedOnAsTheyAre) {
+  publish();
+  const std::uint64_t before = context.counters().bytes_encoded;
+  change(100);
+  const std::uint64_t saved = publish();
+  expect_to_save(saved, size * 9 / 10);
+  const std::uint64_t encoded = context.counters().bytes_encoded - before;
+  // The last chunk is too short to code.
+  EXPECT_EQ(encoded, is_writer() ? mebibyte : 0);
+}
+
+TEST_P(DeltaTest, CarrySmallArraysToo) {
+  for (int round = 0; round < 2; ++round) {
+    change(1000);
+    const Array rows = Array::borrow(values).slice(0, 0, 100'000).reshape({100, 1000});
+    if (is_writer()) {
+      Transaction change = store.begin();
+      for (int row = 0; row < 100; ++row) change.set(std::to_string(row), rows.select(0, row));
+      change.commit();
+    }
+    store.sync();
+    for (int row = 0; row < 100; row += 33)
+      EXPECT_TRUE(holds(context, store, std::to_string(row), rows.select(0, row)));
+    store.sync();
+  }
+  expect_to_save(context.counters().bytes_saved_by_deltas, 80'000);
+}
+
+TEST_P(DeltaTest, PassBetweenGpusAndHosts) {
+  if (context.device(0).is_host()) GTEST_SKIP() << "needs GPUs";
+  Options options{.deltas = Deltas::always, .shared_memory = false};
+  if (is_last()) options.devices = "host";
+  Context mixed(options);
+  Store weights(mixed, "mixed", {.mode = GetParam()});
+  Weights source(100'000);
+  for (const int root : {0, 0, last_rank(), last_rank()}) {
+    source.step(1e-4F);
+    const std::vector<std::uint16_t> halves = source.bf16();
+    const Array value = Array::borrow(halves.data(), DType::bf16, {100'000});
+    weights.broadcast({{"w", value}}, root);
+    EXPECT_TRUE(holds(mixed, weights, "w", value));
+    weights.sync();
+  }
+  if (world_rank() == 0 || is_last()) EXPECT_GT(mixed.counters().bytes_saved_by_deltas, 150'000);
+  EXPECT_GT(sum_over_ranks(mixed.counters().bytes_saved_by_compression), 50'000);
+  EXPECT_EQ(mixed.counters().deltas_rejected, 0);
+}
+
+TEST_P(DeltaTest, HoldNoGpuMemoryForABase) {
+  if (context.device(0).is_host()) GTEST_SKIP() << "needs GPUs";
+  publish();
+  change(1000);
+  commit({"w"}, values);
+  change(1000);
+  commit({"w"}, values);
+  if (GetParam() == Sync::lazy) store.sync();
+  // Only an immediate store's reader still has the first version, as its newest.
+  const std::size_t copies = is_writer() || GetParam() == Sync::immediate ? 1 : 0;
+  EXPECT_TRUE(eventually([&] { return live_bytes() / size == copies; })) << live_bytes();
+  barrier();
+  expect_to_save(publish(DType::u8), size * 95 / 100);
 }
 
 TEST_P(DeltaTest, StartFromWhatEachRankReallyHas) {
@@ -82,7 +170,7 @@ TEST_P(DeltaTest, StartFromWhatEachRankReallyHas) {
 }
 
 TEST_P(DeltaTest, AreSentWholeOnceTheirBaseHasGone) {
-  if (GetParam() == Sync::immediate) GTEST_SKIP() << "the base is a version that every rank holds";
+  if (GetParam() == Sync::immediate) GTEST_SKIP() << "its readers hold the base until the push";
   publish();
   barrier();
   change(2000);
@@ -94,7 +182,7 @@ TEST_P(DeltaTest, AreSentWholeOnceTheirBaseHasGone) {
 
 TEST_P(DeltaTest, AreDiscardedWhenTheirResultIsWrong) {
   publish();
-  if (is_last()) corrupt(context, store.get("w"), mebibyte + 3);
+  if (is_last()) corrupt(context, store.get("w"), mebibyte - 3);
   barrier();
   values[7] ^= 1;
   publish();

@@ -17,7 +17,7 @@ CALLS = {
 }
 PREDICATE = re.compile(r"(?:all_of|find_if_not)\(.*, ((?:detail::)?done)\)")
 GATE = re.compile(r"const DriverGate::Pass (\w+)\((.*)\);")
-LAYERS = "device memory net group model codec replication working reduce api io".split()
+LAYERS = "device memory codec net group model replication working reduce api io".split()
 FOLDERS = [*(f"src/{layer}" for layer in LAYERS), "python/src"]
 
 

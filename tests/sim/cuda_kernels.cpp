@@ -6,9 +6,9 @@
 #include <vector>
 
 #include "core/bucket_copy.hpp"
-#include "device/cuda/delta_bodies.hpp"
 #include "device/cuda/kernel_bodies.hpp"
 #include "sim/runtime_call.hpp"
+#include "sim/step_kernels.hpp"
 
 using namespace repliq::detail;
 using sim::Machine;
@@ -131,34 +131,32 @@ Twin bucket_twin(Machine& machine, Stream& stream, BucketCopy args) {
   };
 }
 
-Twin delta_twin(Machine& machine, Stream& stream, DeltaArgs args, std::size_t threads) {
-  using Pass = DeltaArgs::Pass;
-  const auto use = [&]<class T>(T*& start, std::size_t bytes, bool writes) {
-    start =
-        reinterpret_cast<T*>(claim(machine, stream, start, bytes, writes ? Use::write : Use::read));
-  };
-  const std::size_t tiles = args.shape.tiles();
-  const std::size_t bytes = args.shape.elements * args.shape.width;
-  require_aligned(machine, args.values, 16);
-  require_aligned(machine, args.base, 16);
-  std::size_t delta_bytes = tiles;
-  if (args.pass == Pass::emit || args.pass == Pass::patch) {
-    // The last tile says how long the delta is, so it must have arrived before that can be checked.
-    const std::byte* codes = args.delta;
-    use(codes, tiles, false);
-    use(args.offsets, 4 * tiles, false);
-    machine.scheduler.wait(sim::Point(machine.scheduler.tail(stream)));
-    delta_bytes = args.offsets[tiles - 1] +
-                  args.shape.body_bytes(tiles - 1, static_cast<std::uint8_t>(codes[tiles - 1]));
-  }
-  if (args.pass != Pass::count) use(args.values, bytes, args.pass == Pass::patch);
-  if (args.pass == Pass::compare) use(args.base, bytes, false);
-  if (args.pass != Pass::patch) use(args.masks, 32 * tiles, args.pass == Pass::compare);
-  if (args.pass != Pass::compare) use(args.delta, delta_bytes, args.pass != Pass::patch);
-  return [args, threads] {
-    for (std::size_t thread = threads; thread-- > 0;) delta_thread(args, thread);
-    return true;
-  };
+template <class T>
+void claim_in_place(Machine& machine, Stream& stream, T*& start, std::size_t bytes, Use use) {
+  require_aligned(machine, start, sizeof(T) == 1 ? 16 : sizeof(T));
+  start = reinterpret_cast<T*>(claim(machine, stream, start, bytes, use));
+}
+
+Twin encode_twin(Machine& machine, Stream& stream, EncodeArgs args, std::size_t blocks) {
+  claim_in_place(machine, stream, args.job.values, args.job.bytes, Use::read);
+  claim_in_place(machine, stream, args.job.base, args.job.bytes, Use::read);
+  claim_in_place(machine, stream, args.slots, args.slots_bytes(), Use::write);
+  return [=] { return sim::run_encode_kernel(args, blocks), true; };
+}
+
+Twin join_twin(Machine& machine, Stream& stream, EncodeArgs args, std::size_t blocks) {
+  claim_in_place(machine, stream, args.slots, args.slots_bytes(), Use::read);
+  claim_in_place(machine, stream, args.size, sizeof *args.size, Use::write);
+  claim_in_place(machine, stream, args.out, 4 * args.out_words, Use::write);
+  return [=] { return sim::run_join_kernel(args, blocks), true; };
+}
+
+Twin decode_twin(Machine& machine, Stream& stream, DecodeArgs args, std::size_t blocks) {
+  claim_in_place(machine, stream, args.job.base, args.job.bytes, Use::read);
+  claim_in_place(machine, stream, args.job.values, args.job.bytes, Use::write);
+  claim_in_place(machine, stream, args.delta, 4 * args.delta_words, Use::read);
+  claim_in_place(machine, stream, args.starts, 4 * blocks, Use::read);
+  return [=] { return sim::run_decode_kernel(args, blocks), true; };
 }
 
 Twin digest_twin(Machine& machine, Stream& stream, DigestArgs args, std::size_t blocks) {
@@ -218,8 +216,12 @@ cudaError_t cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void** a
       twin = combine_twin(machine, stream, *static_cast<CombineArgs*>(arguments[0]), threads);
     } else if (name.find("bucket_kernel") != std::string::npos) {
       twin = bucket_twin(machine, stream, *static_cast<BucketCopy*>(arguments[0]));
-    } else if (name.find("delta_kernel") != std::string::npos) {
-      twin = delta_twin(machine, stream, *static_cast<DeltaArgs*>(arguments[0]), threads);
+    } else if (name.find("encode_kernel") != std::string::npos) {
+      twin = encode_twin(machine, stream, *static_cast<EncodeArgs*>(arguments[0]), grid.x);
+    } else if (name.find("join_kernel") != std::string::npos) {
+      twin = join_twin(machine, stream, *static_cast<EncodeArgs*>(arguments[0]), grid.x);
+    } else if (name.find("decode_kernel") != std::string::npos) {
+      twin = decode_twin(machine, stream, *static_cast<DecodeArgs*>(arguments[0]), grid.x);
     } else if (name.find("digest_kernel") != std::string::npos) {
       twin = digest_twin(machine, stream, *static_cast<DigestArgs*>(arguments[0]), grid.x);
     } else {

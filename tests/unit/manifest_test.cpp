@@ -9,11 +9,11 @@
 namespace repliq::test {
 namespace {
 
-/// A manifest with one new pack that has an array, and a patch to a pack that the reader has.
+/// A manifest with one new pack that has an array, and one whose base the reader has.
 struct Fields {
-  std::uint64_t version = 2, pack_bytes = 16, moved_into = 0, patch_bytes = 8;
+  std::uint64_t version = 2, pack_bytes = 16, moved_into = 0, based_bytes = 8;
   std::int32_t owner = 1;
-  std::uint8_t element_bytes = 4;
+  std::uint8_t element_bytes = 4, exponent_bits = 8;
   std::uint64_t array_pack = 2, offset = 8;
   std::uint32_t dimensions = 1, dtype = static_cast<std::uint32_t>(DType::f32);
   std::int64_t extent = 2;
@@ -25,8 +25,9 @@ detail::Update read(const Fields& fields) {
   using namespace detail;
   schema::ManifestT manifest;
   manifest.version = fields.version;
-  manifest.packs = {{2, fields.pack_bytes, 256, 0, fields.owner, 0, fields.element_bytes, false},
-                    {3, fields.patch_bytes, 256, 1, 0, 0, 4, false}};
+  manifest.packs = {{2, fields.pack_bytes, 256, 0, fields.owner, 0, fields.element_bytes,
+                     fields.exponent_bits, false},
+                    {3, fields.based_bytes, 256, 1, 0, 0, 4, 8, false}};
   manifest.moves = {{fields.moved_into, 8, 1, 0}};
   manifest.arrays = {{fields.array_pack, fields.offset, fields.dimensions, fields.dtype}};
   manifest.shapes = {fields.extent};
@@ -47,7 +48,7 @@ TEST(Manifest, IsReadWhenSound) {
   const detail::Update update = read({});
   EXPECT_EQ(update.version->at("a").offset, 8);
   EXPECT_EQ(id_of(update.version->at("a")), detail::ValueId(1, 0));
-  EXPECT_EQ(update.patches.size(), 1);
+  EXPECT_EQ(update.bases.size(), 1);
 }
 
 TEST(Manifest, IsRefusedWhenDamaged) {
@@ -55,9 +56,11 @@ TEST(Manifest, IsRefusedWhenDamaged) {
       {{.version = 1}, "does not follow"},
       {{.pack_bytes = 260}, "larger than its block"},
       {{.moved_into = 2}, "moved to no pack"},
-      {{.patch_bytes = 12}, "does not fit its base"},
+      {{.based_bytes = 12}, "does not fit its base"},
       {{.owner = 2}, "no rank"},
       {{.element_bytes = 0}, "whole elements"},
+      {{.element_bytes = 1}, "whole elements"},
+      {{.exponent_bits = 12}, "whole elements"},
       {{.element_bytes = 3}, "whole elements"},
       {{.array_pack = 4}, "does not have"},
       {{.offset = 9}, "outside its pack"},

@@ -197,18 +197,18 @@ class CudaBackend final : public Backend {
     return digest_on_gpu(runs, scratch, pinned_scratch, queue.stream.handle());
   }
 
-  std::pair<std::size_t, std::size_t> delta_scratch_bytes(std::size_t bytes) const override {
-    return gpu_delta_scratch_bytes(bytes);
+  std::pair<std::size_t, std::size_t> step_scratch_bytes(const StepJob& job) const override {
+    return gpu_step_scratch_bytes(job);
   }
-  std::size_t find_delta(const std::byte* now, const std::byte* base, DeltaShape shape, Bytes out,
-                         const DeltaScratch& scratch, Queue queue) override {
+  CodingResult encode_steps(const StepJob& job, Bytes delta, const StepScratch& scratch,
+                            Queue queue) override {
     const CurrentGpu gpu(queue.device.ordinal());
-    return find_delta_on_gpu(now, base, shape, out, scratch, queue.stream.handle());
+    return encode_steps_on_gpu(job, delta, scratch, queue.stream.handle());
   }
-  void apply_delta(std::byte* target, const std::byte* base, DeltaShape shape, ConstBytes delta,
-                   const DeltaScratch& scratch, Queue queue) override {
+  std::optional<std::uint64_t> decode_steps(const StepJob& job, ConstBytes delta,
+                                            const StepScratch& scratch, Queue queue) override {
     const CurrentGpu gpu(queue.device.ordinal());
-    apply_delta_on_gpu(target, base, shape, delta, scratch, queue.stream.handle());
+    return decode_steps_on_gpu(job, delta, scratch, queue.stream.handle());
   }
 
   HeapPiece piece_at(Device device, const std::byte* address) override {

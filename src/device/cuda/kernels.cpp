@@ -53,7 +53,7 @@ void launch_kernel(const void* kernel, std::size_t blocks, void* argument, cudaS
 
 void load_kernels() {
   for (const void* kernel : {strided_entry(), convert_entry(), combine_entry(), bucket_entry(),
-                             digest_entry(), delta_entry()}) {
+                             digest_entry(), encode_entry(), join_entry(), decode_entry()}) {
     cudaFuncAttributes attributes{};
     check(cudaFuncGetAttributes(&attributes, kernel), "loading repliq's kernels");
   }

@@ -19,7 +19,9 @@ const void* convert_entry();
 const void* combine_entry();
 const void* bucket_entry();
 const void* digest_entry();
-const void* delta_entry();
+const void* encode_entry();
+const void* join_entry();
+const void* decode_entry();
 
 /// Every kernel takes one argument, and blocks of threads_per_block.
 void launch_kernel(const void* kernel, std::size_t blocks, void* argument, cudaStream_t stream);
@@ -41,10 +43,10 @@ std::size_t gpu_digest_scratch_bytes(std::size_t bytes, std::size_t runs);
 DigestReader digest_on_gpu(std::span<const ConstBytes> runs, Bytes scratch, Bytes pinned_scratch,
                            cudaStream_t stream);
 
-std::pair<std::size_t, std::size_t> gpu_delta_scratch_bytes(std::size_t bytes);
-std::size_t find_delta_on_gpu(const std::byte* now, const std::byte* base, DeltaShape shape,
-                              Bytes out, const DeltaScratch& scratch, cudaStream_t stream);
-void apply_delta_on_gpu(std::byte* target, const std::byte* base, DeltaShape shape,
-                        ConstBytes delta, const DeltaScratch& scratch, cudaStream_t stream);
+std::pair<std::size_t, std::size_t> gpu_step_scratch_bytes(const StepJob& job);
+CodingResult encode_steps_on_gpu(const StepJob& job, Bytes out, const StepScratch& scratch,
+                                 cudaStream_t stream);
+std::optional<std::uint64_t> decode_steps_on_gpu(const StepJob& job, ConstBytes delta,
+                                                 const StepScratch& scratch, cudaStream_t stream);
 
 }  // namespace repliq::detail

@@ -54,18 +54,6 @@ class HostBackend final : public Backend {
     return [digests = std::move(digests)] { return digests; };
   }
 
-  std::pair<std::size_t, std::size_t> delta_scratch_bytes(std::size_t /*bytes*/) const override {
-    return {};
-  }
-  std::size_t find_delta(const std::byte* now, const std::byte* base, DeltaShape shape, Bytes out,
-                         const DeltaScratch& /*scratch*/, Queue /*queue*/) override {
-    return find_delta_bytes(now, base, shape, out);
-  }
-  void apply_delta(std::byte* target, const std::byte* base, DeltaShape shape, ConstBytes delta,
-                   const DeltaScratch& /*scratch*/, Queue /*queue*/) override {
-    apply_delta_bytes(target, base, shape, delta);
-  }
-
   int activate(int ordinal) override { return ordinal; }
 };
 

@@ -2,11 +2,12 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 
 #include "core/byte_layout.hpp"
 #include "core/combination.hpp"
-#include "core/delta_format.hpp"
+#include "core/step_format.hpp"
 
 // The host's inner loops. They pick their vector instructions at run time.
 namespace repliq::detail {
@@ -25,16 +26,20 @@ void fill_bytes(std::byte* target, const ByteLayout& layout, std::uint64_t patte
 void combine_on_host(const Combination& job);
 
 std::uint64_t digest_bytes(std::span<const std::byte> bytes);
-/// Both in one pass. `target` is aligned to 256 bytes.
-std::uint64_t copy_and_digest(std::byte* target, std::span<const std::byte> source);
+/// Both in one pass. `target` is null, or aligned to 256 bytes. For bytes at `offset` of a longer
+/// run, a multiple of 8, it returns their share of that run's digest.
+std::uint64_t copy_and_digest(std::byte* target, std::span<const std::byte> source,
+                              std::size_t offset = 0);
 
-/// Sets a bit for each of `bytes` that differs, and clears the rest of `bits`.
-void compare_bytes(const std::byte* a, const std::byte* b, std::size_t bytes,
-                   std::span<std::uint64_t> bits);
-/// As Backend::find_delta and apply_delta.
-std::size_t find_delta_bytes(const std::byte* now, const std::byte* base, DeltaShape shape,
-                             std::span<std::byte> out);
-void apply_delta_bytes(std::byte* target, const std::byte* base, DeltaShape shape,
-                       std::span<const std::byte> delta);
+/// What Backend::encode_steps and decode_steps do on a GPU. The base must be apart from the values.
+CodingResult encode_steps_on_host(const StepJob& job, std::span<std::byte> out);
+std::optional<std::uint64_t> decode_steps_on_host(const StepJob& job,
+                                                  std::span<const std::byte> delta);
+
+/// Writes the first byte of every element to `planes`, then the second of each, and so on. The sign
+/// of a float goes below its mantissa first, so that its exponent starts at the top of a byte.
+void split_planes(ElementType type, std::span<const std::byte> values, std::byte* planes);
+/// The reverse.
+void merge_planes(ElementType type, std::span<const std::byte> planes, std::byte* values);
 
 }  // namespace repliq::detail

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstring>
 #include <numeric>
 #include <utility>
@@ -34,11 +35,13 @@ void stream_copy(std::byte* target, const std::byte* source, std::size_t bytes) 
 }
 
 /// digest_term, a vector at a time, over a multiple of 32 words. Streams them to `copy`, if given.
-std::uint64_t digest_words(const std::byte* data, std::size_t words, std::byte* copy) {
+std::uint64_t digest_words(const std::byte* data, std::size_t words, std::size_t first_word,
+                           std::byte* copy) {
 #if HWY_TARGET == HWY_SCALAR
   if (copy != nullptr) std::memcpy(copy, data, 8 * words);
   std::uint64_t sum = 0;
-  for (std::size_t i = 0; i < words; ++i) sum += digest_term(padded_word(data + 8 * i, 8), i);
+  for (std::size_t i = 0; i < words; ++i)
+    sum += digest_term(padded_word(data + 8 * i, 8), first_word + i);
   return sum;
 #else
   const hn::ScalableTag<std::uint64_t> whole;
@@ -47,7 +50,7 @@ std::uint64_t digest_words(const std::byte* data, std::size_t words, std::byte* 
   const std::size_t width = hn::Lanes(whole);
 
   std::uint64_t lanes[32];  // NOLINT(modernize-avoid-c-arrays)
-  for (std::size_t i = 0; i < width; ++i) lanes[i] = (i + 1) * digest_key_step;
+  for (std::size_t i = 0; i < width; ++i) lanes[i] = (first_word + i + 1) * digest_key_step;
   auto key = hn::LoadU(whole, lanes);
   const auto key_step = hn::Set(whole, width * digest_key_step);
   const auto factor_a = hn::Set(halves, digest_factor_a);
@@ -73,19 +76,34 @@ std::uint64_t digest_words(const std::byte* data, std::size_t words, std::byte* 
 #endif
 }
 
-/// Does as many of `bytes` as make whole words of bits, and returns that number.
-std::size_t compare_words(const std::byte* a, const std::byte* b, std::size_t bytes,
-                          std::uint64_t* bits) {
-  const hn::CappedTag<std::uint8_t, 64> lanes;
-  const std::size_t whole = hn::Lanes(lanes) < 8 ? 0 : bytes - bytes % 64;
-  for (std::size_t i = 0; i < whole; i += hn::Lanes(lanes)) {
-    const auto differ = hn::Ne(hn::LoadU(lanes, reinterpret_cast<const std::uint8_t*>(a) + i),
-                               hn::LoadU(lanes, reinterpret_cast<const std::uint8_t*>(b) + i));
-    std::uint8_t mask[8] = {};  // NOLINT(modernize-avoid-c-arrays)
-    hn::StoreMaskBits(lanes, differ, mask);
-    std::memcpy(reinterpret_cast<std::uint8_t*>(bits) + i / 8, mask, hn::Lanes(lanes) / 8);
-  }
-  return whole;
+void split_elements(ElementType type, const std::byte* values, std::size_t bytes,
+                    std::byte* planes) {
+  with_width(type, [&]<class Element>(Element) {
+    const auto* __restrict from = reinterpret_cast<const Element*>(values);
+    auto* __restrict to = reinterpret_cast<std::uint8_t*>(planes);
+    const std::size_t count = bytes / sizeof(Element);
+    const bool is_float = type.exponent_bits > 0;
+    for (std::size_t plane = 0; plane < sizeof(Element); ++plane) {
+      for (std::size_t at = 0; at < count; ++at)
+        to[plane * count + at] = (is_float ? std::rotl(from[at], 1) : from[at]) >> 8 * plane;
+    }
+  });
+}
+
+void merge_elements(ElementType type, const std::byte* planes, std::size_t bytes,
+                    std::byte* values) {
+  with_width(type, [&]<class Element>(Element) {
+    const auto* __restrict from = reinterpret_cast<const std::uint8_t*>(planes);
+    auto* __restrict to = reinterpret_cast<Element*>(values);
+    const std::size_t count = bytes / sizeof(Element);
+    const bool is_float = type.exponent_bits > 0;
+    for (std::size_t at = 0; at < count; ++at) {
+      Element value = 0;
+      for (std::size_t plane = 0; plane < sizeof(Element); ++plane)
+        value |= static_cast<Element>(from[plane * count + at]) << 8 * plane;
+      to[at] = is_float ? std::rotr(value, 1) : value;
+    }
+  });
 }
 
 /// combine_lanes with Bound::sources, for 256 bytes of floats or doubles. Left to itself, the
@@ -162,7 +180,8 @@ namespace repliq::detail {
 
 HWY_EXPORT(stream_copy);
 HWY_EXPORT(digest_words);
-HWY_EXPORT(compare_words);
+HWY_EXPORT(split_elements);
+HWY_EXPORT(merge_elements);
 HWY_EXPORT(combine_elements);
 
 constexpr std::size_t widest_vector = 256;
@@ -181,11 +200,12 @@ void copy_bytes(std::byte* target, std::span<const std::byte> source) {
   std::memcpy(target + tail, source.data() + tail, source.size() - tail);
 }
 
-void compare_bytes(const std::byte* a, const std::byte* b, std::size_t bytes,
-                   std::span<std::uint64_t> bits) {
-  const std::size_t done = HWY_DYNAMIC_DISPATCH(compare_words)(a, b, bytes, bits.data());
-  std::ranges::fill(bits.subspan(done / 64), 0);
-  for (std::size_t i = done; i < bytes; ++i) bits[i / 64] |= std::uint64_t{a[i] != b[i]} << i % 64;
+void split_planes(ElementType type, std::span<const std::byte> values, std::byte* planes) {
+  HWY_DYNAMIC_DISPATCH(split_elements)(type, values.data(), values.size(), planes);
+}
+
+void merge_planes(ElementType type, std::span<const std::byte> planes, std::byte* values) {
+  HWY_DYNAMIC_DISPATCH(merge_elements)(type, planes.data(), planes.size(), values);
 }
 
 void combine_on_host(const Combination& job) { HWY_DYNAMIC_DISPATCH(combine_elements)(job); }
@@ -194,12 +214,14 @@ std::uint64_t digest_bytes(std::span<const std::byte> bytes) {
   return copy_and_digest(nullptr, bytes);
 }
 
-std::uint64_t copy_and_digest(std::byte* target, std::span<const std::byte> source) {
+std::uint64_t copy_and_digest(std::byte* target, std::span<const std::byte> source,
+                              std::size_t offset) {
   const std::size_t vector_bytes = source.size() - source.size() % widest_vector;
-  std::uint64_t sum = HWY_DYNAMIC_DISPATCH(digest_words)(source.data(), vector_bytes / 8, target);
+  std::uint64_t sum =
+      HWY_DYNAMIC_DISPATCH(digest_words)(source.data(), vector_bytes / 8, offset / 8, target);
   for (std::size_t at = vector_bytes; at < source.size(); at += 8) {
     const std::size_t left = std::min<std::size_t>(8, source.size() - at);
-    sum += digest_term(padded_word(source.data() + at, left), at / 8);
+    sum += digest_term(padded_word(source.data() + at, left), (offset + at) / 8);
   }
   if (target != nullptr) std::ranges::copy(source.subspan(vector_bytes), target + vector_bytes);
   return sum;

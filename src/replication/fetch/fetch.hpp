@@ -5,7 +5,7 @@
 #include <memory>
 #include <vector>
 
-#include "core/backoff.hpp"
+#include "codec/coders.hpp"
 #include "replication/fetch/order.hpp"
 #include "replication/messages.hpp"
 
@@ -18,11 +18,23 @@ struct Fetch {
   Fetch& operator=(const Fetch&) = delete;
   ~Fetch() { arrival.block.hold_until(arrival.ready); }
 
+  /// Makes the answers to earlier requests stale. One that is being decoded could otherwise write
+  /// wrong values over the right ones.
+  void start_afresh() {
+    ++attempt;
+    for (const auto& each : std::exchange(decodings, {})) {
+      if (const auto job = each.lock()) job->cancel();
+    }
+  }
+
   std::shared_ptr<Pack> pack;
   std::size_t replica = 0;
   std::vector<std::shared_ptr<FetchOrder>> orders{};
-  /// What a delta may start from, or null.
-  std::shared_ptr<Pack> base{};
+  /// The pack that steps may start from. Only a chunk that is being decoded holds it.
+  std::uint64_t base = no_pack;
+  /// Set once a chunk could not be decoded.
+  bool raw_only = false;
+  std::vector<std::weak_ptr<CodingJob>> decodings{};
   /// Its memory, which becomes the pack's when it is whole. On a GPU, what has arrived may still be
   /// queued on the background lane, until that is `ready`.
   Pack::Replica arrival{};
@@ -32,14 +44,11 @@ struct Fetch {
   int source = no_rank;
   std::size_t asked = 0;
   std::size_t arrived = 0;
-  /// Rises with each fresh start, which makes the answers to earlier requests stale.
+  /// Rises with each fresh start.
   std::uint32_t attempt = 0;
-  /// Chunks in a row that came whole, though they had a base.
-  std::size_t dense_chunks = 0;
   bool urgent = false;
   bool network_only = false;
   bool ended = false;
-  Clock::time_point start{};
 };
 
 }  // namespace repliq::detail

@@ -35,21 +35,18 @@ void Fetcher::add(const std::shared_ptr<FetchOrder>& order, const std::shared_pt
   }
 }
 
-std::shared_ptr<Pack> Fetcher::base_for(const Fetch& fetch) const {
-  std::shared_ptr<Pack> base = service_.bases.own(fetch.pack->lineage());
-  const bool usable = base && base->bytes == fetch.pack->bytes &&
-                      base->replicas[fetch.replica].filled &&
-                      done(base->replicas[fetch.replica].ready);
-  return usable && service_.deltas_pay_from(fetch.pack->owner) ? base : nullptr;
+std::uint64_t Fetcher::base_for(const Fetch& fetch) {
+  const std::shared_ptr<Pack> base = service_.bases.own_for(*fetch.pack);
+  const bool usable = as_base(base, fetch.pack->device_of(fetch.replica)).start != nullptr;
+  return usable && queue_for(fetch.pack->owner).wants_bases() ? base->id : no_pack;
 }
 
 void Fetcher::locate(const std::shared_ptr<Fetch>& fetch, int avoid) {
   const int owner = fetch->pack->owner;
   if (service_.on_this_node(owner)) return queue_for(owner).take_on(fetch);
   fetch->source = no_rank;
-  ++fetch->attempt;
-  queries_[owner].queries.emplace_back(fetch->pack->id, fetch->base ? fetch->base->id : no_pack,
-                                       avoid);
+  fetch->start_afresh();
+  queries_[owner].queries.emplace_back(fetch->pack->id, fetch->base, avoid);
 }
 
 void Fetcher::hear(int from, MessageBody& body) {
@@ -65,7 +62,8 @@ void Fetcher::hear(int from, MessageBody& body) {
     // A loan is of a whole pack.
     const bool suits = queue_for(source).silence() < service_.patience() &&
                        (fetch->data == nullptr || !service_.borrows_from(source, fetch->replica));
-    if (suits && !service_.deltas_pay_from(source)) fetch->base = nullptr;
+    if (!assignment.has_base() || (suits && !queue_for(source).wants_bases()))
+      fetch->base = no_pack;
     queue_for(suits ? source : from).take_on(fetch);
   }
 }
@@ -81,8 +79,6 @@ bool Fetcher::step() {
   if (now - std::exchange(last_step_, now) > service_.patience()) {
     for (auto& [rank, each] : queues_) each.note_life();
   }
-  while (!spent_bases_.empty() && spent_bases_.front().first < Clock::now())
-    spent_bases_.pop_front();
   if (Clock::now() >= next_check_) check_silence();
   return landed;
 }
@@ -126,16 +122,10 @@ void Fetcher::check_silence() {
 
 void Fetcher::on_arrival(const std::shared_ptr<Fetch>& fetch) {
   Pack& pack = *fetch->pack;
-  const bool crossed = !service_.on_this_node(fetch->source);
-  if (crossed && !fetch->base)
-    service_.local.traffic().note_rate(pack.bytes, Clock::now() - fetch->start);
   service_.local.traffic().unfetched_bytes -= static_cast<std::int64_t>(pack.bytes);
   pack.offer(fetch->replica, fetch->arrival);
-  if (fetch->base && fetch->dense_chunks == 0 && service_.peers.nodes() > 2) {
-    spent_bases_.emplace_back(Clock::now() + std::chrono::seconds(1), fetch->base);
-  }
   // Whichever rank of a node asks first gets the next value, so each keeps its base.
-  if (service_.deltas_pay_from(pack.owner) && !service_.borrows_from(pack.owner, fetch->replica)) {
+  if (queue_for(pack.owner).wants_bases() && !service_.borrows_from(pack.owner, fetch->replica)) {
     service_.bases.note(service_.group.rank(), fetch->pack);
     receipts_[pack.owner].packs.push_back(pack.id);
   }
@@ -152,7 +142,6 @@ void Fetcher::on_missing(const std::shared_ptr<Fetch>& fetch) {
 void Fetcher::on_end(const std::shared_ptr<Fetch>& fetch, std::exception_ptr error) {
   if (std::exchange(fetch->ended, true)) return;
   ended_.emplace_back(fetch, std::move(error));
-  fetch->base = nullptr;
   fetches_.erase(fetch->pack->id);
 }
 

@@ -35,7 +35,7 @@ class Fetcher final : private FetchQueue::Listener {
 
   void add(const std::shared_ptr<FetchOrder>& order, const std::shared_ptr<Pack>& pack);
   FetchQueue& queue_for(int rank);
-  std::shared_ptr<Pack> base_for(const Fetch& fetch) const;
+  std::uint64_t base_for(const Fetch& fetch);
   void locate(const std::shared_ptr<Fetch>& fetch, int avoid);
   void settle(Pack& pack, FetchOrder& order, std::exception_ptr error) const;
   void send_messages();
@@ -52,8 +52,6 @@ class Fetcher final : private FetchQueue::Listener {
   std::map<int, schema::ReceivedT> receipts_;
   /// Orders that are settled only after those receipts, which their pins must outlast.
   std::vector<std::pair<std::shared_ptr<Fetch>, std::exception_ptr>> ended_;
-  /// Kept a little longer, to relay deltas to the ranks that are just behind this one.
-  std::deque<std::pair<Clock::time_point, std::shared_ptr<Pack>>> spent_bases_;
   Clock::time_point last_step_;
   Clock::time_point next_check_;
   /// For how long the slowest owner had been silent at the last check.

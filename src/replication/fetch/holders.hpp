@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <vector>
 
 namespace repliq::detail {
@@ -14,25 +15,19 @@ class Holders {
     for (Entry& entry : entries_) entry.gone |= entry.rank == rank;
   }
 
-  /// How many have had it sent to their node.
-  std::size_t nodes_reached() const {
-    std::size_t nodes = 0;
-    for (const Entry& entry : entries_) nodes += entry.crossed && !entry.gone ? 1 : 0;
-    return nodes;
-  }
-
-  /// The rank that is to serve `reader`: one on its node, or a relay, or else the owner.
-  int source_for(int reader, int owner, const std::vector<int>& node_of) {
+  /// The rank that is to serve `reader`: one on its node, or a relay, or else the owner. A
+  /// reader that has a `base` needs a relay that had the same, which can pass its steps on.
+  int source_for(int reader, std::uint64_t base, int owner, const std::vector<int>& node_of) {
     std::vector<int> relays;
     int neighbour = -1;
     auto entry = entries_.begin();
     for (; entry != entries_.end() && entry->rank != reader; ++entry) {
       if (entry->gone) continue;
       if (neighbour < 0 && node_of[entry->rank] == node_of[reader]) neighbour = entry->rank;
-      if (entry->crossed) relays.push_back(entry->rank);
+      if (entry->crossed && (base == 0 || entry->base == base)) relays.push_back(entry->rank);
     }
     if (entry == entries_.end()) entry = entries_.emplace(entry);
-    *entry = {reader, neighbour < 0, false};
+    *entry = {reader, base, neighbour < 0, false};
     if (neighbour >= 0) return neighbour;
     // In a chain each link carries the pack once. A tree from there on keeps the way short.
     constexpr std::size_t chain = 4;
@@ -43,6 +38,7 @@ class Holders {
  private:
   struct Entry {
     int rank;
+    std::uint64_t base;
     /// Whether it got the pack from another node.
     bool crossed;
     bool gone;

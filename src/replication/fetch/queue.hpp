@@ -7,6 +7,7 @@
 #include <optional>
 #include <vector>
 
+#include "memory/staging.hpp"
 #include "net/descriptor_socket.hpp"
 #include "replication/fetch/fetch.hpp"
 #include "replication/service_context.hpp"
@@ -47,6 +48,8 @@ class FetchQueue {
   void note_life() { heard_ = Clock::now(); }
   /// For how long the source has owed an answer and given none.
   Clock::duration silence() const { return owed() ? Clock::now() - heard_ : Clock::duration(); }
+  /// Whether values from this source are worth keeping as bases.
+  bool wants_bases() const { return link_.wants_bases(); }
   bool is_receiving() const noexcept { return !arriving_.empty() || !uploads_.empty(); }
 
  private:
@@ -56,7 +59,7 @@ class FetchQueue {
     std::vector<std::pair<std::shared_ptr<Fetch>, std::uint32_t>> fetches{};
     std::size_t footprint = 0;
     /// For the network. It has no memory if the payload goes straight to its place.
-    PinnedSlot staging{};
+    std::shared_ptr<PinnedSlot> staging = std::make_shared<PinnedSlot>();
     std::vector<Block> spares{};
     GpuLinks::Turn turn{};
     std::optional<Meter::Use> use{};
@@ -66,6 +69,11 @@ class FetchQueue {
     /// Whether the source has said that NCCL sent it all. A receive may also finish because its
     /// sender was aborted.
     bool confirmed = false;
+    /// Whether its payload times the link.
+    bool is_timed = false;
+    bool is_here = false;
+    /// From then on, for each part. Null unless it is being decoded. Last, as they use the rest.
+    std::vector<std::shared_ptr<CodingJob>> decodings{};
   };
   struct Arrival {
     std::shared_ptr<PendingRequest> pending;
@@ -86,6 +94,9 @@ class FetchQueue {
   bool request_more();
   bool add_part(PendingRequest& pending, const std::shared_ptr<Fetch>& fetch);
 
+  /// Says whether the payload is here and decoded.
+  bool advance(const Arrival& arrival);
+  void start_decoding(PendingRequest& pending);
   void land(PendingRequest& pending);
   /// Says whether the part's bytes are now in place.
   bool place(PendingRequest& pending, std::size_t part);
@@ -95,6 +106,8 @@ class FetchQueue {
   ServiceContext& service_;
   Listener& listener_;
   int source_;
+  LinkChoice link_{service_.local.settings.deltas, !service_.on_this_node(source_),
+                   service_.fabric.coders.threads()};
   /// A fetch may be here twice, or belong here no longer.
   std::deque<std::shared_ptr<Fetch>> queue_;
   std::map<std::uint64_t, std::shared_ptr<PendingRequest>> open_;

@@ -30,8 +30,10 @@ void FetchQueue::hear(FetchReply reply) {
     const bool in_place = pending->fetches[0].first->replica == service_.local.host_replica() &&
                           pending->reply.parts.size() == 1 &&
                           bytes == pending->request.parts[0].bytes();
-    if (in_place) pending->staging = {};
-    const Bytes room = in_place ? target_of(0) : pending->staging.bytes().first(bytes);
+    pending->staging->shrink_to(in_place ? 0 : bytes);
+    const Bytes room = in_place ? target_of(0) : pending->staging->bytes().first(bytes);
+    const bool is_raw = bytes == total_bytes(pending->request.parts);
+    pending->is_timed = link_.note_departure(is_raw, bytes, Clock::now());
     done = [receipt = service_.receive_payload(source_, room, pending)] { return receipt->done; };
   } else if (pending->request.path == Path::nccl && bytes > 0) {
     GpuLinks::Exchange exchange{
@@ -53,7 +55,50 @@ void FetchQueue::hear(FetchReply reply) {
   arriving_.push_back({pending, std::move(done)});
 }
 
+bool FetchQueue::advance(const Arrival& arrival) {
+  PendingRequest& pending = *arrival.pending;
+  if (!pending.is_here) {
+    if (!arrival.done()) return false;
+    pending.is_here = true;
+    if (pending.is_timed) link_.note_arrival(total_bytes(pending.reply.parts), Clock::now());
+    start_decoding(pending);
+  }
+  bool is_decoded = true;
+  for (const auto& job : pending.decodings) is_decoded &= !job || job->poll();
+  return is_decoded;
+}
+
+void FetchQueue::start_decoding(PendingRequest& pending) {
+  pending.decodings.resize(pending.fetches.size());
+  for (std::size_t index = 0; index < pending.fetches.size(); ++index) {
+    const auto& [fetch, attempt] = pending.fetches[index];
+    const WantedPart& wanted = pending.request.parts[index];
+    const ServedPart& part = pending.reply.parts[index];
+    const ChunkHeader header = header_of(part);
+    if (header.coding == Coding::raw || fetch->ended || fetch->attempt != attempt) continue;
+    const Pack& pack = *fetch->pack;
+    const Device device = pack.device_of(fetch->replica);
+    const Base base = as_base(service_.bases.find_for(pack, wanted.base()), device);
+    pending.decodings[index] = std::make_shared<CodingJob>(
+        service_.fabric.coders,
+        Chunk{{fetch->data + wanted.offset(), wanted.bytes()},
+              device,
+              pack.type,
+              base.from(wanted.offset())},
+        header, pending.staging->bytes().subspan(part.offset(), part.bytes()));
+    std::erase_if(fetch->decodings, [](const auto& job) { return job.expired(); });
+    fetch->decodings.push_back(pending.decodings[index]);
+  }
+}
+
 void FetchQueue::land(PendingRequest& pending) {
+  if (pending.request.coded && total_bytes(pending.reply.parts) > 0) {
+    double seconds = pending.reply.seconds;
+    for (const auto& job : pending.decodings) seconds += job ? job->seconds() : 0;
+    link_.note_coding(pending.request.parts[0].base() != no_pack,
+                      total_bytes(pending.request.parts), total_bytes(pending.reply.parts),
+                      seconds);
+  }
   std::vector<bool> placed(pending.fetches.size());
   for (std::size_t index = 0; index < placed.size(); ++index) {
     try {
@@ -115,19 +160,22 @@ bool FetchQueue::place(PendingRequest& pending, std::size_t index) {
                                   queue.device, queue);
     service_.local.traffic().exported_memory.count({1, 0, part.bytes()});
   } else if (path == Path::network) {
-    const bool is_delta = part.bytes() < wanted.bytes();
-    if (is_delta && !fetch->base) return start_again();
-    const Chunk chunk{
-        {fetch->data + wanted.offset(), wanted.bytes()},
-        queue.device,
-        is_delta ? fetch->base->replicas[fetch->replica].data() + wanted.offset() : nullptr,
-        fetch->pack->element_bytes};
-    if (!decode_chunk(service_.local, chunk, {part.bytes(), part.digest()}, pending.staging,
-                      part.offset())) {
-      fetch->base = nullptr;
+    const std::shared_ptr<CodingJob>& decoding = pending.decodings[index];
+    CodedChunk chunk{header_of(part)};
+    if (!decoding) {
+      pending.staging->upload({fetch->data + wanted.offset(), wanted.bytes()}, queue,
+                              part.offset());
+    } else if (decoding->is_sound()) {
+      chunk.payload = pending.staging->bytes().subspan(part.offset(), part.bytes());
+      chunk.memory = pending.staging;
+    } else {
+      fetch->raw_only = true;
       return start_again();
     }
-    if (wanted.base() != no_pack) fetch->dense_chunks = is_delta ? 0 : fetch->dense_chunks + 1;
+    if (pending.request.coded) {
+      service_.remember({wanted.pack(), wanted.base(), wanted.offset(), wanted.bytes()},
+                        fetch->pack, chunk);
+    }
   }
   return true;
 }

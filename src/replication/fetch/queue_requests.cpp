@@ -11,10 +11,6 @@ constexpr std::size_t exported_window = 3;
 /// A blocked thread's request need not wait for room behind a prefetch.
 constexpr std::size_t urgent_room = 2;
 
-/// Looking for a delta costs the source a pass, so an array that seems dense is only sampled.
-constexpr int chunks_to_seem_dense = 2;
-constexpr std::size_t chunks_per_sample = 8;
-
 Meter& meter_of(const ServiceContext& service, Path path) {
   Traffic& traffic = service.local.traffic();
   if (path == Path::network) return service.fabric.network;
@@ -27,7 +23,7 @@ Meter& meter_of(const ServiceContext& service, Path path) {
 void FetchQueue::take_on(const std::shared_ptr<Fetch>& fetch) {
   fetch->source = source_;
   fetch->asked = fetch->arrived;
-  ++fetch->attempt;
+  fetch->start_afresh();
   fetch->urgent || fetch->arrived > 0 ? queue_.push_front(fetch) : queue_.push_back(fetch);
 }
 
@@ -38,13 +34,14 @@ void FetchQueue::expect(int change) {
 
 bool FetchQueue::step() {
   // One at a time, so that it is relayed and the next is asked for before more work is done here.
-  const bool landed = !arriving_.empty() && arriving_.front().done();
+  const bool landed = !arriving_.empty() && advance(arriving_.front());
   if (landed) {
     const std::shared_ptr<PendingRequest> pending = std::move(arriving_.front().pending);
     arriving_.pop_front();
     land(*pending);
     note_life();
   }
+  for (const Arrival& arrival : arriving_) advance(arrival);
   for (; !uploads_.empty() && done(uploads_.front().end); uploads_.pop_front()) {
     Upload& upload = uploads_.front();
     upload.mapped = nullptr;
@@ -67,7 +64,7 @@ std::shared_ptr<Fetch> FetchQueue::next_in_queue() {
 Path FetchQueue::path_for(const Fetch& fetch) const {
   if (fetch.network_only) return Path::network;
   if (service_.borrows_from(source_, fetch.replica)) return Path::loan;
-  if (fetch.base || fetch.replica == service_.local.host_replica()) return Path::network;
+  if (fetch.base != no_pack || fetch.replica == service_.local.host_replica()) return Path::network;
   if (service_.on_this_node(source_)) {
     // Mapping takes several driver calls, which cost more than a small array's way through the
     // host.
@@ -87,8 +84,12 @@ bool FetchQueue::request_more() {
     stop_mapping(error.what());
   }
   const Path path = path_for(*first);
-  const std::size_t window =
-      (path == Path::exported ? exported_window : usual_window) + (first->urgent ? urgent_room : 0);
+  const bool has_base = first->base != no_pack;
+  const bool coded = path == Path::network && !first->raw_only && link_.codes(has_base);
+  const std::size_t window = (coded                    ? link_.window(has_base)
+                              : path == Path::exported ? exported_window
+                                                       : usual_window) +
+                             (first->urgent ? urgent_room : 0);
   if (open_.size() + arriving_.size() + uploads_.size() >= window) return false;
   if (path == Path::nccl && !nccl_request_.expired()) return false;
 
@@ -103,20 +104,30 @@ bool FetchQueue::request_more() {
                       first->urgent,
                       service_.queue(first->replica).device.index(),
                       {},
-                      path == Path::exported ? socket_->address() : ""};
+                      path == Path::exported ? socket_->address() : "",
+                      coded};
   try {
     for (auto fetch = first; fetch && fetch->replica == first->replica &&
-                             path_for(*fetch) == path && add_part(*pending, fetch);) {
+                             path_for(*fetch) == path && !(coded && fetch->raw_only) &&
+                             add_part(*pending, fetch);) {
       fetch = next_in_queue();
     }
     const std::vector<WantedPart>& parts = pending->request.parts;
-    const bool always_in_place = first->replica == service_.local.host_replica() &&
-                                 parts.size() == 1 && parts[0].base() == no_pack;
+    const bool always_in_place =
+        first->replica == service_.local.host_replica() && parts.size() == 1 && !coded;
     // Payload must be received whatever happens, so its room is found first.
-    if (pending->request.path == Path::network && !always_in_place) {
-      pending->staging = PinnedSlot(*service_.local.pools, total_bytes(parts));
-    }
+    if (pending->request.path == Path::network && !always_in_place)
+      *pending->staging = PinnedSlot(*service_.local.pools, total_bytes(parts));
+    if (path == Path::network) link_.note_choice(has_base, coded, total_bytes(parts));
   } catch (const OutOfMemory&) {
+    if (coded && !pending->fetches.empty()) {
+      // Raw chunks need less room, or none.
+      for (const auto& [fetch, attempt] : pending->fetches) {
+        fetch->raw_only = true;
+        take_on(fetch);
+      }
+      return true;
+    }
     if (pending->fetches.empty()) listener_.on_end(first, std::current_exception());
     for (const auto& [fetch, attempt] : pending->fetches)
       listener_.on_end(fetch, std::current_exception());
@@ -134,7 +145,10 @@ bool FetchQueue::add_part(PendingRequest& pending, const std::shared_ptr<Fetch>&
   const Pack& pack = *fetch->pack;
   const Path path = pending.request.path;
   const std::size_t long_chunk = service_.fabric.bucket_bytes & -block_alignment;
-  const std::size_t largest = path == Path::network ? service_.chunk_bytes() : long_chunk;
+  const bool coded = pending.request.coded;
+  const std::size_t largest = coded                   ? service_.fabric.coded_chunk_bytes
+                              : path == Path::network ? service_.chunk_bytes()
+                                                      : long_chunk;
   const bool whole = fetch->asked == 0 && pending.footprint + pack.footprint <= largest;
   // Chunks travel alone, so that nothing holds one back behind the next.
   if (!whole && !pending.fetches.empty()) return false;
@@ -143,15 +157,12 @@ bool FetchQueue::add_part(PendingRequest& pending, const std::shared_ptr<Fetch>&
     fetch->arrival.block = service_.local.pools->replicas(pack.device_of(fetch->replica))
                                .allocate_lasting(pack.footprint);
     fetch->data = fetch->arrival.block.data();
-    fetch->start = Clock::now();
   }
   const std::size_t left = pack.bytes - fetch->asked;
-  const std::size_t bytes = path == Path::loan ? left : std::min(left, largest);
-  const bool try_delta = fetch->base && path == Path::network &&
-                         (fetch->dense_chunks < chunks_to_seem_dense ||
-                          fetch->asked / largest % chunks_per_sample == 0);
-  pending.request.parts.emplace_back(pack.id, fetch->asked, bytes,
-                                     try_delta ? fetch->base->id : no_pack);
+  // Every reader cuts a pack at the same places, and so can be sent the same code.
+  const std::size_t bytes =
+      path == Path::loan ? left : std::min(left, largest - (coded ? fetch->asked % largest : 0));
+  pending.request.parts.emplace_back(pack.id, fetch->asked, bytes, coded ? fetch->base : no_pack);
   pending.fetches.emplace_back(fetch, fetch->attempt);
   pending.footprint += pack.footprint;
   fetch->asked += bytes;

@@ -21,8 +21,7 @@ bool Server::hear(int from, MessageBody& body) {
     }
   } else if (const auto* locate = body.AsLocate()) {
     schema::SourcesT sources;
-    for (const Query& query : locate->queries)
-      sources.assignments.emplace_back(query.pack(), source_for(from, query));
+    for (const Query& query : locate->queries) sources.assignments.push_back(assign(from, query));
     service_.send(from, std::move(sources));
   } else {
     return false;
@@ -30,32 +29,23 @@ bool Server::hear(int from, MessageBody& body) {
   return true;
 }
 
-int Server::source_for(int reader, const Query& query) {
+schema::Assignment Server::assign(int reader, const Query& query) {
   const int self = service_.group.rank();
   const std::shared_ptr<Pack> pack = service_.local.directory.find(query.pack());
-  if (!pack) return self;
-  const std::vector<int>& node_of = service_.peers.node_of();
+  if (!pack) return {query.pack(), self, false};
   if (!pack->holders) pack->holders = std::make_shared<Holders>();
   pack->holders->forget(query.avoid());
-  const int source = pack->holders->source_for(reader, self, node_of);
-
-  // A relay may have let go of the base, so the owner sends deltas until they add up to one copy.
-  if (source == self || node_of[source] == node_of[reader]) return source;
-  const WantedPart sample{pack->id, 0, std::min(pack->bytes, 64 * kib), query.base()};
-  const Found found = find({}, sample);
-  if (!found.ready) return source;
-  Block out;
-  const std::optional<ChunkHeader> delta = try_delta(found, 0, [&] {
-    return (out = service_.local.pools->pinned().allocate(sample.bytes())).data();
-  });
-  return delta && delta->bytes * pack->holders->nodes_reached() < sample.bytes() ? self : source;
+  const bool has_base = service_.bases.find_for(*pack, query.base()) != nullptr;
+  return {query.pack(),
+          pack->holders->source_for(reader, has_base ? query.base() : no_pack, self,
+                                    service_.peers.node_of()),
+          has_base};
 }
 
 bool Server::step(bool receiving) {
   const std::size_t before = waiting_.size();
   waiting_.remove_if([&](const Waiting& waiting) { return answer(waiting); });
-  const bool has_departures = !departures_.empty();
-  depart();
+  const bool has_departures = departures_.step();
   // Only while bytes come in, so that relays which wait for each other do fall silent.
   for (Waiting& waiting : waiting_) {
     if (!receiving || Clock::now() - waiting.reassured < service_.patience() / 4) continue;
@@ -67,11 +57,10 @@ bool Server::step(bool receiving) {
 
 void Server::drop_requests() {
   waiting_.clear();
-  for (const Departure& departure : departures_) departure.staging->wait_until_idle();
   departures_.clear();
 }
 
-Server::Found Server::find_bytes(const FetchRequest& request, const WantedPart& part) {
+Found Server::find(const FetchRequest& request, const WantedPart& part) {
   std::shared_ptr<Pack> pack = service_.local.directory.find(part.pack());
   if (!pack || part.offset() + part.bytes() > pack->bytes) return {};
   if (pack->filled_replica()) {
@@ -101,34 +90,6 @@ Server::Found Server::find_bytes(const FetchRequest& request, const WantedPart& 
   return {std::move(pack), fetch, fetch->replica, bytes, ready};
 }
 
-Server::Found Server::find(const FetchRequest& request, const WantedPart& part) {
-  Found found = find_bytes(request, part);
-  if (!found.pack || part.base() == no_pack) return found;
-  std::shared_ptr<Pack> base = service_.local.directory.find(part.base());
-  if (!base || base->bytes != found.pack->bytes || !base->filled_replica()) return found;
-  try {
-    base->copy_to(found.replica);  // A writer may commit from another device each time.
-  } catch (const OutOfMemory&) {
-    return found;
-  }
-  found.ready &= done(base->replicas[found.replica].ready);
-  found.base = std::move(base);
-  return found;
-}
-
-std::optional<ChunkHeader> Server::try_delta(const Found& found, std::size_t offset,
-                                             const std::function<std::byte*()>& room) {
-  if (!found.base) return std::nullopt;
-  try {
-    const Chunk chunk{found.bytes, found.pack->device_of(found.replica),
-                      found.base->replicas[found.replica].data() + offset,
-                      found.pack->element_bytes};
-    return encode_delta(*service_.local.pools, chunk, room());
-  } catch (const OutOfMemory&) {
-    return std::nullopt;
-  }
-}
-
 bool Server::answer(const Waiting& waiting) {
   const FetchRequest& request = waiting.request;
   const auto finds = std::make_shared<std::vector<Found>>();
@@ -141,7 +102,7 @@ bool Server::answer(const Waiting& waiting) {
     reply.parts.push_back(unserved(found.pack ? Outcome::declined : Outcome::missing));
   }
   try {
-    if (request.path == Path::network) send_payload(waiting, finds, reply);
+    if (request.path == Path::network) departures_.add(waiting.from, request, finds, reply);
     if (request.path == Path::nccl) send_by_nccl(waiting, finds, reply);
     if (request.path == Path::network || request.path == Path::nccl) return true;
     if (request.path == Path::loan) lend(finds, reply);

@@ -3,7 +3,8 @@
 #include "net/descriptor_socket.hpp"
 #include "replication/fetch/server.hpp"
 
-// The four ways in which a source hands bytes over. A part that none fills in stays declined.
+// The three ways in which a source hands bytes over without its endpoint. A part that none fills in
+// stays declined.
 namespace repliq::detail {
 
 void Server::lend(const Finds& finds, FetchReply& reply) {
@@ -16,53 +17,8 @@ void Server::lend(const Finds& finds, FetchReply& reply) {
     SharedArena& arena = service_.fabric.arena_of(*lender);
     const std::size_t offset = arena.offset_of(found.bytes.data());
     arena.lend(offset);
-    reply.parts[index] = {Outcome::sent, *lender, offset, found.bytes.size(), 0};
+    reply.parts[index] = served(offset, {found.bytes.size()}, *lender);
   }
-}
-
-void Server::send_payload(const Waiting& waiting, const Finds& finds, FetchReply& reply) {
-  Pools& pools = *service_.local.pools;
-  const auto staging = std::make_shared<PinnedSlot>();
-  std::size_t used = 0;
-  const auto room = [&] {
-    if (staging->bytes().empty()) *staging = PinnedSlot(pools, total_bytes(waiting.request.parts));
-    return staging->bytes().data() + used;
-  };
-  const bool may_go_in_place =
-      finds->size() == 1 && finds->front().replica == service_.local.host_replica();
-
-  for (std::size_t index = 0; index < finds->size(); ++index) {
-    const Found& found = (*finds)[index];
-    if (!found.pack) continue;
-    const auto delta = try_delta(found, waiting.request.parts[index].offset(), room);
-    if (!delta && !may_go_in_place) {
-      room();
-      staging->download(found.bytes, service_.queue(found.replica), used);
-    }
-    const ChunkHeader header = delta.value_or(ChunkHeader{found.bytes.size()});
-    reply.parts[index] = {Outcome::sent, no_rank, used, header.bytes, header.digest};
-    used += header.bytes;
-  }
-  departures_.push_back({waiting.from, std::move(reply), finds, staging});
-  depart();
-}
-
-void Server::depart() {
-  departures_.remove_if([&](const Departure& departure) {
-    const auto& [to, reply, finds, staging] = departure;
-    if (!staging->idle()) return false;
-    service_.send(to, reply);
-    const std::size_t bytes = total_bytes(reply.parts);
-    const Found& first = finds->front();
-    if (bytes == 0) return true;
-    if (finds->size() == 1 && first.replica == service_.local.host_replica() &&
-        bytes == first.bytes.size()) {
-      service_.send_payload(to, first.bytes, finds);
-    } else {
-      service_.send_payload(to, staging->bytes().first(bytes), staging);
-    }
-    return true;
-  });
 }
 
 void Server::export_pieces(const Waiting& waiting, const Finds& finds, FetchReply& reply) try {
@@ -90,7 +46,7 @@ void Server::export_pieces(const Waiting& waiting, const Finds& finds, FetchRepl
       total += piece.bytes;
       covered = piece.start + piece.bytes;
     }
-    parts[index] = {Outcome::sent, no_rank, total - (covered - start), found.bytes.size(), 0};
+    parts[index] = served(total - (covered - start), {found.bytes.size()});
   }
   if (total > 0) exported_[{waiting.from, reply.ticket}] = finds;
   reply.parts = std::move(parts);
@@ -107,7 +63,7 @@ void Server::send_by_nccl(const Waiting& waiting, const Finds& finds, FetchReply
   for (std::size_t index = 0; turn && index < finds->size(); ++index) {
     const Found& found = (*finds)[index];
     if (!found.pack || !found.ready || static_cast<int>(found.replica) != reply.place) continue;
-    reply.parts[index] = {Outcome::sent, no_rank, 0, found.bytes.size(), 0};
+    reply.parts[index] = served(0, {found.bytes.size()});
     exchange.buffers.push_back(found.bytes);
   }
   service_.send(waiting.from, reply);

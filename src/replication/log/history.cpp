@@ -23,7 +23,8 @@ History::History(const Replicator& replicator, std::uint64_t key, int writer, bo
       is_lazy_(is_lazy),
       head_(std::move(head)),
       bases_(replicator.bases),
-      keeps_bases_(is_lazy && deltas_pay(local_, replicator.group->peers().nodes() > 1) &&
+      keeps_bases_(is_lazy &&
+                   may_code(local_.settings.deltas, replicator.group->peers().nodes() > 1) &&
                    replicator.group->fabric().devices.topology.domains() > 1),
       service_(is_lazy ? replicator.service.get() : nullptr),
       newest_(head_->get()->emptied()),

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "replication/bases.hpp"
+
 namespace repliq::detail {
 namespace {
 
@@ -80,6 +82,7 @@ Push::Push(LocalState& local, Call& call, const Update& update, const PushSource
       sources_(sources),
       on_host_(!update.packs.empty() && update.packs.front()->on_host),
       tier_(call.fabric().tier(on_host_)),
+      transport_((update.coded ? tier_.coding_transport : tier_.transport).get()),
       holder_(tier_.topology.holder(call.rank(), sources.root)) {
   std::span rest = update.packs;
   for (const std::size_t size : update.extent_sizes) {
@@ -108,8 +111,20 @@ void Push::run() {
 
   if (on_host_ && sources_.lent.before_use) sources_.lent.before_use();
   transfer_->run(call_, *this);
+  if (update_.coded && call_.agree(transfer_->is_sound() ? 0 : 1) != 0) resend();
   call_.attempt([&] { finish_locally(); });
   call_.agree();
+}
+
+void Push::resend() {
+  transport_ = tier_.transport.get();
+  call_.attempt([&] {
+    std::vector<Extent> extents;
+    for (const Stripe& stripe : stripes_) extents.push_back(extent_of(stripe));
+    call_.keep(transfer_ = transport_->prepare(std::move(extents)));
+  });
+  call_.agree();
+  transfer_->run(call_, *this);
 }
 
 void Push::allocate() {
@@ -142,6 +157,11 @@ Extent Push::extent_of(const Stripe& stripe) const {
   if (sends) extent.source = writable(first, first.home) + stripe.offset;
   if (const auto lent = sources_.lent.by_pack.find(&first); lent != sources_.lent.by_pack.end())
     extent.lent = lent->second;
+  extent.type = first.type;
+  if (const auto base = update_.bases.find(&first); base != update_.bases.end()) {
+    const Device device = first.device_of(sends ? first.home : first.pushed_replica());
+    extent.base = as_base(base->second, device).from(stripe.offset);
+  }
 
   if (on_host_) {
     const bool is_here =
@@ -152,8 +172,7 @@ Extent Push::extent_of(const Stripe& stripe) const {
   for (std::size_t index = 0; index < first.device_replicas(); ++index) {
     const bool is_missing =
         !first.replicas[index].filled && !(sends && static_cast<int>(index) == first.home);
-    const bool is_target =
-        is_missing && tier_.transport->fills(first.device_of(index), stripe.sender);
+    const bool is_target = is_missing && transport_->fills(first.device_of(index), stripe.sender);
     extent.targets.push_back(is_target ? writable(first, index) + stripe.offset : nullptr);
   }
   return extent;
@@ -162,8 +181,8 @@ Extent Push::extent_of(const Stripe& stripe) const {
 void Push::prepare() {
   const Fabric& fabric = call_.fabric();
   stripes_ = deal_out(stripes_, sources_.readers.ranks,
-                      tier_.transport->prefers_long_extents() ? ceil_div(fabric.bucket_bytes, 4)
-                                                              : 8 * fabric.chunk_bytes);
+                      transport_->prefers_long_extents() ? ceil_div(fabric.bucket_bytes, 4)
+                                                         : 8 * fabric.chunk_bytes);
   std::vector<Extent> extents;
   std::vector<SourceReader::Part> parts;
   for (const Stripe& stripe : stripes_) {
@@ -179,7 +198,7 @@ void Push::prepare() {
   reader_.emplace(*local_.pools, parts, local_.settings.threads);
   // Once lent arrays have been written, a lack of memory could no longer leave them as they were.
   if (!sources_.lent.by_pack.empty()) pin_host_replicas();
-  transfer_ = tier_.transport->prepare(std::move(extents));
+  transfer_ = transport_->prepare(std::move(extents));
   call_.keep(transfer_);
 }
 
@@ -207,7 +226,7 @@ void Push::finish_locally() {
     const std::size_t end = on_host_ ? pack->replicas.size() : pack->device_replicas();
     for (std::size_t index = pack->pushed_replica(); index < end; ++index) {
       const bool has_landed =
-          on_host_ || tier_.transport->fills(pack->device_of(index), sources_.root) ||
+          on_host_ || transport_->fills(pack->device_of(index), sources_.root) ||
           (call_.rank() == sources_.root && static_cast<int>(index) == pack->home);
       if (has_landed && !pack->replicas[index].filled)
         pack->replicas[index].finish_writing(nullptr);

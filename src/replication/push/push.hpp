@@ -40,7 +40,8 @@ struct PushSources {
   Progress progress{};
 };
 
-/// Gets packs of one tier onto every device of the job, or into every node's host memory.
+/// Gets packs of one tier onto every device of the job, or into every node's host memory. If they
+/// are coded, each is an extent of its own.
 class Push final : private Supply {
  public:
   Push(LocalState& local, Call& call, const Update& update, const PushSources& sources);
@@ -55,6 +56,8 @@ class Push final : private Supply {
   std::byte* writable(const Pack& pack, std::size_t replica) const;
   Extent extent_of(const Stripe& stripe) const;
   void prepare();
+  /// Collective. Sends everything again, raw, after a rank could not decode some of it.
+  void resend();
   void pin_host_replicas();
   void finish_locally();
   bool ready(const Slice& slice, Queue queue) override;
@@ -66,6 +69,7 @@ class Push final : private Supply {
   const PushSources& sources_;
   const bool on_host_;
   const Tier& tier_;
+  Transport* transport_;
   /// The rank whose memory holds this rank's replicas.
   const int holder_;
   /// One for each extent of the transfer.

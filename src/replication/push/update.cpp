@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <atomic>
 
-#include "replication/push/patches.hpp"
-
 namespace repliq::detail {
 namespace {
 
@@ -36,10 +34,12 @@ std::vector<Update> split(const Update& update, const LentArrays* only, std::siz
   parts.push_back(std::move(on_host));
   std::erase_if(parts, [](const Update& part) { return part.packs.empty(); });
 
-  // Progress counts payload, which has no padding, and does have the patches.
+  // Progress counts payload, which has no padding.
   std::size_t left = update.bytes;
   for (Update& part : parts) {
     part.arrays = update.arrays;
+    part.coded = update.coded;
+    part.bases = update.bases;
     left -= part.bytes = &part == &parts.back() ? left : std::min(part.bytes, left);
   }
   return parts;
@@ -106,24 +106,18 @@ void push_parts(LocalState& local, Call& call, const std::vector<Update>& parts,
 }  // namespace
 
 std::vector<std::string> push_update(LocalState& local, Call& call, const Update& update,
-                                     Message patches, const PushSources& sources, bool lent_only) {
+                                     const PushSources& sources, bool lent_only) {
   std::vector<std::string> transports;
   const auto note = [&](const std::vector<std::string>& names) {
     std::ranges::copy_if(names, std::back_inserter(transports), [&](const std::string& name) {
       return std::ranges::count(transports, name) == 0;
     });
   };
-  Packs packs = update.packs;
-  for (const Update::Patch& patch : update.patches) packs.push_back(patch.pack);
   try {
     // Each rank's own manifest says which steps follow, so a rank that could not read it must stop
     // the others first.
     const std::size_t bucket = call.fabric().bucket_bytes;
     const bool any_is_cold = call.agree(outgrows_cache(local, update, bucket) ? 1 : 0) != 0;
-    if (!update.patches.empty()) {
-      deliver_patches(local, call, update, std::move(patches), sources.root);
-      note(call.fabric().tier(update.patches.front().pack->on_host).transport_names);
-    }
     if (!sources.lent.by_pack.empty()) note(call.fabric().devices.transport->names());
     // Lent arrays come last, since nothing that may fail must follow the first write to them.
     constexpr std::size_t most_waves = 8;
@@ -131,16 +125,18 @@ std::vector<std::string> push_update(LocalState& local, Call& call, const Update
         split(update, lent_only ? &sources.lent : nullptr,
               any_is_cold ? std::max(bucket, update.bytes / most_waves) : unlimited);
     push_parts(local, call, parts, sources, update.bytes);
-    for (const Update& part : parts)
-      note(call.fabric().tier(part.packs.front()->on_host).transport_names);
+    for (const Update& part : parts) {
+      const Tier& tier = call.fabric().tier(part.packs.front()->on_host);
+      note(part.coded ? tier.coding_transport_names : tier.transport_names);
+    }
   } catch (...) {
     // A failed call may hold them for good, half written, and a later group must not find them.
-    for (const auto& pack : packs) {
+    for (const auto& pack : update.packs) {
       if (call.rank() != sources.root) local.directory.remove(pack->id);
     }
     throw;
   }
-  for (const auto& pack : packs) pack->replicated |= !lent_only;
+  for (const auto& pack : update.packs) pack->replicated |= !lent_only;
   return transports;
 }
 

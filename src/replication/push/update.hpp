@@ -7,9 +7,9 @@
 
 namespace repliq::detail {
 
-/// Collective. Gets the packs and patches of `update` to every rank, each in its own tier. With
+/// Collective. Gets the packs of `update` to every rank, each in its own tier. With
 /// `lent_only`, it leaves out the packs that do not come from lent arrays. Returns the transports.
 std::vector<std::string> push_update(LocalState& local, Call& call, const Update& update,
-                                     Message patches, const PushSources& sources, bool lent_only);
+                                     const PushSources& sources, bool lent_only);
 
 }  // namespace repliq::detail

@@ -1,0 +1,93 @@
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <exception>
+#include <mutex>
+
+#include "codec/chunk.hpp"
+#include "core/thread_pool.hpp"
+#include "telemetry/traffic.hpp"
+
+namespace repliq::detail {
+
+class CodingJob;
+
+/// The threads that code and decode a rank's chunks, so that the thread which moves them never
+/// waits for that. Each takes one chunk at a time, the oldest first. Thread-safe.
+class Coders {
+ public:
+  Coders(Pools& pools, Traffic& traffic, int threads);
+  /// Drops the jobs that have not begun. Their owners must not use them again.
+  ~Coders();
+  Coders(const Coders&) = delete;
+  Coders& operator=(const Coders&) = delete;
+
+  std::size_t threads() const noexcept { return workers_.size(); }
+
+ private:
+  friend class CodingJob;
+
+  struct Worker {
+    explicit Worker(Coders& coders) : task([this, &coders] { coders.work(*this); }) {}
+
+    bool busy = false;
+    Task task;
+  };
+
+  void submit(CodingJob& job);
+  void withdraw(CodingJob& job) noexcept;
+  void work(Worker& worker) noexcept;
+
+  Pools& pools_;
+  Traffic& traffic_;
+  std::mutex mutex_;
+  std::condition_variable job_ended_;
+  std::deque<CodingJob*> queue_;
+  /// Last, so that they have finished before the rest is destroyed.
+  std::deque<Worker> workers_;
+};
+
+/// One chunk to encode or to decode, for one thread to poll. Its memory must outlive it.
+class CodingJob {
+ public:
+  /// Encodes into `out`, once the values are `ready`. For lack of memory it leaves the chunk raw.
+  CodingJob(Coders& coders, Chunk chunk, Event ready, Bytes out);
+  /// Decodes. For lack of memory or of a base it fails, but that does not count as a rejection.
+  CodingJob(Coders& coders, Chunk chunk, const ChunkHeader& header, ConstBytes payload);
+  ~CodingJob() { cancel(); }
+  CodingJob(const CodingJob&) = delete;
+  CodingJob& operator=(const CodingJob&) = delete;
+
+  /// Starts it once its inputs are ready, and says whether it is over. Throws what a GPU threw.
+  bool poll();
+  /// After this it touches no memory, and is over. It waits if a thread has begun it.
+  void cancel() noexcept;
+
+  // These three are for a job that is over.
+
+  const ChunkHeader& header() const noexcept { return header_; }
+  /// Whether the chunk has been decoded to the right values.
+  bool is_sound() const noexcept { return is_sound_; }
+  /// How long it took, over the number of threads that can work at once.
+  double seconds() const noexcept { return seconds_; }
+
+ private:
+  friend class Coders;
+  enum class State { waiting, submitted, over };
+
+  void run() noexcept;
+
+  Coders& coders_;
+  Chunk chunk_;
+  Event ready_;
+  ChunkHeader header_;
+  Bytes out_;
+  ConstBytes payload_;
+  std::atomic<State> state_ = State::waiting;
+  bool is_sound_ = false;
+  double seconds_ = 0;
+  std::exception_ptr error_;
+};
+
+}  // namespace repliq::detail

@@ -1,0 +1,131 @@
+#include "replication/bases.hpp"
+
+#include <algorithm>
+
+namespace repliq::detail {
+
+Base as_base(const std::shared_ptr<Pack>& pack, Device device) {
+  const auto index = pack ? pack->filled_replica(pack->replica_on(device)) : std::nullopt;
+  if (!index || (device.is_host() && *index != pack->host_replica())) return {};
+  const Pack::Replica& replica = pack->replicas[*index];
+  return {{pack, replica.data()}, pack->device_of(*index), replica.ready};
+}
+
+void Bases::move_rank(Kept& kept, int rank, const std::shared_ptr<Pack>& pack) {
+  for (Held& held : kept.held) std::erase(held.ranks, rank);
+  auto held = std::ranges::find(kept.held, pack, &Held::pack);
+  if (held == kept.held.end()) held = kept.held.insert(held, {pack, {}});
+  held->ranks.push_back(rank);
+  std::erase_if(kept.held, [](const Held& each) { return each.ranks.empty(); });
+  if (kept.held.size() > most_per_array) kept.held.erase(kept.held.begin());
+}
+
+void Bases::retire(Pack& pack) {
+  if (!local_.backend().is_host()) retired_[pack.id] = {pack.lineage(), pack.weak_from_this()};
+}
+
+const Bases::Held* Bases::held_as(Lineage lineage, std::uint64_t id) const {
+  const auto found = kept_.find(lineage);
+  if (found == kept_.end()) return nullptr;
+  const std::vector<Held>& all = found->second.held;
+  const auto held = std::ranges::find(all, id, [](const Held& each) { return each.pack->id; });
+  return held != all.end() ? &*held : nullptr;
+}
+
+void Bases::note(int rank, const std::shared_ptr<Pack>& pack) {
+  const std::lock_guard lock(mutex_);
+  if (const auto found = kept_.find(pack->lineage()); found != kept_.end())
+    move_rank(found->second, rank, pack);
+}
+
+std::shared_ptr<Pack> Bases::own_for(const Pack& pack) const {
+  const std::lock_guard lock(mutex_);
+  const auto found = kept_.find(pack.lineage());
+  if (found == kept_.end()) return nullptr;
+  for (const Held& held : found->second.held) {
+    if (std::ranges::count(held.ranks, rank_) > 0 && held.pack->bytes == pack.bytes)
+      return held.pack;
+  }
+  return nullptr;
+}
+
+std::shared_ptr<Pack> Bases::find_for(const Pack& pack, std::uint64_t id) const {
+  std::shared_ptr<Pack> base = local_.directory.find(id);
+  const std::lock_guard lock(mutex_);
+  if (const Held* held = held_as(pack.lineage(), id); held != nullptr && !base) base = held->pack;
+  return base && base->bytes == pack.bytes && base->filled_replica() ? base : nullptr;
+}
+
+void Bases::note_added(const Pack& pack) {
+  const std::lock_guard lock(mutex_);
+  Kept& kept = kept_[pack.lineage()];
+  ++kept.names;
+  kept.writer = pack.owner;
+}
+
+void Bases::note_dropped(Pack& pack) {
+  const std::lock_guard lock(mutex_);
+  const auto found = kept_.find(pack.lineage());
+  if (found == kept_.end()) return;
+  Kept& kept = found->second;
+  retire(pack);
+  if (--kept.names == 0) {
+    kept_.erase(found);
+  } else if (kept.writer != rank_) {
+    // A former writer starts from what it wrote, and keeps nothing for others.
+    if (pack.owner == rank_) move_rank(kept, rank_, pack.shared_from_this());
+    std::erase_if(kept.held,
+                  [&](const Held& held) { return std::ranges::count(held.ranks, rank_) == 0; });
+  }
+}
+
+void Bases::keep(Pack& pack) {
+  const std::lock_guard lock(mutex_);
+  move_rank(kept_[pack.lineage()], rank_, pack.shared_from_this());
+  retire(pack);
+}
+
+void Bases::forget_store(std::uint64_t store) {
+  const std::lock_guard lock(mutex_);
+  kept_.erase(kept_.lower_bound({store, 0}), kept_.lower_bound({store + 1, 0}));
+}
+
+void Bases::leave_gpus() {
+  Packs unused;
+  std::unique_lock lock(mutex_);
+  std::erase_if(retired_, [&](const auto& entry) {
+    const auto& [lineage, pack] = entry.second;
+    const Held* held = pack.use_count() == 1 ? held_as(lineage, entry.first) : nullptr;
+    if (held != nullptr) unused.push_back(held->pack);
+    return pack.expired();
+  });
+  // An allocation may purge this cache.
+  lock.unlock();
+  for (std::shared_ptr<Pack>& each : unused) {
+    const std::shared_ptr<Pack> pack = std::move(each);
+    // From here on, other threads can come by the pack only under the mutex.
+    local_.directory.remove(pack->id);
+    try {
+      pack->copy_to(pack->host_replica());
+    } catch (const std::exception&) {
+      // The next value travels without it.
+    }
+    const std::lock_guard relock(mutex_);
+    if (held_as(pack->lineage(), pack->id) == nullptr || pack.use_count() > 2) continue;
+    retired_.erase(pack->id);
+    if (pack->replicas.back().filled) {
+      // Making a copy of the pointer orders this after the last use on any other thread.
+      std::shared_ptr(pack)->free_gpu_replicas();
+    } else {
+      std::erase_if(kept_[pack->lineage()].held,
+                    [&](const Held& held) { return held.pack == pack; });
+    }
+  }
+}
+
+void Bases::purge() {
+  const std::lock_guard lock(mutex_);
+  for (auto& [lineage, kept] : kept_) kept.held.clear();
+}
+
+}  // namespace repliq::detail

@@ -1,0 +1,146 @@
+#include "replication/fetch/departures.hpp"
+
+#include <algorithm>
+#include <utility>
+
+namespace repliq::detail {
+
+void Departures::add(int to, const FetchRequest& request, const Finds& finds, FetchReply reply) {
+  Departure departure{std::move(reply), finds};
+  departure.encodings.resize(finds->size());
+  const bool codes = request.coded && service_.local.settings.deltas != Deltas::off;
+  for (std::size_t index = 0; codes && index < finds->size(); ++index) {
+    Found& found = (*finds)[index];
+    if (!found.pack || found.bytes.size() < least_coded_bytes) continue;
+    departure.encodings[index] = encoding_for(to, request.parts[index], found);
+    if (!found.pack) departure.reply.parts[index] = unserved(Outcome::missing);
+  }
+  by_reader_[to].push_back(std::move(departure));
+}
+
+std::shared_ptr<Departures::Encoding> Departures::encoding_for(int to, const WantedPart& part,
+                                                               Found& found) {
+  CodedChunks::Key key{part.pack(), part.base(), part.offset(), part.bytes()};
+  const Device device = found.pack->device_of(found.replica);
+  auto encoding = std::make_shared<Encoding>();
+  std::optional<CodedChunk> known = service_.coded->find(key);
+  const Base base = as_base(service_.bases.find_for(*found.pack, part.base()), device);
+  if (!known && !base.start && part.base() != no_pack) {
+    // The owner named this relay because it had the base, and has that itself.
+    if (found.pack->owner != service_.group.rank() && !service_.on_this_node(to)) {
+      found = {};
+      return nullptr;
+    }
+    key.base = no_pack;
+    known = service_.coded->find(key);
+  }
+  if (known) {
+    encoding->result = *known;
+    return encoding;
+  }
+  if (auto begun = under_way_[key].lock()) return begun;
+
+  encoding->out = service_.local.pools->pinned().try_allocate(part.bytes());
+  if (!encoding->out) {
+    under_way_.erase(key);
+    return nullptr;
+  }
+  encoding->key = key;
+  encoding->values = found;
+  encoding->job.emplace(service_.fabric.coders,
+                        Chunk{found.bytes, device, found.pack->type, base.from(part.offset())},
+                        found.fetch ? found.fetch->arrival.ready : nullptr, encoding->out.bytes());
+  under_way_[key] = encoding;
+  return encoding;
+}
+
+bool Departures::poll(Encoding& encoding) {
+  if (!encoding.job) return true;
+  if (!encoding.job->poll()) return false;
+  CodedChunk& result = encoding.result;
+  result.header = encoding.job->header();
+  encoding.seconds = encoding.job->seconds();
+  encoding.job.reset();
+  if (result.header.coding != Coding::raw) {
+    const Block unused = encoding.out.split(result.header.bytes);
+    result.payload = encoding.out.bytes().first(result.header.bytes);
+    result.memory = std::make_shared<Block>(std::move(encoding.out));
+  }
+  encoding.out = {};
+  under_way_.erase(encoding.key);
+  service_.remember(encoding.key, encoding.values.pack, result);
+  return true;
+}
+
+void Departures::lay_out(Departure& departure) try {
+  std::vector<ServedPart>& parts = departure.reply.parts;
+  const std::vector<Found>& finds = *departure.finds;
+  const auto coded_at = [&](std::size_t index) {
+    const std::shared_ptr<Encoding>& encoding = departure.encodings[index];
+    return encoding && encoding->result.header.coding != Coding::raw ? &encoding->result : nullptr;
+  };
+  std::size_t used = 0;
+  for (std::size_t index = 0; index < parts.size(); ++index) {
+    if (!finds[index].pack) continue;
+    const CodedChunk* coded = coded_at(index);
+    parts[index] = served(used, coded ? coded->header : ChunkHeader{finds[index].bytes.size()});
+    used += parts[index].bytes();
+    if (departure.encodings[index]) departure.reply.seconds += departure.encodings[index]->seconds;
+  }
+  if (used == 0) return;
+
+  if (parts.size() == 1 && coded_at(0) != nullptr) {
+    departure.payload = coded_at(0)->payload;
+    departure.memory = coded_at(0)->memory;
+  } else if (parts.size() == 1 && finds[0].replica == service_.local.host_replica()) {
+    departure.payload = finds[0].bytes;
+    departure.memory = departure.finds;
+  } else {
+    PinnedSlot& staging = *departure.staging = PinnedSlot(*service_.local.pools, used);
+    for (std::size_t index = 0; index < parts.size(); ++index) {
+      if (const CodedChunk* coded = coded_at(index)) {
+        staging.download(coded->payload, {}, parts[index].offset());
+      } else if (const Found& found = finds[index]; found.pack) {
+        staging.download(found.bytes, service_.queue(found.replica), parts[index].offset());
+      }
+    }
+    departure.payload = staging.bytes().first(used);
+    departure.memory = departure.staging;
+  }
+} catch (const OutOfMemory& error) {
+  departure.reply.text = error.what();
+  std::ranges::fill(departure.reply.parts, unserved(Outcome::failed));
+}
+
+bool Departures::step() {
+  bool busy = false;
+  for (auto& [to, queue] : by_reader_) {
+    for (Departure& departure : queue) {
+      if (departure.is_laid_out) continue;
+      bool is_coded = true;
+      for (const auto& encoding : departure.encodings) is_coded &= !encoding || poll(*encoding);
+      if (is_coded) lay_out(departure);
+      departure.is_laid_out = is_coded;
+    }
+    for (; !queue.empty() && queue.front().is_laid_out; queue.pop_front()) {
+      const Departure& departure = queue.front();
+      busy = true;
+      if (!departure.staging->idle()) break;
+      service_.send(to, departure.reply);
+      if (!departure.payload.empty())
+        service_.send_payload(to, departure.payload, departure.memory);
+    }
+  }
+  std::erase_if(by_reader_, [](const auto& entry) { return entry.second.empty(); });
+  return busy;
+}
+
+void Departures::clear() {
+  for (const auto& [to, queue] : by_reader_) {
+    for (const Departure& departure : queue) departure.staging->wait_until_idle();
+  }
+  by_reader_.clear();
+  under_way_.clear();
+}
+
+}  // namespace repliq::detail

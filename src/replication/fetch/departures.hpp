@@ -1,0 +1,70 @@
+#pragma once
+
+#include <deque>
+#include <map>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "memory/staging.hpp"
+#include "replication/fetch/fetch.hpp"
+#include "replication/service_context.hpp"
+
+namespace repliq::detail {
+
+/// Where the bytes of a requested part lie. Without a pack, this rank has none.
+struct Found {
+  std::shared_ptr<Pack> pack{};
+  std::shared_ptr<Fetch> fetch{};
+  std::size_t replica = 0;
+  Bytes bytes{};
+  bool ready = true;
+};
+using Finds = std::shared_ptr<std::vector<Found>>;
+
+/// The answers whose payload goes through the endpoint. Their parts are coded, or copied from a
+/// GPU, in the background, and each reader gets its answers in order.
+class Departures {
+ public:
+  explicit Departures(ServiceContext& service) : service_(service) {}
+
+  /// `reply` has every part unserved, and the `finds` are ready.
+  void add(int to, const FetchRequest& request, const Finds& finds, FetchReply reply);
+  /// Sends what it can. Says whether it has sent anything, or waits for a GPU's copy.
+  bool step();
+  void clear();
+
+ private:
+  /// One part's coding, which the answers to several readers may be waiting for.
+  struct Encoding {
+    CodedChunks::Key key{};
+    Found values{};
+    Block out{};
+    /// Null once it is over.
+    std::optional<CodingJob> job{};
+    CodedChunk result{};
+    double seconds = 0;
+  };
+  struct Departure {
+    FetchReply reply;
+    Finds finds;
+    /// For each part. Null for one that goes raw, or not at all.
+    std::vector<std::shared_ptr<Encoding>> encodings{};
+    bool is_laid_out = false;
+    /// Where the payload is put together, unless it can leave from where it lies.
+    std::shared_ptr<PinnedSlot> staging = std::make_shared<PinnedSlot>();
+    ConstBytes payload{};
+    std::shared_ptr<const void> memory{};
+  };
+
+  /// Clears `found` if the reader should rather turn to the owner.
+  std::shared_ptr<Encoding> encoding_for(int to, const WantedPart& part, Found& found);
+  bool poll(Encoding& encoding);
+  void lay_out(Departure& departure);
+
+  ServiceContext& service_;
+  std::map<int, std::deque<Departure>> by_reader_;
+  std::map<CodedChunks::Key, std::weak_ptr<Encoding>> under_way_;
+};
+
+}  // namespace repliq::detail
