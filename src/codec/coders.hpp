@@ -13,6 +13,13 @@ namespace repliq::detail {
 
 class CodingJob;
 
+/// After a chunk that has shrunk so far, the link has little to do and the coders much. A thread
+/// that polls for both then sleeps for `coding_nap` between polls, to leave them its core.
+inline bool keeps_coders_busy(std::size_t coded_bytes, std::size_t bytes) {
+  return bytes >= mib && coded_bytes < bytes / 8;
+}
+inline constexpr std::chrono::microseconds coding_nap{300};
+
 /// The threads that code and decode a rank's chunks, so that the thread which moves them never
 /// waits for that. Each takes one chunk at a time, the oldest first. Thread-safe.
 class Coders {

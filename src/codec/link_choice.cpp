@@ -95,7 +95,11 @@ void LinkChoice::note_arrival(std::size_t bytes, Clock::time_point now) {
   --payloads_under_way_;
   carried_bytes_ += bytes;
   busy_ += now - std::exchange(last_change_, now);
-  if (carried_bytes_ < timed_stretch || busy_ == Clock::duration()) return;
+  // Payloads that share a link may all arrive at once, so a stretch must see one of its own
+  // through.
+  if (inherited_payloads_-- > 0 || carried_bytes_ < timed_stretch || busy_ == Clock::duration())
+    return;
+  inherited_payloads_ = payloads_under_way_;
   remember(rates_, static_cast<double>(std::exchange(carried_bytes_, 0)) /
                        in_seconds(std::exchange(busy_, {})));
   untimed_bytes_ = 0;

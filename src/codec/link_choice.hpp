@@ -69,6 +69,8 @@ class LinkChoice {
 
   // The stretch of payload that is being timed.
   int payloads_under_way_ = 0;
+  /// Those that were under way at its start, less the arrivals since.
+  int inherited_payloads_ = 0;
   Clock::time_point last_change_;
   Clock::duration busy_{};
   std::size_t carried_bytes_ = 0;

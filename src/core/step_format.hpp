@@ -138,9 +138,11 @@ struct BlockHeader {
   REPLIQ_HOST_DEVICE void set_pivot(unsigned sum, unsigned count) {
     pivot = count > 0 ? (sum + count / 2) / count : 0;
   }
+  /// A step's order is best about as high as its length, and the mean is rounded down from that.
   REPLIQ_HOST_DEVICE void set_orders(const StepTally& tally) {
-    const int mean = tally.large > 0 ? static_cast<int>(tally.magnitude / tally.large) : 0;
-    scale = static_cast<std::int8_t>(clamped(mean - 1 - pivot, -128, 127));
+    const int mean =
+        tally.large > 0 ? static_cast<int>((tally.magnitude - tally.large / 4) / tally.large) : 0;
+    scale = static_cast<std::int8_t>(clamped(mean - pivot, -128, 127));
     const int above = is_dense() ? no_unit : static_cast<int>(tally.unit_exponent) - pivot;
     unit = static_cast<std::int8_t>(clamped(above, -128, no_unit));
   }

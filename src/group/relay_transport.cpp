@@ -59,7 +59,11 @@ class Relay final : public Transfer {
       while (begun < end && begin(call, supply, begun)) ++begun;
       while (sized < begun && size(call, sized)) ++sized;
       for (; forwarded < sized && has_arrived(forwarded); ++forwarded) forward(call, forwarded);
-      if (begun + sized + forwarded + retired > before) call.note_work();
+      if (begun + sized + forwarded + retired > before) {
+        call.note_work();
+      } else if (went_small_) {
+        std::this_thread::sleep_for(coding_nap);
+      }
       return retired == slices_.size();
     });
   }
@@ -195,6 +199,7 @@ class Relay final : public Transfer {
     const Route& route = route_of(slices_[index]);
     Stage& stage = stage_of(index);
     Endpoint& endpoint = call.endpoint();
+    went_small_ = keeps_coders_busy(stage.label.bytes, slices_[index].bytes);
     stage.departures.clear();
     if (route.parent && stage.label.timed_rank == setup_.rank)
       stage.departures.push_back(endpoint.send({&stage.receipt, 1}, *route.parent, Tag::receipt));
@@ -247,6 +252,8 @@ class Relay final : public Transfer {
   std::map<int, Route> routes_;
   std::deque<Stage> stages_;
   bool is_sound_ = true;
+  /// Whether the last chunk to be forwarded keeps the coders busy.
+  bool went_small_ = false;
 };
 
 class RelayTransport final : public Transport {

@@ -1,5 +1,6 @@
 #include "net/progress_thread.hpp"
 
+#include <algorithm>
 #include <utility>
 
 #include <pthread.h>
@@ -44,12 +45,17 @@ void ProgressThread::run() {
   std::uint64_t progress = 0;
   for (Clock::time_point last_work = Clock::now();;) {
     stepping_ = true;
-    if (!forking_ && step_()) last_work = Clock::now();
+    const bool has_worked = !forking_ && step_();
+    if (has_worked) last_work = Clock::now();
     stepping_ = false;
     const Clock::duration idle = Clock::now() - last_work;
-    if (idle < 1ms) endpoint_.pause(idle, progress);
+    const auto nap = std::max(std::exchange(nap_, {}), idle < 1ms     ? 0us
+                                                       : idle < 100ms ? 100us
+                                                                      : 3000us);
+    const bool sleeps = !has_worked && nap > 0us;
+    if (!sleeps) endpoint_.pause(idle, progress);
     std::unique_lock lock(mutex_);
-    if (idle >= 1ms) woken_.wait_for(lock, idle < 100ms ? 100us : 3000us, [&] { return awake_; });
+    if (sleeps) woken_.wait_for(lock, nap, [&] { return awake_; });
     if (stopping_) return;
     if (std::exchange(awake_, false)) last_work = Clock::now();
   }

@@ -22,6 +22,8 @@ class ProgressThread {
 
   /// Makes the next step come now. Any thread may call it.
   void wake();
+  /// For a step to call: unless it has done something, the next comes only after that time.
+  void nap(std::chrono::microseconds time) noexcept { nap_ = time; }
   /// Waits for the step in progress, and runs no more. MPI_Finalize does this too.
   void stop() noexcept;
 
@@ -35,6 +37,7 @@ class ProgressThread {
   std::condition_variable woken_;
   bool awake_ = false;
   bool stopping_ = false;
+  std::chrono::microseconds nap_{};
   std::shared_ptr<void> finalize_hook_;
   std::atomic<bool> forking_ = false;
   std::atomic<bool> stepping_ = false;

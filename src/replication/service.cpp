@@ -130,6 +130,7 @@ bool ReplicationService::work() {
   const bool exchanging =
       service.nccl.poll([&](int reader) { engine_->service.send(reader, schema::NcclDoneT{}); });
 
+  if (fetcher.awaits_code() || server.is_coding()) thread_->nap(coding_nap);
   if (Clock::now() >= next_tidying_) {
     next_tidying_ = Clock::now() + std::chrono::milliseconds(100);
     service.coded->expire();

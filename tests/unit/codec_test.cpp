@@ -110,7 +110,7 @@ TEST_F(Codec, StepsHaveTheDocumentedLayout) {
   std::vector<std::uint32_t> words(code.size() / 4);
   std::memcpy(words.data(), code.data(), code.size());
   // The gaps 3 and 36 have order 4, so they are 1 with 0011, and 100 with 0100. Two signs follow.
-  EXPECT_THAT(words, ElementsAre(0, 0x0001'0001, 0x81'80'007f, 2, 0, 0b1'001'1, 0b0'1'0100'0011));
+  EXPECT_THAT(words, ElementsAre(0, 0x0001'0001, 0x81'81'007f, 2, 0, 0b1'001'1, 0b0'1'0100'0011));
 }
 
 TEST_F(Codec, StepsRebuildEveryDTypeAtEveryLengthWithEveryInstructionSet) {

@@ -70,6 +70,17 @@ TEST(LinkChoice, OneSlowChunkOrOneSlowStretchChangesNothing) {
   EXPECT_GT(fast.choice.rate(), 3e9);
 }
 
+TEST(LinkChoice, PayloadsThatArriveTogetherDoNotMakeALinkSeemFast) {
+  ModelLink link{};
+  for (int round = 0; round < 3; ++round) {
+    for (int chunk = 0; chunk < 10; ++chunk) link.choice.note_departure(true, link.chunk, link.now);
+    link.now += std::chrono::seconds(1);
+    for (int chunk = 0; chunk < 10; ++chunk)
+      link.choice.note_arrival(link.chunk, link.now += std::chrono::microseconds(1));
+  }
+  EXPECT_NEAR(link.choice.rate(), 10.0 * link.chunk, 2.0 * link.chunk);
+}
+
 TEST(LinkChoice, KeepsNoBasesForALinkThatNoStepsCouldBeat) {
   ModelLink link{4e10, 1e-10, 0.01};
   EXPECT_TRUE(link.choice.wants_bases());

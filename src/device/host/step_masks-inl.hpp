@@ -13,10 +13,12 @@
 #include <span>
 #include <utility>
 
+#include <hwy/cache_control.h>
 #include <hwy/highway.h>
 
 #include "core/step_format.hpp"
 #include "core/units.hpp"
+#include "device/host/digest-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace repliq::detail::HWY_NAMESPACE {
@@ -42,52 +44,50 @@ inline std::uint64_t nth_one(std::uint64_t bits, unsigned rank) {
 #endif
 }
 
-/// The elements of one class. Their ranks count them from 0.
-struct Members {
-  static constexpr std::size_t group_words = 16;
+/// For each class in turn, a word for every 64 elements of a block.
+template <class Word>
+using ByClass = std::array<Word, class_count * mask_words>;
 
-  /// Once `mask` is written.
-  void index(std::size_t words) {
-    unsigned sum = 0;
-    for (std::size_t word = 0; word < words; sum += std::popcount(mask[word++]))
-      before_word[word] = static_cast<std::int16_t>(sum);
-    count = sum;
-    std::fill(before_word.begin() + words, before_word.end(), INT16_MAX);
-    for (std::size_t group = 0; group < before_group.size(); ++group)
-      before_group[group] = before_word[group * group_words];
-  }
-  unsigned rank_of(unsigned position) const {
-    const std::uint64_t below = (std::uint64_t{1} << position % 64) - 1;
-    return before_word[position / 64] + std::popcount(mask[position / 64] & below);
-  }
-  /// Sets the bit of the member that has `rank`, which must be below `count`.
-  void mark(unsigned rank, Mask& marks) const {
-    const std::size_t group = last_not_above<mask_words / group_words>(before_group.data(), rank);
-    const std::size_t word =
-        group * group_words + last_not_above<group_words>(&before_word[group * group_words], rank);
-    marks[word] |= nth_one(mask[word], rank - before_word[word]);
-  }
-
-  template <std::size_t size>
-  static std::size_t last_not_above(const std::int16_t* ascending, unsigned rank) {
-    const hn::CappedTag<std::int16_t, size> lanes;
-    const auto limit = hn::Set(lanes, static_cast<std::int16_t>(rank));
-    std::size_t last = size - 1;
-    for (std::size_t at = 0; at < size; at += hn::Lanes(lanes))
-      last -= hn::CountTrue(lanes, hn::Gt(hn::LoadU(lanes, ascending + at), limit));
-    return last;
-  }
-
-  alignas(64) Mask mask;
-  std::array<std::int16_t, mask_words> before_word;
-  std::array<std::int16_t, mask_words / group_words> before_group;
-  unsigned count;
-};
-
+/// A member's rank is the number of members of its class before it.
 struct Masks {
+  /// Counts a class's members, for the two methods below.
+  unsigned count_members(unsigned index) {
+    unsigned sum = 0;
+    const std::size_t first = index * mask_words;
+#pragma GCC unroll 8
+    for (std::size_t word = first; word < first + mask_words; ++word) {
+      before[word] = static_cast<std::int16_t>(sum);
+      sum += std::popcount(members[word]);
+    }
+    return sum;
+  }
+  /// `place` is the element's position, plus block_elements times its class.
+  unsigned rank_of(unsigned place) const {
+    return before[place / 64] + std::popcount(members[place / 64] << 1 << (63 - place % 64));
+  }
+  /// Marks the members with those ranks as changed. The ranks ascend, and are all in the class.
+  void mark(unsigned index, std::span<const std::uint16_t> ranks) {
+    constexpr std::size_t group = 32;
+    const hn::CappedTag<std::int16_t, group> lanes;
+    const std::size_t end = index * mask_words + words;
+    const std::uint16_t* rank = ranks.data();
+    for (std::size_t first = index * mask_words; first < end; first += group) {
+      const unsigned limit = first + group < end ? before[first + group] : block_elements;
+      for (; rank != ranks.data() + ranks.size() && *rank < limit; ++rank) {
+        const auto wanted = hn::Set(lanes, static_cast<std::int16_t>(*rank));
+        std::size_t word = first + group - 1;
+        for (std::size_t at = 0; at < group; at += hn::Lanes(lanes))
+          word -= hn::CountTrue(lanes, hn::Gt(hn::LoadU(lanes, &before[first + at]), wanted));
+        changed[word % mask_words] |= nth_one(members[word], *rank - before[word]);
+      }
+    }
+  }
+
+  alignas(64) Mask changed;
+  alignas(64) ByClass<std::uint64_t> members;
+  alignas(64) ByClass<std::int16_t> before;
+  /// How many words of each mask stand for elements.
   std::size_t words;
-  Mask changed;
-  std::array<Members, class_count> classes;
 };
 
 /// Writes the bits of a word from `first` on. Whole bytes go straight to memory, which also avoids
@@ -106,19 +106,31 @@ void store_bits(Lanes lanes, hn::Mask<Lanes> mask, std::size_t first, std::uint6
 /// Before this, the mask of each class but the first has the elements of those after it too.
 inline void separate_classes(Masks& masks, std::size_t elements) {
   const std::size_t words = masks.words = ceil_div(elements, 64);
-  masks.classes[0].mask.fill(~0ULL);
+  std::fill_n(masks.members.begin(), mask_words, ~0ULL);
   for (unsigned index = 0; index < class_count; ++index) {
-    Mask& mask = masks.classes[index].mask;
-    for (std::size_t word = 0; index + 1 < class_count && word < words; ++word)
-      mask[word] &= ~masks.classes[index + 1].mask[word];
+    std::uint64_t* mask = &masks.members[index * mask_words];
+    for (std::size_t word = 0; index + 1 < class_count && word < mask_words; ++word)
+      mask[word] &= ~mask[mask_words + word];
     mask[words - 1] &= ~0ULL >> (64 * words - elements);
+    std::fill(mask + words, mask + mask_words, 0);
   }
 }
 
-/// Sorts the base's elements into their classes. It finds those that differ in `other`, if
-/// `compares`, and otherwise copies the base there.
-template <class Element, bool compares>
-void scan_block(const StepJob& block, const BlockHeader& header, std::byte* other, Masks& masks) {
+/// What a pass over a block's base does besides, while it waits for memory.
+struct Sideline {
+  /// An encoder's new values, which it compares. A decoder's scratch, which it copies the base to.
+  std::byte* other;
+  /// Where the bytes that `other` has at first lie in their chunk, for their digest.
+  std::size_t offset;
+  /// For a decoder, where those are to go, or null.
+  std::byte* target;
+};
+
+/// Sorts the base's elements into their classes, and finds those that have changed if it `encodes`.
+/// Returns the sideline's digest, which is right only if the block is whole.
+template <class Element, bool encodes>
+std::uint64_t scan_block(const StepJob& block, const BlockHeader& header, const Sideline sideline,
+                         Masks& masks) {
   using Signed = std::make_signed_t<Element>;
   const hn::CappedTag<Signed, 64> lanes;
   const auto floor_of = [&](unsigned index) {
@@ -130,40 +142,48 @@ void scan_block(const StepJob& block, const BlockHeader& header, std::byte* othe
   const auto third = hn::Set(lanes, floor_of(2));
   const auto no_sign = hn::Set(lanes, std::numeric_limits<Signed>::max());
 
+  // The elements after the last whole word of the masks are read from copies.
   const std::size_t elements = block.elements();
+  const std::size_t tail = elements / 64 * 64;
+  const auto* const all_old = reinterpret_cast<const Signed*>(block.base);
+  auto* const all_other = reinterpret_cast<Signed*>(sideline.other);
   std::array<Signed, 64> last_old{};
-  std::array<Signed, 64> last_other{};
-  const std::size_t tail_start = elements / 64 * 64 * sizeof(Element);
-  std::memcpy(last_old.data(), block.base + tail_start, block.bytes - tail_start);
-  std::memcpy(compares ? static_cast<void*>(last_other.data()) : other + tail_start,
-              (compares ? other : block.base) + tail_start, block.bytes - tail_start);
+  std::array<Signed, 64> last_now{};
+  std::copy(all_old + tail, all_old + elements, last_old.begin());
+  if (encodes) std::copy(all_other + tail, all_other + elements, last_now.begin());
 
-  const auto* all_old = reinterpret_cast<const Signed*>(block.base);
-  for (std::size_t word = 0; 64 * word < elements; ++word) {
-    const bool is_whole = 64 * word + 64 <= elements;
-    const Signed* olds = is_whole ? all_old + 64 * word : last_old.data();
-    Signed* others = is_whole ? reinterpret_cast<Signed*>(other) + 64 * word : last_other.data();
-    for (std::size_t line = 0; line < 64 * sizeof(Element); line += 64) {
-      // The processor's own prefetching stops at the end of each page.
-      constexpr std::size_t lead_bytes = 2048;
-      __builtin_prefetch(reinterpret_cast<const char*>(olds) + line + lead_bytes);
-      if (compares) __builtin_prefetch(reinterpret_cast<const char*>(others) + line + lead_bytes);
-    }
-    for (std::size_t at = 0; at < 64; at += hn::Lanes(lanes)) {
-      const auto old = hn::LoadU(lanes, olds + at);
-      if constexpr (compares) {
-        store_bits(lanes, hn::Ne(old, hn::LoadU(lanes, others + at)), at, masks.changed[word]);
-      } else {
-        hn::StoreU(old, lanes, others + at);
+  const std::uint64_t digest = digest_vectors(lanes, sideline.offset / 8, [&](auto add) HWY_ATTR {
+    for (std::size_t word = 0; 64 * word < elements; ++word) {
+      const bool is_tail = 64 * word == tail;
+      const Signed* olds = is_tail ? last_old.data() : all_old + 64 * word;
+      Signed* others = is_tail && encodes ? last_now.data() : all_other + 64 * word;
+      for (std::size_t line = 0; line < 64 * sizeof(Element); line += 64) {
+        // The processor's own prefetching stops at the end of each page.
+        constexpr std::size_t lead_bytes = 2048;
+        __builtin_prefetch(reinterpret_cast<const char*>(olds) + line + lead_bytes);
+        if (encodes) __builtin_prefetch(reinterpret_cast<const char*>(others) + line + lead_bytes);
       }
-      const auto magnitude = hn::And(old, no_sign);
-      store_bits(lanes, hn::Lt(magnitude, first), at, masks.classes[1].mask[word]);
-      store_bits(lanes, hn::Lt(magnitude, second), at, masks.classes[2].mask[word]);
-      store_bits(lanes, hn::Lt(magnitude, third), at, masks.classes[3].mask[word]);
+      for (std::size_t at = 0; at < 64; at += hn::Lanes(lanes)) {
+        const auto old = hn::LoadU(lanes, olds + at);
+        const auto other = hn::LoadU(lanes, others + at);
+        add(other);
+        if constexpr (encodes) {
+          store_bits(lanes, hn::Ne(old, other), at, masks.changed[word]);
+        } else {
+          if (sideline.target != nullptr)
+            hn::Stream(other, lanes, reinterpret_cast<Signed*>(sideline.target) + 64 * word + at);
+          hn::StoreU(old, lanes, others + at);
+        }
+        const auto magnitude = hn::And(old, no_sign);
+        store_bits(lanes, hn::Lt(magnitude, first), at, masks.members[mask_words + word]);
+        store_bits(lanes, hn::Lt(magnitude, second), at, masks.members[2 * mask_words + word]);
+        store_bits(lanes, hn::Lt(magnitude, third), at, masks.members[3 * mask_words + word]);
+      }
     }
-  }
-  if (!compares) masks.changed.fill(0);
+  });
+  if (!encodes) masks.changed.fill(0);
   separate_classes(masks, elements);
+  return digest;
 }
 
 inline unsigned count_ones(const std::uint64_t* bits, std::size_t words) {
@@ -198,21 +218,14 @@ inline void list_ones(const std::uint64_t* bits, std::size_t words, std::uint16_
 /// The same for the `count` elements that have changed.
 inline void list_changed(const Masks& masks, std::size_t count, std::uint16_t* positions) {
   if (count > 3 * masks.words) return list_ones(masks.changed.data(), masks.words, positions);
-  // Neither loop branches on the data, which no predictor could follow.
-  std::array<std::uint64_t, mask_words + 1> words;   // NOLINT(*-member-init)
-  std::array<std::uint16_t, mask_words + 1> firsts;  // NOLINT(*-member-init)
-  std::size_t kept = 0;
-  for (std::size_t word = 0; word < masks.words; ++word) {
-    firsts[kept] = 64 * word;
-    words[kept] = masks.changed[word];
-    kept += masks.changed[word] != 0 ? 1 : 0;
-  }
-  words[kept] = 0;
-  for (std::uint64_t at = 0, word = 0, rest = words[0]; at < count; ++at) {
-    positions[at] = firsts[word] + __builtin_ctzll(rest);
-    const std::uint64_t is_spent = (rest &= rest - 1) == 0 ? 1 : 0;
-    rest |= words[word + 1] & -is_spent;
-    word += is_spent;
+  // Three are listed whether or not they are there, to spare the branch predictor.
+  constexpr std::uint64_t top = std::uint64_t{1} << 63;
+  for (std::size_t word = 0, words = masks.words; word < words; ++word) {
+    std::uint64_t rest = masks.changed[word];
+    std::uint16_t* next = std::exchange(positions, positions + std::popcount(rest));
+    for (int turn = 0; turn < 3; ++turn, rest &= rest - 1)
+      *next++ = 64 * word + __builtin_ctzll(rest | top);
+    for (; rest != 0; rest &= rest - 1) *next++ = 64 * word + __builtin_ctzll(rest);
   }
 }
 

@@ -2,7 +2,6 @@
 #include <array>
 #include <bit>
 #include <cstring>
-#include <numeric>
 #include <utility>
 
 #include "core/digest.hpp"
@@ -16,6 +15,7 @@
 #include <hwy/foreach_target.h>
 #include <hwy/cache_control.h>
 #include <hwy/highway.h>
+#include "device/host/digest-inl.hpp"
 // clang-format on
 
 HWY_BEFORE_NAMESPACE();
@@ -37,43 +37,17 @@ void stream_copy(std::byte* target, const std::byte* source, std::size_t bytes) 
 /// digest_term, a vector at a time, over a multiple of 32 words. Streams them to `copy`, if given.
 std::uint64_t digest_words(const std::byte* data, std::size_t words, std::size_t first_word,
                            std::byte* copy) {
-#if HWY_TARGET == HWY_SCALAR
-  if (copy != nullptr) std::memcpy(copy, data, 8 * words);
-  std::uint64_t sum = 0;
-  for (std::size_t i = 0; i < words; ++i)
-    sum += digest_term(padded_word(data + 8 * i, 8), first_word + i);
-  return sum;
-#else
-  const hn::ScalableTag<std::uint64_t> whole;
-  const hn::Repartition<std::uint32_t, decltype(whole)> halves;
-  const hn::Repartition<std::uint8_t, decltype(whole)> bytes;
-  const std::size_t width = hn::Lanes(whole);
-
-  std::uint64_t lanes[32];  // NOLINT(modernize-avoid-c-arrays)
-  for (std::size_t i = 0; i < width; ++i) lanes[i] = (first_word + i + 1) * digest_key_step;
-  auto key = hn::LoadU(whole, lanes);
-  const auto key_step = hn::Set(whole, width * digest_key_step);
-  const auto factor_a = hn::Set(halves, digest_factor_a);
-  const auto factor_b = hn::Set(halves, digest_factor_b);
-
-  auto sum = hn::Zero(whole);
-  for (std::size_t i = 0; i < words; i += width) {
-    const auto* at = reinterpret_cast<const std::uint8_t*>(data) + 8 * i;
-    const auto loaded = hn::LoadU(bytes, at);
-    if (copy != nullptr) hn::Stream(loaded, bytes, reinterpret_cast<std::uint8_t*>(copy) + 8 * i);
-    auto x = hn::Add(hn::BitCast(whole, loaded), key);
-    x = hn::Xor(x, hn::ShiftRight<32>(x));
-    x = hn::Add(x, hn::MulEven(hn::BitCast(halves, x), factor_a));
-    x = hn::Xor(x, hn::ShiftRight<29>(x));
-    x = hn::Add(x, hn::MulEven(hn::BitCast(halves, x), factor_b));
-    sum = hn::Add(sum, hn::Xor(x, hn::ShiftRight<32>(x)));
-    key = hn::Add(key, key_step);
-  }
+  const hn::ScalableTag<std::uint8_t> lanes;
+  const auto* from = reinterpret_cast<const std::uint8_t*>(data);
+  const std::uint64_t digest = digest_vectors(lanes, first_word, [&](auto add) HWY_ATTR {
+    for (std::size_t at = 0; at < 8 * words; at += hn::Lanes(lanes)) {
+      const auto loaded = hn::LoadU(lanes, from + at);
+      if (copy != nullptr) hn::Stream(loaded, lanes, reinterpret_cast<std::uint8_t*>(copy) + at);
+      add(loaded);
+    }
+  });
   if (copy != nullptr) hwy::FlushStream();
-  // GCC's AVX-512 reduction adds as signed numbers, which overflow.
-  hn::StoreU(sum, whole, lanes);
-  return std::accumulate(lanes, lanes + width, std::uint64_t{0});
-#endif
+  return digest;
 }
 
 void split_elements(ElementType type, const std::byte* values, std::size_t bytes,

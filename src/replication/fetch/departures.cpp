@@ -61,6 +61,7 @@ bool Departures::poll(Encoding& encoding) {
   result.header = encoding.job->header();
   encoding.seconds = encoding.job->seconds();
   encoding.job.reset();
+  went_small_ = keeps_coders_busy(result.header.bytes, encoding.key.bytes);
   if (result.header.coding != Coding::raw) {
     const Block unused = encoding.out.split(result.header.bytes);
     result.payload = encoding.out.bytes().first(result.header.bytes);

@@ -32,6 +32,8 @@ class Departures {
   void add(int to, const FetchRequest& request, const Finds& finds, FetchReply reply);
   /// Sends what it can. Says whether it has sent anything, or waits for a GPU's copy.
   bool step();
+  /// Whether chunks are being coded, and the last kept the coders busy.
+  bool is_coding() const noexcept { return went_small_ && !under_way_.empty(); }
   void clear();
 
  private:
@@ -65,6 +67,7 @@ class Departures {
   ServiceContext& service_;
   std::map<int, std::deque<Departure>> by_reader_;
   std::map<CodedChunks::Key, std::weak_ptr<Encoding>> under_way_;
+  bool went_small_ = false;
 };
 
 }  // namespace repliq::detail

@@ -175,6 +175,10 @@ void Fetcher::hurry(const std::shared_ptr<Fetch>& fetch) {
   }
 }
 
+bool Fetcher::awaits_code() const {
+  return std::ranges::any_of(queues_, [](const auto& entry) { return entry.second.awaits_code(); });
+}
+
 bool Fetcher::is_receiving() const {
   return std::ranges::any_of(queues_,
                              [](const auto& entry) { return entry.second.is_receiving(); });

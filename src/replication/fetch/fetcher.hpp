@@ -27,6 +27,7 @@ class Fetcher final : private FetchQueue::Listener {
   std::shared_ptr<Fetch> fetch_of(std::uint64_t pack) const;
   void hurry(const std::shared_ptr<Fetch>& fetch);
   bool is_receiving() const;
+  bool awaits_code() const;
 
  private:
   void on_arrival(const std::shared_ptr<Fetch>& fetch) override;

@@ -50,6 +50,8 @@ class FetchQueue {
   Clock::duration silence() const { return owed() ? Clock::now() - heard_ : Clock::duration(); }
   /// Whether values from this source are worth keeping as bases.
   bool wants_bases() const { return link_.wants_bases(); }
+  /// Whether chunks are on their way, and the last that came kept the coders busy.
+  bool awaits_code() const noexcept { return came_small_ && owed(); }
   bool is_receiving() const noexcept { return !arriving_.empty() || !uploads_.empty(); }
 
  private:
@@ -119,6 +121,7 @@ class FetchQueue {
   /// For the descriptors of the source's exported pieces. Made at the first request for any.
   std::optional<DescriptorSocket> socket_;
   bool can_map_ = true;
+  bool came_small_ = false;
   std::weak_ptr<PendingRequest> nccl_request_;
 };
 

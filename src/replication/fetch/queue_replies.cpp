@@ -33,6 +33,7 @@ void FetchQueue::hear(FetchReply reply) {
     pending->staging->shrink_to(in_place ? 0 : bytes);
     const Bytes room = in_place ? target_of(0) : pending->staging->bytes().first(bytes);
     const bool is_raw = bytes == total_bytes(pending->request.parts);
+    came_small_ = keeps_coders_busy(bytes, total_bytes(pending->request.parts));
     pending->is_timed = link_.note_departure(is_raw, bytes, Clock::now());
     done = [receipt = service_.receive_payload(source_, room, pending)] { return receipt->done; };
   } else if (pending->request.path == Path::nccl && bytes > 0) {

@@ -21,6 +21,7 @@ class Server {
   /// Says whether it answered a request, or is about to. `receiving` says that payload has just
   /// come in.
   bool step(bool receiving);
+  bool is_coding() const noexcept { return departures_.is_coding(); }
   void drop_requests();
 
  private:
