@@ -24,12 +24,12 @@ forbid "MPI is called only in net/mpi/ and by the command" '\bMPI_[A-Z][a-z_0-9]
   --exclude-dir=mpi --exclude-dir=cli src python/src
 forbid "only src/model and later layers include a store's headers" \
   '#include <repliq/(repliq|context|store|snapshot|transaction|working_copy|average)\.hpp>' \
-  src/{core,device,memory,telemetry,net,group}
+  src/{core,device,memory,telemetry,codec,net,group}
 forbid "the bindings use the public headers alone" '#include "[a-z]+/|detail::' python/src
 forbid "CUDA is called only in device/cuda/" '\b(cuda[A-Z]|cu[A-Z][a-z]|nvtx[A-Z])\w+\(' \
   --exclude-dir=cuda src python/src
 forbid "NCCL is called only in group/nccl/" '\bnccl[A-Z]\w+\(' --exclude-dir=nccl src python/src
 forbid "Asio and OpenSSL are used only in net/tcp/" '#include <(asio|openssl)' --exclude-dir=tcp src python/src
 forbid "backends are chosen at link time" '^#\s*if.*(CUDA|NCCL)' --exclude=host_device.hpp \
-  --exclude-dir=cuda src
+  --exclude=bits.hpp --exclude-dir=cuda src
 exit $status

@@ -56,7 +56,8 @@ struct Options {
   std::optional<Deltas> deltas{};
   /// Whether the host ranks of a node share one copy of each array. REPLIQ_SHARED_MEMORY, on.
   std::optional<bool> shared_memory{};
-  /// The largest chunk of payload; it also sizes host averages' buckets. REPLIQ_CHUNK_BYTES, 1MiB.
+  /// The largest raw chunk of payload; it also sizes host averages' buckets. REPLIQ_CHUNK_BYTES,
+  /// 1MiB.
   std::optional<std::size_t> chunk_bytes{};
   /// The largest NCCL call, and the largest part of a staged pull. REPLIQ_BUCKET_BYTES, 128MiB.
   std::optional<std::size_t> bucket_bytes{};

@@ -191,7 +191,7 @@ class Context:
         self._core.synchronize()
 
     def counters(self) -> dict[str, Any]:
-        """What this rank has moved, by transport, and what deltas and laziness have saved it."""
+        """What this rank has moved, by transport, and what coding and laziness have saved it."""
         return dict(json.loads(self._core.counters_json()))
 
     def memory_stats(self, device: DeviceLike = None) -> _core.MemoryStats:

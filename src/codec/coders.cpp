@@ -5,32 +5,34 @@
 
 namespace repliq::detail {
 
-Coders::Coders(Pools& pools, Traffic& traffic, int threads) : pools_(pools), traffic_(traffic) {
-  // More would need more chunks in flight, and would then be limited by memory's bandwidth.
-  constexpr int most_threads = 8;
-  for (int count = std::min(threads, most_threads); count > 0; --count)
-    workers_.emplace_back(*this);
-}
+// More than eight would need more chunks in flight, and be held back by the memory's bandwidth.
+Coders::Coders(Pools& pools, Traffic& traffic, int threads)
+    : pools_(pools), traffic_(traffic), threads_(std::min(threads, 8)) {}
 
 Coders::~Coders() {
   const std::lock_guard lock(mutex_);
-  queue_.clear();
+  stopping_ = true;
+  job_queued_.notify_all();
+}
+
+void Coders::start() {
+  const std::lock_guard lock(mutex_);
+  if (workers_.empty()) workers_ = start_helpers(threads_, [this] { work(); });
 }
 
 void Coders::submit(CodingJob& job) {
+  start();
   std::unique_lock lock(mutex_);
+  if (workers_.empty()) {
+    lock.unlock();
+    job.run();  // The system has no thread to spare.
+    job.state_ = CodingJob::State::over;
+    return;
+  }
   queue_.push_back(&job);
   job.state_ = CodingJob::State::submitted;
-  const auto idle = std::ranges::find(workers_, false, &Worker::busy);
-  if (idle == workers_.end()) return;
-  idle->busy = true;
   lock.unlock();
-  idle->task.wait();
-  try {
-    idle->task.start();
-  } catch (const std::exception&) {
-    work(*idle);  // The system has no thread to spare.
-  }
+  job_queued_.notify_one();
 }
 
 void Coders::withdraw(CodingJob& job) noexcept {
@@ -39,9 +41,11 @@ void Coders::withdraw(CodingJob& job) noexcept {
     job_ended_.wait(lock, [&] { return job.state_ == CodingJob::State::over; });
 }
 
-void Coders::work(Worker& worker) noexcept {
+void Coders::work() noexcept {
   std::unique_lock lock(mutex_);
-  while (!queue_.empty()) {
+  while (true) {
+    job_queued_.wait(lock, [&] { return stopping_ || !queue_.empty(); });
+    if (stopping_) return;
     CodingJob& job = *queue_.front();
     queue_.pop_front();
     lock.unlock();
@@ -50,7 +54,6 @@ void Coders::work(Worker& worker) noexcept {
     job.state_ = CodingJob::State::over;
     job_ended_.notify_all();
   }
-  worker.busy = false;
 }
 
 CodingJob::CodingJob(Coders& coders, Chunk chunk, Event ready, Bytes out)

@@ -30,29 +30,27 @@ class Coders {
   Coders(const Coders&) = delete;
   Coders& operator=(const Coders&) = delete;
 
-  std::size_t threads() const noexcept { return workers_.size(); }
+  std::size_t threads() const noexcept { return threads_; }
+  /// Takes its threads from the pool, for good. The first job does that too.
+  void start();
 
  private:
   friend class CodingJob;
 
-  struct Worker {
-    explicit Worker(Coders& coders) : task([this, &coders] { coders.work(*this); }) {}
-
-    bool busy = false;
-    Task task;
-  };
-
   void submit(CodingJob& job);
   void withdraw(CodingJob& job) noexcept;
-  void work(Worker& worker) noexcept;
+  void work() noexcept;
 
   Pools& pools_;
   Traffic& traffic_;
+  const std::size_t threads_;
   std::mutex mutex_;
+  std::condition_variable job_queued_;
   std::condition_variable job_ended_;
   std::deque<CodingJob*> queue_;
+  bool stopping_ = false;
   /// Last, so that they have finished before the rest is destroyed.
-  std::deque<Worker> workers_;
+  std::deque<Task> workers_;
 };
 
 /// One chunk to encode or to decode, for one thread to poll. Its memory must outlive it.

@@ -31,6 +31,7 @@ class Relay final : public Transfer {
     });
     std::size_t largest = 0;
     for (const Slice& slice : slices_) largest = std::max(largest, slice.bytes);
+    if (codes() && !slices_.empty()) setup.coders->start();
     const std::size_t window = relay_window + (codes() ? setup.coders->threads() : 0);
     while (stages_.size() < std::min(window, slices_.size())) {
       Stage& stage = stages_.emplace_back();
@@ -41,33 +42,10 @@ class Relay final : public Transfer {
   }
 
   void run(Call& call, Supply& supply) override {
-    if (slices_.empty()) return;
-    const Meter::Use use(setup_.network);
-    std::size_t begun = 0;
-    std::size_t sized = 0;
-    std::size_t forwarded = 0;
-    std::size_t retired = 0;
-    const Call::Subject oldest_in_flight(call, [&] {
-      const std::string_view name = extents_[slices_[retired].extent].array_name;
-      return name.empty() ? "" : name_arrays(name);
-    });
-    call.wait("the payload", [&] {
-      const std::size_t before = begun + sized + forwarded + retired;
-      for (std::size_t index = retired; index < begun; ++index) poll(call, index);
-      while (retired < forwarded && has_left(retired)) ++retired;
-      const std::size_t end = std::min(retired + stages_.size(), slices_.size());
-      while (begun < end && begin(call, supply, begun)) ++begun;
-      while (sized < begun && size(call, sized)) ++sized;
-      for (; forwarded < sized && has_arrived(forwarded); ++forwarded) forward(call, forwarded);
-      if (begun + sized + forwarded + retired > before) {
-        call.note_work();
-      } else if (went_small_) {
-        std::this_thread::sleep_for(coding_nap);
-      }
-      return retired == slices_.size();
-    });
+    if (!slices_.empty()) move_slices(call, supply);
+    // The transfer outlives the old version, whose memory the next one is to have.
+    for (Extent& extent : extents_) extent.base = {};
   }
-
   bool is_sound() const override { return is_sound_; }
 
  private:
@@ -96,6 +74,33 @@ class Relay final : public Transfer {
     Bytes room_for_code() const { return spare ? spare.bytes() : pinned.bytes(); }
     bool is_raw() const { return static_cast<Coding>(label.coding) == Coding::raw; }
   };
+
+  void move_slices(Call& call, Supply& supply) {
+    const Meter::Use use(setup_.network);
+    std::size_t begun = 0;
+    std::size_t sized = 0;
+    std::size_t forwarded = 0;
+    std::size_t retired = 0;
+    const Call::Subject oldest_in_flight(call, [&] {
+      const std::string_view name = extents_[slices_[retired].extent].array_name;
+      return name.empty() ? "" : name_arrays(name);
+    });
+    call.wait("the payload", [&] {
+      const std::size_t before = begun + sized + forwarded + retired;
+      for (std::size_t index = retired; index < begun; ++index) poll(call, index);
+      while (retired < forwarded && has_left(retired)) ++retired;
+      const std::size_t end = std::min(retired + stages_.size(), slices_.size());
+      while (begun < end && begin(call, supply, begun)) ++begun;
+      while (sized < begun && size(call, sized)) ++sized;
+      for (; forwarded < sized && has_arrived(forwarded); ++forwarded) forward(call, forwarded);
+      if (begun + sized + forwarded + retired > before) {
+        call.note_work();
+      } else if (went_small_) {
+        std::this_thread::sleep_for(coding_nap);
+      }
+      return retired == slices_.size();
+    });
+  }
 
   bool codes() const { return setup_.coders != nullptr; }
   const Route& route_of(const Slice& slice) const {

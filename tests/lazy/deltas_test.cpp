@@ -182,7 +182,11 @@ TEST_P(DeltaTest, AreSentWholeOnceTheirBaseHasGone) {
 
 TEST_P(DeltaTest, AreDiscardedWhenTheirResultIsWrong) {
   publish();
-  if (is_last()) corrupt(context, store.get("w"), mebibyte - 3);
+  for (const Device device : context.devices()) {
+    // Host devices all read one replica.
+    if (is_last() && (device.index() == 0 || !device.is_host()))
+      corrupt(context, store.get("w", device), mebibyte - 3);
+  }
   barrier();
   values[7] ^= 1;
   publish();
