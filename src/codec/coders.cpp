@@ -9,15 +9,17 @@ namespace repliq::detail {
 Coders::Coders(Pools& pools, Traffic& traffic, int threads)
     : pools_(pools), traffic_(traffic), threads_(std::min(threads, 8)) {}
 
-Coders::~Coders() {
-  const std::lock_guard lock(mutex_);
+void Coders::stop() noexcept {
+  std::unique_lock lock(mutex_);
   stopping_ = true;
+  const std::deque<Task> workers = std::exchange(workers_, {});
+  lock.unlock();
   job_queued_.notify_all();
 }
 
 void Coders::start() {
   const std::lock_guard lock(mutex_);
-  if (workers_.empty()) workers_ = start_helpers(threads_, [this] { work(); });
+  if (workers_.empty() && !stopping_) workers_ = start_helpers(threads_, [this] { work(); });
 }
 
 void Coders::submit(CodingJob& job) {

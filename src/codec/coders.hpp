@@ -25,14 +25,15 @@ inline constexpr std::chrono::microseconds coding_nap{300};
 class Coders {
  public:
   Coders(Pools& pools, Traffic& traffic, int threads);
-  /// Drops the jobs that have not begun. Their owners must not use them again.
-  ~Coders();
+  ~Coders() { stop(); }
   Coders(const Coders&) = delete;
   Coders& operator=(const Coders&) = delete;
 
   std::size_t threads() const noexcept { return threads_; }
-  /// Takes its threads from the pool, for good. The first job does that too.
+  /// Takes its threads from the pool. The first job does that too.
   void start();
+  /// Gives them back for good, once they have ended the jobs that they have begun.
+  void stop() noexcept;
 
  private:
   friend class CodingJob;
@@ -49,7 +50,6 @@ class Coders {
   std::condition_variable job_ended_;
   std::deque<CodingJob*> queue_;
   bool stopping_ = false;
-  /// Last, so that they have finished before the rest is destroyed.
   std::deque<Task> workers_;
 };
 

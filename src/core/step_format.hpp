@@ -91,6 +91,11 @@ struct BlockHeader {
   REPLIQ_HOST_DEVICE unsigned gaps() const {
     return 0U + changed[0] + changed[1] + changed[2] + changed[3];
   }
+  /// `changed[index]`, in a way that lets a GPU keep the header in registers.
+  REPLIQ_HOST_DEVICE unsigned gaps_of(unsigned index) const {
+    return index < 2 ? (index == 0 ? changed[0] : changed[1])
+                     : (index == 2 ? changed[2] : changed[3]);
+  }
   REPLIQ_HOST_DEVICE bool is_dense() const { return gaps() == 0; }
   /// The size of the whole block, whose values have `bytes`.
   REPLIQ_HOST_DEVICE std::size_t block_words(std::size_t bytes) const {

@@ -168,6 +168,7 @@ void Group::close(std::chrono::milliseconds patience, FunctionRef<void(Call&)> l
 
 void Group::disconnect() noexcept {
   if (watchdog_) watchdog_->stop();
+  if (fabric_) fabric_->coders.stop();
   if (fabric_) fabric_->hosts.transport.reset();
   if (fabric_) fabric_->devices.transport.reset();
   endpoint_->close(std::exchange(closed_in_order_, false));

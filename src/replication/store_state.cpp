@@ -50,6 +50,7 @@ void StoreState::join(const std::shared_ptr<Replicator>& replicator, int writer)
   });
   replicator_ = replicator;
   writer_ = writer;
+  keeps_bases_ = false;
 }
 
 void StoreState::require_writer() const {
@@ -87,7 +88,7 @@ std::uint64_t StoreState::commit(Draft& draft) {
   Proposal proposal = draft.apply_to(*head_->get(), compactor_);
   const std::uint64_t number = proposal.version->number();
   history_->check_pins(*proposal.version, options_.pin_limit);
-  if (!is_lazy() && pushes_steps(local_, group())) {
+  if (keeps_bases_) {
     for (const Revision* dropped : proposal.version->arrays.dropped_from(head_->get()->arrays)) {
       if (dropped->pack->replicated) replicator_->bases->keep(*dropped->pack);
     }
@@ -214,6 +215,7 @@ SyncReport StoreState::spread(Call& call, const Publication& publication, const 
   }
   report.version = update.version->number();
   if (!is_lazy()) replicator_->bases->forget_store(key_);
+  keeps_bases_ = !is_lazy() && pushes_steps(local_, group());
   writer_ = root;
   history_->hand_over(root, std::move(update.version));
   if (!is_lazy() || publication.lend) tidy_after_push(call, root);

@@ -108,6 +108,8 @@ class StoreState {
   std::recursive_mutex write_mutex_;
   bool in_call_ = false;
   Compactor compactor_;
+  /// Whether commits keep the pushed values that they replace, for the steps of the next push.
+  bool keeps_bases_ = false;
   /// The rank whose arena got the last push for this rank's domain.
   int holder_ = -1;
   int purges_due_ = 0;

@@ -13,7 +13,7 @@ constexpr std::int64_t size = mebibyte + 8 * 77;
 class DeltaTest : public LazyTest, public ::testing::WithParamInterface<Sync> {
  protected:
   DeltaTest()
-      : LazyTest({.deltas = Deltas::always, .shared_memory = false, .chunk_bytes = 64 * kibibyte},
+      : LazyTest({.deltas = Deltas::always, .shared_memory = false, .chunk_bytes = 256 * kibibyte},
                  {.mode = GetParam()}) {}
   void SetUp() override { NEEDS_RANKS(2); }
 

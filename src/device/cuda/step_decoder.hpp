@@ -63,7 +63,7 @@ class BlockDecoder {
         return memory_.masks.count(thread, elements_, false);
       });
       for (unsigned index = 0; index < class_count; ++index) {
-        if (header_.changed[index] > 0) mark(team, index, BlockMasks::of_class(members, index));
+        if (header_.gaps_of(index) > 0) mark(team, index, BlockMasks::of_class(members, index));
       }
     }
     apply_steps(team, rule);
@@ -148,7 +148,7 @@ class BlockDecoder {
   /// Reads one class's gaps, an equal share on each thread, and marks its changed members.
   template <class Team>
   REPLIQ_HOST_DEVICE void mark(Team& team, unsigned index, unsigned members) {
-    const unsigned count = header_.changed[index];
+    const unsigned count = header_.gaps_of(index);
     const unsigned share = (count + threads_per_block - 1) / threads_per_block;
     const unsigned order = gap_order(members, count);
     // Calls `visit` with how many members each of a thread's gaps passes, and returns its end.

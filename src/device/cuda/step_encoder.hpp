@@ -153,8 +153,8 @@ class BlockEncoder {
       return masks.for_each_step(thread, elements_, header_.is_dense(),
                                  [&](unsigned at) { visit(rule.code(old_at(at), now_at(at))); });
     }
-    if (header_.changed[list] == 0) return;
-    const unsigned order = gap_order(BlockMasks::of_class(members_, list), header_.changed[list]);
+    if (header_.gaps_of(list) == 0) return;
+    const unsigned order = gap_order(BlockMasks::of_class(members_, list), header_.gaps_of(list));
     for (unsigned word = thread * words_per_thread; word < (thread + 1) * words_per_thread;
          ++word) {
       for (std::uint32_t bits = masks.changed[word] & masks.members(list, word, elements_);
@@ -179,7 +179,8 @@ class BlockEncoder {
     const std::size_t words = header_.block_words(block_.bytes);
     team.each([&](unsigned thread) {
       const std::size_t header_words = header_.is_stored() || words == 1 ? 1 : BlockHeader::words;
-      if (thread == 0) std::memcpy(slot_, &header_, 4 * header_words);
+      if (thread == 0 && header_words == 1) std::memcpy(slot_, &header_, 4);
+      if (thread == 0 && header_words > 1) std::memcpy(slot_, &header_, sizeof header_);
       for (std::size_t word = header_words + thread; word < words; word += threads_per_block) {
         if (!header_.is_stored()) {
           slot_[word] = 0;

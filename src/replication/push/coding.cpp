@@ -29,7 +29,7 @@ bool leaves_nccl(const LocalState& local, const Fabric& fabric, const Update& up
 
 bool pushes_steps(const LocalState& local, const Group& group) {
   const Fabric& fabric = group.fabric();
-  if (!fabric.devices.transport || !may_code_pushes(local, group)) return false;
+  if (!may_code_pushes(local, group)) return false;
   if (local.settings.deltas == Deltas::always) return true;
   return has_nccl(fabric) ? fabric.push_transport.wants_bases() : fabric.push_link.wants_bases();
 }
