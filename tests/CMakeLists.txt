@@ -210,7 +210,7 @@ if(REPLIQ_HAS_NCCL)
   add_job_test(sim.tcp.training PROGRAM training_tests RANKS 2 DEVICES cuda ENVIRONMENT SIM_GPUS=2)
   add_job_test(sim.regroup PROGRAM regroup_tests RANKS 3 DEVICES cuda ENVIRONMENT SIM_GPUS=3)
   add_job_test(sim.faults PROGRAM sim_tests RANKS 2 DEVICES cuda FILTER SimulatedFaults.*)
-  add_job_test(sim.faults.2hosts PROGRAM sim_tests HOSTS 2 RANKS 1 DEVICES cuda:0 FILTER *.AReceive*)
+  add_job_test(sim.faults.2hosts PROGRAM sim_tests HOSTS 2 RANKS 1 DEVICES cuda:0 FILTER *.AReceive*:SlowNccl.*)
   add_job_test(sim.order.memory PROGRAM sim_tests RANKS 1 DEVICES cuda:0,1 FILTER StrictMemory.*)
   add_job_test(sim.order.stores PROGRAM sim_tests RANKS 1 DEVICES cuda:0,1
                FILTER *StrictStores.*:StrictAverages.*:StrictLaunches.*)

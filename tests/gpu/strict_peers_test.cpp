@@ -200,5 +200,29 @@ TEST_F(StrictStaging, PinnedSlotsAreSentOnlyOnceTheyAreFull) {
   EXPECT_TRUE(holds(context, store, "w", values));
 }
 
+TEST_F(StrictStaging, PlanesPassThroughTheHostOnBothSides) {
+  Store store(context, "test");
+  values = pattern(300'000, 1);
+  for (std::uint8_t& value : values) value &= 3;
+  commit(store, device);
+  EXPECT_TRUE(holds(context, store, "w", values));
+  EXPECT_GT(sum_over_ranks(context.counters().bytes_saved_by_compression), 200'000);
+}
+
+TEST(SlowNccl, GivesWayToStepsThroughTheEndpoint) {
+  Context context;
+  if (context.nodes() == 1) GTEST_SKIP() << "needs two nodes";
+  Store store(context, "test");
+  Bytes values = pattern(16 * mebibyte, 1);
+  sim::slow_down(5ms);
+  for (const char* transport : {"NCCL", "NCCL", "MPI"}) {
+    ++values[5];
+    EXPECT_THAT(store.broadcast({{"w", Array::borrow(values)}}, 0).transports, Contains(transport));
+  }
+  sim::heal();
+  EXPECT_TRUE(holds(context, store, "w", values));
+  EXPECT_GT(sum_over_ranks(context.counters().bytes_saved_by_deltas), 15 * mebibyte);
+}
+
 }  // namespace
 }  // namespace repliq::test

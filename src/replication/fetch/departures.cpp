@@ -47,9 +47,10 @@ std::shared_ptr<Departures::Encoding> Departures::encoding_for(int to, const Wan
   }
   encoding->key = key;
   encoding->values = found;
+  // On a GPU it follows the upload of values that are still arriving, on the same lane.
   encoding->job.emplace(service_.fabric.coders,
                         Chunk{found.bytes, device, found.pack->type, base.from(part.offset())},
-                        found.fetch ? found.fetch->arrival.ready : nullptr, encoding->out.bytes());
+                        nullptr, encoding->out.bytes());
   under_way_[key] = encoding;
   return encoding;
 }
