@@ -85,6 +85,7 @@ void CodingJob::cancel() noexcept {
 void CodingJob::run() noexcept {
   Traffic& traffic = coders_.traffic_;
   const Clock::time_point start = Clock::now();
+  const std::size_t running = ++coders_.running_;
   const bool encodes = !out_.empty();
   try {
     if (encodes) {
@@ -103,7 +104,10 @@ void CodingJob::run() noexcept {
   }
   const double seconds = in_seconds(Clock::now() - start);
   (encodes ? traffic.seconds_encoding : traffic.seconds_decoding) += seconds;
-  seconds_ = seconds / static_cast<double>(coders_.threads());
+  --coders_.running_;
+  // Steps on a GPU take turns, so this one has waited for those that were running.
+  const bool took_turns = header_.coding == Coding::steps && !chunk_.device.is_host();
+  seconds_ = seconds / static_cast<double>(took_turns ? running : coders_.threads());
 }
 
 }  // namespace repliq::detail

@@ -50,6 +50,7 @@ class Coders {
   std::condition_variable job_ended_;
   std::deque<CodingJob*> queue_;
   bool stopping_ = false;
+  std::atomic<std::size_t> running_ = 0;
   std::deque<Task> workers_;
 };
 
@@ -74,7 +75,7 @@ class CodingJob {
   const ChunkHeader& header() const noexcept { return header_; }
   /// Whether the chunk has been decoded to the right values.
   bool is_sound() const noexcept { return is_sound_; }
-  /// How long it took, over the number of threads that can work at once.
+  /// How long it took, over the number of such jobs that can run in that time.
   double seconds() const noexcept { return seconds_; }
 
  private:

@@ -12,7 +12,7 @@ namespace {
 /// Long enough to outlast a switch's burst, and most of a socket's buffer.
 constexpr std::size_t timed_stretch = 8 * mib;
 /// The time of a shorter payload is mostly latency, and that of a shorter chunk mostly overhead.
-constexpr std::size_t long_payload = 256 * kib;
+constexpr std::size_t long_payload = 32 * kib;
 /// Trying the other kind may cost one part in this many.
 constexpr double patience = 100;
 /// Coding must be this much faster than the link, as it takes cores from the link's own software.
@@ -70,9 +70,12 @@ void LinkChoice::note_choice(bool has_base, bool coded, std::size_t bytes) {
     probe_bytes_ -= std::min(probe_bytes_, bytes);
     return;
   }
-  // The closer the choice, the less a probe costs and the more it matters.
-  untimed_bytes_ += kind.share * static_cast<double>(bytes);
-  if (untimed_bytes_ < patience * timed_stretch * std::max(1 - load(kind), 0.05)) return;
+  // A link that is not known yet is timed soon. Later, the closer the choice, the less a probe
+  // costs and the more it matters.
+  const bool is_known = rate() > 0;
+  untimed_bytes_ += (is_known ? kind.share : 1) * static_cast<double>(bytes);
+  if (untimed_bytes_ < (is_known ? patience * std::max(1 - load(kind), 0.05) : 16) * timed_stretch)
+    return;
   probe_bytes_ = timed_stretch;
   untimed_bytes_ = 0;
 }

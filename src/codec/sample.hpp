@@ -13,7 +13,11 @@ class Sample {
  public:
   explicit Sample(std::span<const std::byte> values) {
     const std::size_t stride = std::max(values.size() / runs / 8 * 8, run_bytes);
-    for (std::size_t at = 0; at < values.size() && size_ < bytes_.size(); at += stride) {
+    for (std::size_t start = 0; start < values.size() && size_ < bytes_.size(); start += stride) {
+      // Evenly spaced runs could all fall in the same columns of a matrix.
+      const std::size_t slack =
+          std::min(stride, values.size() - start) - std::min(run_bytes, values.size() - start);
+      const std::size_t at = start + size_ / run_bytes * 2654435761U % (slack / 8 + 1) * 8;
       const std::size_t run = std::min(run_bytes, values.size() - at);
       std::memcpy(bytes_.data() + size_, values.data() + at, run);
       size_ += run;

@@ -35,15 +35,22 @@ class Relay final : public Transfer {
     const std::size_t window = relay_window + (codes() ? setup.coders->threads() : 0);
     while (stages_.size() < std::min(window, slices_.size())) {
       Stage& stage = stages_.emplace_back();
-      if (!setup.backend.is_host()) stage.pinned = PinnedSlot(setup.pools, largest);
       if (setup.backend.is_host() && codes())
         stage.spare = setup.pools.pinned().try_allocate(largest);
+      try {
+        if (!setup.backend.is_host()) stage.pinned = PinnedSlot(setup.pools, largest);
+      } catch (const OutOfMemory&) {
+        stages_.pop_back();
+        if (stages_.empty()) throw;
+        break;  // Fewer chunks in flight are only slower.
+      }
     }
   }
 
   void run(Call& call, Supply& supply) override {
     if (!slices_.empty()) move_slices(call, supply);
-    // The transfer outlives the old version, whose memory the next one is to have.
+    // The call keeps the transfer, but what follows in it may need this memory.
+    stages_.clear();
     for (Extent& extent : extents_) extent.base = {};
   }
   bool is_sound() const override { return is_sound_; }

@@ -3,6 +3,24 @@
 #include <algorithm>
 
 namespace repliq::detail {
+namespace {
+
+/// The pack itself, or if a GPU has it, a copy in host memory. That does not depend on when the
+/// pack's other users let go of it.
+std::shared_ptr<Pack> without_gpus(Pack& pack) {
+  const std::size_t index = pack.filled_replica().value();
+  if (index == pack.host_replica()) return pack.shared_from_this();
+  std::shared_ptr<Pack> copy = pack.stand_in(pack.on_host ? Pack::host_home : pack.home);
+  copy->array_name = {};
+  copy->replicas[index].loan = {pack.shared_from_this(), pack.replicas[index].data()};
+  copy->replicas[index].finish_writing(pack.replicas[index].ready);
+  copy->copy_to(copy->host_replica());
+  pack.hold_until(copy->replicas.back().ready);
+  copy->free_gpu_replicas();
+  return copy;
+}
+
+}  // namespace
 
 Base as_base(const std::shared_ptr<Pack>& pack, Device device) {
   const auto index = pack ? pack->filled_replica(pack->replica_on(device)) : std::nullopt;
@@ -17,11 +35,13 @@ void Bases::move_rank(Kept& kept, int rank, const std::shared_ptr<Pack>& pack) {
   if (held == kept.held.end()) held = kept.held.insert(held, {pack, {}});
   held->ranks.push_back(rank);
   std::erase_if(kept.held, [](const Held& each) { return each.ranks.empty(); });
-  if (kept.held.size() > most_per_array) kept.held.erase(kept.held.begin());
-}
-
-void Bases::retire(Pack& pack) {
-  if (!local_.backend().is_host()) retired_[pack.id] = {pack.lineage(), pack.weak_from_this()};
+  if (kept.held.size() <= most_per_array) return;
+  // Of those that fewest ranks have, the oldest is the next to be needed if readers take turns.
+  const auto ranks_of = [&](const Held& each) {
+    return each.pack == pack ? unlimited : each.ranks.size();
+  };
+  kept.held.erase(std::prev(
+      std::ranges::min_element(kept.held.rbegin(), kept.held.rend(), {}, ranks_of).base()));
 }
 
 const Bases::Held* Bases::held_as(Lineage lineage, std::uint64_t id) const {
@@ -68,7 +88,7 @@ void Bases::note_dropped(Pack& pack) {
   const auto found = kept_.find(pack.lineage());
   if (found == kept_.end()) return;
   Kept& kept = found->second;
-  retire(pack);
+  if (!local_.backend().is_host()) retired_[pack.id] = {pack.lineage(), pack.weak_from_this()};
   if (--kept.names == 0) {
     kept_.erase(found);
   } else if (kept.writer != rank_) {
@@ -79,10 +99,12 @@ void Bases::note_dropped(Pack& pack) {
   }
 }
 
-void Bases::keep(Pack& pack) {
+void Bases::keep(Pack& pack) try {
+  const std::shared_ptr<Pack> base = without_gpus(pack);
   const std::lock_guard lock(mutex_);
-  move_rank(kept_[pack.lineage()], rank_, pack.shared_from_this());
-  retire(pack);
+  move_rank(kept_[pack.lineage()], rank_, base);
+} catch (const std::exception&) {
+  // The next value travels without it.
 }
 
 void Bases::forget_store(std::uint64_t store) {

@@ -38,7 +38,7 @@ class Bases final : public Reclaimable {
   void keep(Pack& pack);
   void forget_store(std::uint64_t store);
 
-  /// Moves the values that nothing else needs from GPUs to host memory.
+  /// Moves a lazy store's values that nothing else needs from GPUs to host memory.
   void leave_gpus();
   void purge() override;
 
@@ -56,16 +56,15 @@ class Bases final : public Reclaimable {
 
   static constexpr std::size_t most_per_array = 4;
 
-  // The caller of these three holds the mutex.
+  // The caller of these two holds the mutex.
   static void move_rank(Kept& kept, int rank, const std::shared_ptr<Pack>& pack);
-  void retire(Pack& pack);
   const Held* held_as(Lineage lineage, std::uint64_t id) const;
 
   LocalState& local_;
   int rank_;
   mutable std::mutex mutex_;
   std::map<Lineage, Kept> kept_;
-  /// By id, the packs that have left a store's newest version, and may still lie on a GPU.
+  /// By id, the packs that have left a lazy store's newest version, and may still lie on a GPU.
   std::map<std::uint64_t, std::pair<Lineage, std::weak_ptr<Pack>>> retired_;
 };
 

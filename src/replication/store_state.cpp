@@ -90,12 +90,13 @@ std::uint64_t StoreState::commit(Draft& draft) {
   history_->check_pins(*proposal.version, options_.pin_limit);
   if (keeps_bases_) {
     for (const Revision* dropped : proposal.version->arrays.dropped_from(head_->get()->arrays)) {
-      if (dropped->pack->replicated) replicator_->bases->keep(*dropped->pack);
+      // A pack's successor is the one that starts with an array of the same name.
+      if (dropped->pack->replicated && dropped->name == dropped->pack->array_name)
+        replicator_->bases->keep(*dropped->pack);
     }
   }
   history_->commit(std::move(proposal));
   draft.note_committed();
-  replicator_->bases->leave_gpus();
   local_.pools->give_back_freed();
   return number;
 }

@@ -143,10 +143,11 @@ TEST_P(DeltaTest, PassBetweenGpusAndHosts) {
 TEST_P(DeltaTest, HoldNoGpuMemoryForABase) {
   if (context.device(0).is_host()) GTEST_SKIP() << "needs GPUs";
   publish();
-  change(1000);
-  commit({"w"}, values);
-  change(1000);
-  commit({"w"}, values);
+  for (int round = 0; round < 2; ++round) {
+    const Snapshot pinned_past_the_commit = store.snapshot();
+    change(1000);
+    commit({"w"}, values);
+  }
   if (GetParam() == Sync::lazy) store.sync();
   // Only an immediate store's reader still has the first version, as its newest.
   const std::size_t copies = is_writer() || GetParam() == Sync::immediate ? 1 : 0;
@@ -229,6 +230,21 @@ TEST_P(DeltaTest, FollowAWriterThatCommitsFromEachDeviceInTurn) {
     change(1000);
     const std::uint64_t saved = publish();
     if (step > 0) expect_to_save(saved, size / 2);
+  }
+}
+
+TEST(Deltas, NeedNoMoreStagingMemoryThanRawChunks) {
+  Context context(
+      {.nccl = false, .deltas = Deltas::always, .threads = 8, .memory_limit = 24 * mebibyte});
+  Store store(context, "test");
+  Bytes values = pattern(4 * mebibyte, 1);
+  for (int round = 0; round < 2; ++round) {
+    ++values[5];
+    std::vector<NamedArray> arrays{{"w", Array::borrow(values)}};
+    for (int small = 0; small < 16; ++small)
+      arrays.push_back({std::to_string(small), Array::borrow(values).slice(0, 0, 40'000)});
+    store.broadcast(arrays, 0);
+    EXPECT_TRUE(holds(context, store, "w", values));
   }
 }
 

@@ -188,6 +188,12 @@ TEST_F(Codec, AChunkTakesTheCodingThatSuitsIt) {
   EXPECT_LT(send(DType::f32, weights.fp32()).bytes, 4 * old.size() / 1.17);
   EXPECT_LT(send(DType::f64, std::vector(200'000, 2.5), std::vector(200'000, 0.1)).bytes, 1000);
 
+  Bytes rows(4 * mebibyte);
+  for (std::size_t at = 0; at < rows.size(); at += 4096)
+    std::ranges::copy(pattern(256, at), &rows[at]);
+  detail::Chunk matrix{hold(rows), {}, {4, 8}};
+  EXPECT_LT(detail::encode_chunk(pools, matrix, hold(rows)).bytes, rows.size() / 10);
+
   const Bytes noise = pattern(100'001, 1);
   for (const DType dtype : {DType::u8, DType::bf16, DType::f64}) {
     EXPECT_EQ(send(dtype, noise).bytes, noise.size());

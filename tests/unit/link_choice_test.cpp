@@ -45,6 +45,12 @@ TEST(LinkChoice, CodesOnASlowLinkAndNotOnAFastOne) {
   }
 }
 
+TEST(LinkChoice, SoonTimesALinkThatHasCarriedOnlySteps) {
+  ModelLink link{12e9, 1e-9, 0.007};
+  link.regret();
+  EXPECT_LT(link.regret(), 1.03);
+}
+
 TEST(LinkChoice, FollowsALinkOrACodecThatChanges) {
   ModelLink link{1e8, 1e-9, 0.35};
   link.regret(false);
@@ -111,7 +117,9 @@ TEST(TransportChoice, LeavesNcclOnlyWhileStepsAreFaster) {
   EXPECT_EQ(coded_pushes(0.03, 0.2), 0);
   EXPECT_FALSE(choice.wants_bases());
   EXPECT_GT(coded_pushes(1, 0.2), 990);
-  EXPECT_THAT(coded_pushes(1, 3), AllOf(::testing::Gt(1), ::testing::Lt(6)));
+  choice.note_push(true, 1'000'000'000, 30);
+  EXPECT_GT(coded_pushes(1, 0.2), 990);
+  EXPECT_THAT(coded_pushes(1, 3), AllOf(::testing::Gt(1), ::testing::Lt(8)));
   EXPECT_GT(coded_pushes(1, 0.2), 650);
   coded_pushes(0.03, 0.2);
   EXPECT_EQ(coded_pushes(0.03, 0.2), 0);

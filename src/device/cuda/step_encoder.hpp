@@ -106,7 +106,9 @@ class BlockEncoder {
         const auto old = Eight<Element>::load(block_.base, first, elements_);
         const auto now = Eight<Element>::load(block_.values, first, elements_);
         unsigned changes = 0;
-        for (unsigned i = 0; i < 8; ++i) changes |= (old.at[i] != now.at[i] ? 1U : 0U) << i;
+        for (unsigned i = 0; i < 8; ++i) {
+          if (old.at[i] != now.at[i]) changes |= 1U << i;
+        }
         memory_.masks.describe(first, old, changes, rule, header_);
       }
     });
