@@ -149,6 +149,23 @@ TEST_F(StrictPeers, AFetchBetweenNodesWaitsForNoChunkAndMayBeDropped) {
   barrier();
 }
 
+TEST_F(StrictPeers, AFetchMayBeDroppedWhileItsSourceIsBeingRead) {
+  Context own(direct({.deltas = Deltas::off}));
+  if (own.nodes() == 1) GTEST_SKIP() << "needs two nodes";
+  Store lazy(own, "lazy", {.mode = Sync::lazy});
+  lazy.broadcast({{"w", Array::borrow(values)}}, 0);
+  if (world_rank() == 0) {
+    lazy.get("w");
+    sim::slow_down(300ms);
+  }
+  const std::uint64_t copies = sim::calls("cudaMemcpyAsync");
+  barrier();
+  if (world_rank() == 1) lazy.snapshot().prefetch();
+  while (world_rank() == 0 && sim::calls("cudaMemcpyAsync") == copies)
+    std::this_thread::sleep_for(1ms);
+  barrier();
+}
+
 TEST_F(StrictPeers, ANeighbourMapsARelaysArrayOnlyOnceItHasArrived) {
   Context own({.deltas = Deltas::off, .bucket_bytes = mebibyte});
   if (own.ranks() < 4) GTEST_SKIP() << "needs two nodes of two ranks";
