@@ -159,7 +159,7 @@ std::uint64_t scan_block(const StepJob& block, const BlockHeader& header, const 
       Signed* others = is_tail && encodes ? last_now.data() : all_other + 64 * word;
       for (std::size_t line = 0; line < 64 * sizeof(Element); line += 64) {
         // The processor's own prefetching stops at the end of each page.
-        constexpr std::size_t lead_bytes = 2048;
+        constexpr std::size_t lead_bytes = 4096;
         __builtin_prefetch(reinterpret_cast<const char*>(olds) + line + lead_bytes);
         if (encodes) __builtin_prefetch(reinterpret_cast<const char*>(others) + line + lead_bytes);
       }
@@ -202,31 +202,40 @@ inline constexpr auto ones_of_byte = [] {
   return table;
 }();
 
+using Positions [[gnu::vector_size(16)]] = std::uint16_t;
+
+/// Writes eight entries, of which those for the byte's ones count. Returns the end of those.
+inline std::uint16_t* append_ones(unsigned byte, Positions first, std::uint16_t* positions) {
+  const Positions found = std::bit_cast<Positions>(ones_of_byte[byte]) + first;
+  std::memcpy(positions, &found, sizeof found);
+  return positions + std::popcount(byte);
+}
+
 /// Lists the positions of the ones, modulo 65536. It may write 8 entries past them.
 inline void list_ones(const std::uint64_t* bits, std::size_t words, std::uint16_t* positions) {
-  using Eight [[gnu::vector_size(16)]] = std::uint16_t;
-  Eight first{};
+  Positions first{};
   for (const std::uint64_t word : std::span(bits, words)) {
-    for (unsigned shift = 0; shift < 64; shift += 8, first += 8) {
-      const unsigned byte = word >> shift & 0xff;
-      const Eight found = std::bit_cast<Eight>(ones_of_byte[byte]) + first;
-      std::memcpy(std::exchange(positions, positions + std::popcount(byte)), &found, sizeof found);
-    }
+    for (unsigned shift = 0; shift < 64; shift += 8, first += 8)
+      positions = append_ones(word >> shift & 0xff, first, positions);
   }
 }
 
 /// The same for the `count` elements that have changed.
 inline void list_changed(const Masks& masks, std::size_t count, std::uint16_t* positions) {
-  if (count > 3 * masks.words) return list_ones(masks.changed.data(), masks.words, positions);
-  // Three are listed whether or not they are there, to spare the branch predictor.
-  constexpr std::uint64_t top = std::uint64_t{1} << 63;
-  for (std::size_t word = 0, words = masks.words; word < words; ++word) {
-    std::uint64_t rest = masks.changed[word];
-    std::uint16_t* next = std::exchange(positions, positions + std::popcount(rest));
-    for (int turn = 0; turn < 3; ++turn, rest &= rest - 1)
-      *next++ = 64 * word + __builtin_ctzll(rest | top);
-    for (; rest != 0; rest &= rest - 1) *next++ = 64 * word + __builtin_ctzll(rest);
-  }
+  if (count > 4 * masks.words) return list_ones(masks.changed.data(), masks.words, positions);
+  // Few bytes of the mask have any, so those are listed first.
+  const hn::CappedTag<std::uint8_t, 64> lanes;
+  const auto* bytes = reinterpret_cast<const std::uint8_t*>(masks.changed.data());
+  std::array<std::uint64_t, mask_words / 8> has_any{};
+  for (std::size_t at = 0; at < 8 * mask_words; at += hn::Lanes(lanes))
+    store_bits(lanes, hn::Ne(hn::LoadU(lanes, bytes + at), hn::Zero(lanes)), at % 64,
+               has_any[at / 64]);
+  std::array<std::uint16_t, 8 * mask_words + 8> found;  // NOLINT(*-member-init)
+  list_ones(has_any.data(), has_any.size(), found.data());
+  const std::uint16_t* const end = positions + count;
+  for (const std::uint16_t* byte = found.data(); positions < end; ++byte)
+    positions =
+        append_ones(bytes[*byte], Positions{} + static_cast<std::uint16_t>(8 * *byte), positions);
 }
 
 }  // namespace repliq::detail::HWY_NAMESPACE
