@@ -58,15 +58,13 @@ Fabric::Fabric(Call& call, SharedMemory arenas, Pools& pools, const Settings& se
   const bool needs_peer_copies = any_rank([&](const auto& list) {
     return list.size() > (transport ? std::set(list.begin(), list.end()).size() : 1);
   });
-  // A smaller chunk than the default is a wish for less memory, and a GPU needs room for two.
-  const std::size_t longest = std::min(chunk_bytes < mib ? chunk_bytes : 4 * mib, bucket_bytes / 2);
-  coded_chunk_bytes = std::max(longest & -block_alignment, block_alignment);
   const auto relay = [&](const Tier& tier, bool codes) {
     const bool on_host = &tier == &hosts;
     return make_relay_transport({rank_, tier.topology, pools,
                                  on_host ? pools.backend_of({}) : pools.backend(), network,
-                                 codes ? coded_chunk_bytes : chunk_bytes, job_has_gpus && !on_host,
-                                 codes ? &coders : nullptr, &push_link});
+                                 codes ? coded_chunk_bytes(false) : chunk_bytes,
+                                 codes ? coded_chunk_bytes(true) : chunk_bytes,
+                                 job_has_gpus && !on_host, codes ? &coders : nullptr, &push_link});
   };
   if (transport) {
     hosts.transport =

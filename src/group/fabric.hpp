@@ -49,6 +49,13 @@ struct Fabric {
 
   /// The one that a push of a pack takes.
   const Tier& tier(bool on_host) const noexcept { return on_host ? hosts : devices; }
+  /// The size of a coded chunk. One with a base is longer, so that the messages about it stay small
+  /// beside its code.
+  std::size_t coded_chunk_bytes(bool has_base) const noexcept {
+    // A smaller chunk than the default is a wish for less memory, and a GPU needs room for two.
+    const std::size_t wanted = chunk_bytes < mib ? chunk_bytes : has_base ? 4 * mib : mib;
+    return std::max(std::min(wanted, bucket_bytes / 2) & -block_alignment, block_alignment);
+  }
 
   const SharedMemory shared;
   /// In a job without GPUs, these two are alike.
@@ -65,8 +72,6 @@ struct Fabric {
   // Both ends must cut payload alike, so these are the smallest of all ranks' settings.
   std::size_t chunk_bytes;
   std::size_t bucket_bytes;
-  /// Coded chunks are longer, so that the messages about them stay small beside their code.
-  std::size_t coded_chunk_bytes = 0;
   /// How many bytes of neighbouring packs may travel as one extent.
   std::size_t longest_extent = 0;
 

@@ -21,7 +21,11 @@ class Relay final : public Transfer {
   Relay(const RelaySetup& setup, std::vector<Extent> extents)
       : setup_(setup), extents_(std::move(extents)) {
     if (setup.topology.domains() == 1) return;
-    slices_ = cut_into_slices(extents_, setup.chunk_bytes);
+    // At each change of root, the chain of relays runs empty for a chunk's time at each hop.
+    const bool has_one_root = std::ranges::all_of(
+        extents_, [&](const Extent& extent) { return extent.root == extents_.front().root; });
+    slices_ = cut_into_slices(extents_, setup.chunk_bytes,
+                              has_one_root ? setup.step_chunk_bytes : setup.chunk_bytes);
     for (const Extent& extent : extents_) {
       if (!routes_.contains(extent.root))
         routes_[extent.root] = setup.topology.route(setup.rank, extent.root, slices_.size());

@@ -19,6 +19,8 @@ struct RelaySetup {
   /// The meter of the endpoint.
   Meter& network;
   std::size_t chunk_bytes;
+  /// For an extent that has a base.
+  std::size_t step_chunk_bytes;
   /// Whether that memory is a GPU's on some rank.
   bool passes_gpus;
   /// With these two, a root codes the chunks that the link is worth it for.

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -40,6 +41,8 @@ struct Extent {
   /// For a transport that codes. The base is that of this rank's source, or of its target.
   ElementType type{};
   Base base{};
+  /// Whether the root has a base. Every rank says the same, even one that lacks its own.
+  bool has_base = false;
 };
 
 struct Slice {
@@ -48,12 +51,15 @@ struct Slice {
   std::size_t bytes;
 };
 
-inline std::vector<Slice> cut_into_slices(const std::vector<Extent>& extents, std::size_t largest) {
+/// `largest_with_base` is for the extents that have one.
+inline std::vector<Slice> cut_into_slices(const std::vector<Extent>& extents, std::size_t largest,
+                                          std::optional<std::size_t> largest_with_base = {}) {
   std::vector<Slice> slices;
   for (std::size_t index = 0; index < extents.size(); ++index) {
-    for (std::size_t at = 0; at < extents[index].bytes; at += largest) {
-      slices.push_back({index, at, std::min(largest, extents[index].bytes - at)});
-    }
+    const Extent& extent = extents[index];
+    const std::size_t step = extent.has_base ? largest_with_base.value_or(largest) : largest;
+    for (std::size_t at = 0; at < extent.bytes; at += step)
+      slices.push_back({index, at, std::min(step, extent.bytes - at)});
   }
   return slices;
 }

@@ -74,9 +74,10 @@ class ManifestReader {
         directory_.add(pack);
       }
       // Without the base, this rank rejects the steps, and gets the pack raw.
-      if (auto base = record->base() != 0 ? directory_.find(record->base()) : nullptr) {
-        require_sound(base != pack && base->bytes == pack->bytes, "a pack does not fit its base");
-        update_.bases[pack.get()] = std::move(base);
+      if (record->base() != 0) {
+        const auto& base = update_.bases[pack.get()] = directory_.find(record->base());
+        require_sound(!base || (base != pack && base->bytes == pack->bytes),
+                      "a pack does not fit its base");
       }
       if (!record->continues_extent() || update_.packs.empty()) update_.extent_sizes.push_back(0);
       ++update_.extent_sizes.back();

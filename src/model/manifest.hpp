@@ -25,6 +25,7 @@ struct Update {
   std::size_t arrays = 0;
   std::size_t bytes = 0;
   /// Whether a push may code the packs, and for some the older pack that their steps start from.
+  /// That is null on a rank which no longer has it.
   bool coded = false;
   std::unordered_map<const Pack*, std::shared_ptr<Pack>> bases{};
 

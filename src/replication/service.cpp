@@ -147,9 +147,9 @@ bool ReplicationService::work() {
 
 void ReplicationService::deliver(int from, const Message& message) {
   auto& [service, fetcher, server, histories, changed] = *engine_;
-  MessageBody body =
-      read_message(message, {group_.ranks(), service.fabric.devices_of_ranks[from],
-                             std::max(service.chunk_bytes(), service.fabric.coded_chunk_bytes)});
+  MessageBody body = read_message(
+      message, {group_.ranks(), service.fabric.devices_of_ranks[from],
+                std::max(service.chunk_bytes(), service.fabric.coded_chunk_bytes(true))});
   if (service.closing && body.AsFetchReply() == nullptr) return;
   const auto hear = [&, this](const auto& about_store) {
     const auto history = engine_->histories.find(about_store.store);

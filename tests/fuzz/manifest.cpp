@@ -40,7 +40,7 @@ void check(const Update& update) {
     require(pack->type.is_valid() && pack->bytes % pack->type.bytes == 0,
             "a pack is made of elements");
   for (const auto& [pack, base] : update.bases)
-    require(pack->bytes == base->bytes, "a pack is as long as its base");
+    require(!base || pack->bytes == base->bytes, "a pack is as long as its base");
 }
 
 }  // namespace

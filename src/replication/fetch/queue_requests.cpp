@@ -146,7 +146,9 @@ bool FetchQueue::add_part(PendingRequest& pending, const std::shared_ptr<Fetch>&
   const Path path = pending.request.path;
   const std::size_t long_chunk = service_.fabric.bucket_bytes & -block_alignment;
   const bool coded = pending.request.coded;
-  const std::size_t largest = coded                   ? service_.fabric.coded_chunk_bytes
+  const std::vector<WantedPart>& parts = pending.request.parts;
+  const bool has_base = (parts.empty() ? fetch->base : parts.front().base()) != no_pack;
+  const std::size_t largest = coded                   ? service_.fabric.coded_chunk_bytes(has_base)
                               : path == Path::network ? service_.chunk_bytes()
                                                       : long_chunk;
   const bool whole = fetch->asked == 0 && pending.footprint + pack.footprint <= largest;

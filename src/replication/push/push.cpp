@@ -159,6 +159,7 @@ Extent Push::extent_of(const Stripe& stripe) const {
     extent.lent = lent->second;
   extent.type = first.type;
   if (const auto base = update_.bases.find(&first); base != update_.bases.end()) {
+    extent.has_base = true;
     const Device device = first.device_of(sends ? first.home : first.pushed_replica());
     extent.base = as_base(base->second, device).from(stripe.offset);
   }
