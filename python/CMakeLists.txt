@@ -9,6 +9,7 @@ set(sources
   src/dlpack_export.cpp
   src/dlpack_import.cpp
   src/errors.cpp
+  src/following.cpp
   src/module.cpp
   src/store.cpp
   src/working_copy.cpp

@@ -28,6 +28,7 @@ add_library(repliq_objects OBJECT
   memory/array_copy.cpp
   memory/batch_copy.cpp
   memory/block.cpp
+  memory/block_locks.cpp
   memory/caching_allocator.cpp
   memory/digests.cpp
   memory/elementwise.cpp
@@ -70,7 +71,10 @@ add_library(repliq_objects OBJECT
   net/tcp/address.cpp
   net/tcp/connection.cpp
   net/tcp/endpoint.cpp
+  net/tcp/handshake.cpp
   net/tcp/join.cpp
+  net/tcp/link.cpp
+  net/tcp/mesh.cpp
   net/tcp/network.cpp
   net/tcp/rendezvous.cpp
   net/tcp/tls.cpp
@@ -101,12 +105,20 @@ add_library(repliq_objects OBJECT
   replication/broadcast.cpp
   replication/digest_vote.cpp
   replication/fetch/departures.cpp
+  replication/fetch/digest_exchange.cpp
   replication/fetch/fetcher.cpp
   replication/fetch/queue_replies.cpp
   replication/fetch/queue_requests.cpp
   replication/fetch/server.cpp
   replication/fetch/server_paths.cpp
+  replication/follow/follower_service.cpp
+  replication/follow/mesh_service.cpp
+  replication/follow/publisher.cpp
+  replication/follow/status.cpp
+  replication/group_service.cpp
+  replication/log/audience.cpp
   replication/log/history.cpp
+  replication/log/history_followers.cpp
   replication/log/version_log.cpp
   replication/messages.cpp
   replication/push/coding.cpp
@@ -138,6 +150,7 @@ add_library(repliq_objects OBJECT
   api/context_state.cpp
   api/device_local_array.cpp
   api/export.cpp
+  api/follow.cpp
   api/snapshot.cpp
   api/store.cpp
   api/transaction.cpp
@@ -155,6 +168,7 @@ add_library(repliq_objects OBJECT
   io/shard_index.cpp
   io/shared_files.cpp
   io/staged_file.cpp
+  io/status_report.cpp
 )
 target_include_directories(repliq_objects PUBLIC . ${PROJECT_SOURCE_DIR}/include)
 target_include_directories(repliq_objects SYSTEM PUBLIC ${RAPIDJSON_INCLUDE_DIR})
@@ -164,10 +178,10 @@ set_target_properties(repliq_objects PROPERTIES POSITION_INDEPENDENT_CODE ON
   CXX_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
 
 set(generated ${CMAKE_CURRENT_BINARY_DIR}/generated)
-foreach(schema net/tcp/handshake model/manifest replication/messages)
+foreach(schema net/tcp/handshake model/manifest replication/messages replication/follow/status)
   cmake_path(GET schema FILENAME name)
-  add_custom_command(OUTPUT ${generated}/${name}_generated.h DEPENDS ${schema}.fbs
-    COMMAND ${FLATC} --cpp --scoped-enums --gen-object-api -o ${generated}
+  add_custom_command(OUTPUT ${generated}/${name}_generated.h DEPENDS ${schema}.fbs model/manifest.fbs
+    COMMAND ${FLATC} --cpp --scoped-enums --gen-object-api -I ${CMAKE_CURRENT_SOURCE_DIR} -o ${generated}
             ${CMAKE_CURRENT_SOURCE_DIR}/${schema}.fbs)
   target_sources(repliq_objects PRIVATE ${generated}/${name}_generated.h)
 endforeach()
@@ -215,7 +229,7 @@ endif()
 
 # In a unity build, each top folder is one unit, but for large subfolders and small neighbours.
 # Highway needs its files to themselves, and the wheel needs apart what it may leave out.
-set(subfolders "fetch|tcp|workspace")
+set(subfolders "fetch|follow|tcp|workspace")
 if(REPLIQ_WHEEL)
   string(APPEND subfolders "|cuda|nccl|mpi")
 endif()
@@ -247,6 +261,11 @@ add_executable(repliq_cli
   cli/doctor/report.cpp
   cli/doctor/survey.cpp
   cli/doctor/trials.cpp
+  cli/follow/checkpoint_watch.cpp
+  cli/follow/fetch.cpp
+  cli/follow/serve.cpp
+  cli/follow/status.cpp
+  cli/follow/stop.cpp
   cli/inspect.cpp
   cli/job.cpp
   cli/lazy.cpp

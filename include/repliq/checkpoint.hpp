@@ -81,10 +81,8 @@ struct SaveOptions {
 /// new files are open to nobody who could not read the old ones.
 REPLIQ_API void save(const Snapshot& snapshot, const std::filesystem::path& path,
                      const SaveOptions& options = {});
-inline void save(const Store& store, const std::filesystem::path& path,
-                 const SaveOptions& options = {}) {
-  save(store.snapshot(), path, options);
-}
+REPLIQ_API void save(const Store& store, const std::filesystem::path& path,
+                     const SaveOptions& options = {});
 
 /// Collective. Syncs; then one rank per node saves, or every rank if `path` has "{rank}" in it.
 /// Of nodes that share the folder, one saves. No file is replaced until all have been written.

@@ -86,6 +86,7 @@ class REPLIQ_API Context {
   friend class DeviceScope;
   template <class T>
   friend class DeviceLocal;
+  explicit Context(std::shared_ptr<detail::ContextState> state);
   /// Throws if it is not one of devices().
   std::size_t index_of(Device device) const;
 

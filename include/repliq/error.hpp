@@ -13,7 +13,7 @@ namespace repliq {
 enum class ErrorCode {
   invalid_argument,
   not_found,      ///< No array or workspace has that name.
-  not_writer,     ///< Another rank is the store's writer.
+  not_writer,     ///< Another rank is the store's writer, or it is a follower.
   expired,        ///< An array was used after its workspace's cycle, or after collect.
   pin_limit,      ///< Snapshots would pin more than the store allows.
   file,           ///< A checkpoint, a trace or a workspace's file cannot be read or written.
@@ -24,6 +24,7 @@ enum class ErrorCode {
   transport,      ///< MPI, TCP or NCCL failed, or a rank was lost.
   interrupted,    ///< Options::interrupt asked for it.
   other,
+  evicted,  ///< An array is not resident, and its version is no longer kept for this reader.
 };
 
 /// A call failed. Unless it is a FatalError, or the call says otherwise, it changed nothing.

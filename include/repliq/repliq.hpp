@@ -11,11 +11,13 @@
 #include <repliq/device_local_array.hpp>
 #include <repliq/dtype.hpp>
 #include <repliq/error.hpp>
+#include <repliq/follower.hpp>
 #include <repliq/interop.hpp>
 #include <repliq/log.hpp>
 #include <repliq/memory.hpp>
 #include <repliq/options.hpp>
 #include <repliq/report.hpp>
+#include <repliq/serving.hpp>
 #include <repliq/shape.hpp>
 #include <repliq/snapshot.hpp>
 #include <repliq/store.hpp>

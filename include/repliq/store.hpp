@@ -12,6 +12,7 @@
 #include <repliq/context.hpp>
 #include <repliq/export.hpp>
 #include <repliq/report.hpp>
+#include <repliq/serving.hpp>
 #include <repliq/snapshot.hpp>
 #include <repliq/transaction.hpp>
 
@@ -52,6 +53,7 @@ class REPLIQ_API Store {
 
   const std::string& name() const noexcept;
   Sync mode() const noexcept;
+  /// For a follower, -1.
   int writer() const noexcept;
 
   /// The newest version that this rank has. The four calls below are short for calls on it.
@@ -105,9 +107,18 @@ class REPLIQ_API Store {
   /// As Context::refuse, for a call on this store, such as "sync" or "broadcast from rank 0".
   void refuse(std::string_view call, std::string_view cause);
 
+  /// Lets processes outside the job follow a lazy store. It listens at HOST:PORT, where the port
+  /// may be 0, and returns the address to give them. It throws without a token. Not collective: one
+  /// rank serves, whichever is the writer, until the store is dropped or the context closes.
+  std::string serve(std::string_view address, const ServeOptions& options = {});
+  void stop_serving() noexcept;
+  /// Throws unless this rank serves the store.
+  ServerStatus status() const;
+
  private:
   friend class DeviceLocalArray;
   friend struct detail::Access;
+  Store(std::shared_ptr<detail::ContextState> context, std::shared_ptr<detail::StoreState> state);
   Array read(std::string_view name, const Device& device, const Stream* stream) const;
   VerifyReport compare(bool repair);
 

@@ -9,6 +9,7 @@ from ._errors import (
     ArgumentError,
     DeviceError,
     Error,
+    EvictedError,
     ExpiredError,
     FatalError,
     FileError,
@@ -21,6 +22,7 @@ from ._errors import (
     TimedOutError,
     TransportError,
 )
+from ._follower import ConnectionStatus, Follower, follow
 from ._reductions import (
     Contribution,
     Reduction,
@@ -33,6 +35,7 @@ from ._reductions import (
 from ._reductions import sum as sum  # Not for `import *`, where it would hide the builtin.
 from ._reports import ArrayInfo, CheckpointInfo, Mismatch, SyncReport, VerifyReport
 from ._reports import inspect as inspect
+from ._serving import FollowerStatus, ServerStatus, ask_status
 from ._snapshot import Snapshot
 from ._store import Store
 from ._transaction import Transaction
@@ -48,14 +51,18 @@ __all__ = [
     "ArrayInfo",
     "ArrayLike",
     "CheckpointInfo",
+    "ConnectionStatus",
     "Context",
     "Contribution",
     "Device",
     "DeviceError",
     "Error",
+    "EvictedError",
     "ExpiredError",
     "FatalError",
     "FileError",
+    "Follower",
+    "FollowerStatus",
     "MemoryStats",
     "Mismatch",
     "MismatchError",
@@ -66,6 +73,7 @@ __all__ = [
     "PinLimitError",
     "Prefetch",
     "Reduction",
+    "ServerStatus",
     "Snapshot",
     "StagedPull",
     "Store",
@@ -78,8 +86,10 @@ __all__ = [
     "Workspace",
     "WorkspaceScope",
     "WorkspaceStats",
+    "ask_status",
     "average",
     "broadcast",
+    "follow",
     "start_average",
     "start_sum",
     "verify",

@@ -136,6 +136,22 @@ class Context:
                 )
             )
 
+        self._start(options, comm, all_gather)
+        self.rank = self._core.rank
+        self.ranks = self._core.ranks
+        self.node = self._core.node
+        self.nodes = self._core.nodes
+        self.local_rank = self._core.local_rank
+        self.devices = tuple(self._core.devices)
+        # What repliq.torch keeps for each context, by its type. It goes with the context.
+        self._attached: dict[type, Any] = {}
+
+    def _start(
+        self,
+        options: _core.Options,
+        comm: Communicator | None,
+        all_gather: Callable[[bytes], Iterable[bytes]] | None,
+    ) -> None:
         by_launcher = comm is None and all_gather is None and options.leaves_it_to_mpi()
         if by_launcher and is_launched_by_pytorch():
             all_gather = StoreAllGather(options.start_timeout_over_tcp())
@@ -151,14 +167,9 @@ class Context:
                 "its launcher makes it a job of one rank. Pass all_gather or rendezvous; or ask "
                 "for one rank on purpose, with alone=True"
             )
-        self.rank = self._core.rank
-        self.ranks = self._core.ranks
-        self.node = self._core.node
-        self.nodes = self._core.nodes
-        self.local_rank = self._core.local_rank
-        self.devices = tuple(self._core.devices)
-        # What repliq.torch keeps for each context, by its type. It goes with the context.
-        self._attached: dict[type, Any] = {}
+
+    def _close(self, in_haste: bool) -> None:
+        _exit.close(self, in_haste)
 
     @property
     def failed(self) -> bool:
@@ -203,7 +214,7 @@ class Context:
 
     def close(self) -> None:
         """Collective. Resident arrays stay readable."""
-        _exit.close(self, in_haste=False)
+        self._close(in_haste=False)
 
     def _input_to(self, call: str) -> AbstractContextManager[None]:
         return errors_for_all(lambda cause: self._core.refuse(call, cause))
@@ -219,7 +230,7 @@ class Context:
     ) -> None:
         # An exception should be seen soon, even if the other ranks are busy elsewhere.
         succeeds = error is None or (isinstance(error, SystemExit) and not error.code)
-        _exit.close(self, in_haste=not succeeds)
+        self._close(in_haste=not succeeds)
 
     def __repr__(self) -> str:
         return f"<repliq.Context rank {self.rank} of {self.ranks}, with {list(self.devices)}>"

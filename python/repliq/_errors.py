@@ -45,7 +45,7 @@ class NotFoundError(Error, KeyError):
 
 
 class NotWriterError(Error):
-    """Another rank is the store's writer."""
+    """Another rank is the store's writer, or this process only follows it."""
 
     code = "not_writer"
 
@@ -60,6 +60,12 @@ class PinLimitError(Error):
     """Snapshots would pin more than the store allows."""
 
     code = "pin_limit"
+
+
+class EvictedError(Error):
+    """An array is not resident, and its version is no longer kept for this reader."""
+
+    code = "evicted"
 
 
 class FileError(Error, OSError):

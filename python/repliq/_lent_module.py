@@ -16,7 +16,7 @@ from ._reports import SyncReport, VerifyReport
 from ._save_guard import guard_saves
 from ._snapshot import Snapshot
 from ._store import Store
-from ._working_copy import StagedPull, WorkingCopy, name_lent_broadcast, pin
+from ._working_copy import StagedPull, WorkingCopy, name_lent_broadcast, pin, with_pin
 
 _WAS_USED = "(whether each parameter has a gradient)"
 
@@ -79,7 +79,9 @@ class LentModule:
         counted a write to the module since. It misses fused optimizers and `.data`.
         """
         self._require_unmoved()
-        return self._stage(source, everything, stage_on_host).write(stream=None)
+        return with_pin(
+            source, lambda pinned: self._stage(pinned, everything, stage_on_host).write(stream=None)
+        )
 
     def stage(
         self, source: Store | Snapshot, *, everything: bool = True, stage_on_host: bool = True

@@ -1,18 +1,22 @@
-from collections.abc import ItemsView, Iterable, Iterator, Mapping, MutableMapping, ValuesView
+import weakref
+from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, MutableMapping, ValuesView
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from . import _core
 from ._arguments import Size, StreamLike, stream_on, to_bytes, to_duration, to_name
 from ._array import Array, ArrayLike, borrow_all
 from ._context import Context, DeviceLike
-from ._errors import ArgumentError, errors_for_all
+from ._errors import ArgumentError, EvictedError, errors_for_all
 from ._reports import PathLike, SyncReport, VerifyReport, sync_report, verify_report
+from ._serving import ServerStatus, server_status
 from ._snapshot import Snapshot, to_key, to_names
 from ._transaction import Transaction
 
 if TYPE_CHECKING:
     from ._working_copy import WorkingCopy
+
+_Result = TypeVar("_Result")
 
 
 class Store(MutableMapping[str, Any]):
@@ -34,11 +38,15 @@ class Store(MutableMapping[str, Any]):
     ) -> None:
         with context._input_to("the making of a store"):
             name, limit = to_name(name), None if pin_limit is None else to_bytes(pin_limit)
-        self._core = _core.Store(context._core, name, lazy, writer, limit)
+        self._adopt(context, _core.Store(context._core, name, lazy, writer, limit), lazy)
+
+    def _adopt(self, context: Context, core: _core.Store, lazy: bool) -> None:
+        self._core = core
         self._identity = object()
         self.context = context
-        self.name = name
+        self.name = core.name
         self.lazy = lazy
+        self._stop_serving: weakref.finalize[[], Store] | None = None
 
     @property
     def writer(self) -> int:
@@ -132,13 +140,54 @@ class Store(MutableMapping[str, Any]):
 
     def save(self, path: PathLike, *, shard_bytes: Size = 0) -> None:
         """As `Snapshot.save`, and not collective."""
-        self.snapshot().save(path, shard_bytes=shard_bytes)
+        self._with_newest(lambda pinned: pinned.save(path, shard_bytes=shard_bytes))
 
     def save_all(self, path: PathLike, *, shard_bytes: Size = 0) -> None:
         """Collective. One rank per node saves, or every rank if `path` has "{rank}" in it."""
         with self._input_to("save_all"):
             shard_bytes = to_bytes(shard_bytes)
         self._core.save_all(path, shard_bytes)
+
+    def serve(
+        self,
+        address: str,
+        *,
+        token: str | None = None,
+        lease: float = 10,
+        pin_limit: Size | None = None,
+    ) -> str:
+        """Lets processes outside the job follow this lazy store, and returns the address for them.
+
+        `address` is HOST:PORT, where the port may be 0. It needs a token. Not collective: one rank
+        serves, whichever is the writer, until the store is dropped or the context closes.
+        A follower that is silent for `lease` seconds is evicted. So are old versions once followers
+        pin more than `pin_limit`, which by default is four times the store's size.
+        """
+        limit = None if pin_limit is None else to_bytes(pin_limit)
+        address = self._core.serve(to_name(address), token, to_duration(lease), limit)
+        # A destructor would wait with the GIL for a thread that may need it to log.
+        self._stop_serving = weakref.finalize(self, self._core.stop_serving)
+        self._stop_serving.atexit = False
+        return address
+
+    def stop_serving(self) -> None:
+        if self._stop_serving is not None:
+            self._stop_serving()
+
+    def status(self) -> ServerStatus:
+        """On the rank that serves: the version, and how each follower is doing."""
+        return server_status(self._core.status())
+
+    def _with_newest(self, read: Callable[[Snapshot], _Result]) -> _Result:
+        """Gives `read` a snapshot, and a newer one if that is evicted under it."""
+        for _ in range(7):
+            with self.snapshot() as pinned:
+                try:
+                    return read(pinned)
+                except EvictedError:
+                    if not self.wait_for(pinned.version + 1, timeout=5):
+                        raise
+        return read(self.snapshot())
 
     def __getitem__(self, name: str) -> Array:
         return self.read(name)

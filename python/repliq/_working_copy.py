@@ -1,4 +1,4 @@
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import copy as shallow_copy
 
 from . import _core
@@ -98,7 +98,9 @@ class WorkingCopy(Mapping[str, Array]):
         only the arrays that the store has changed since the last pull or commit.
         """
         order = stream_on(self.device, stream)
-        version = self._core.pull(pin(source)._core, order, everything, stage_on_host)
+        version = with_pin(
+            source, lambda pinned: self._core.pull(pinned._core, order, everything, stage_on_host)
+        )
         self._note_write(order)
         return version
 
@@ -176,3 +178,11 @@ def pin(source: Store | Snapshot) -> Snapshot:
         return shallow_copy(source)
     source._core.require_live_writer()
     return source.snapshot()
+
+
+def with_pin(source: Store | Snapshot, pull: Callable[[Snapshot], int]) -> int:
+    """A pull from a store may have any version, and so outlives the eviction of one."""
+    if not isinstance(source, Store):
+        return pull(pin(source))
+    source._core.require_live_writer()
+    return source._with_newest(pull)

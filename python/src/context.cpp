@@ -64,19 +64,37 @@ void bind_options(nb::module_& module) {
 
 }  // namespace
 
-ContextHandle::ContextHandle(Options options, std::optional<MPI_Fint> communicator) {
+Options with_python_habits(Options options) {
   options.interrupt = python_was_interrupted;
   options.mappable_replicas = true;
+  return options;
+}
+
+ContextHandle::ContextHandle(Options options, std::optional<MPI_Fint> communicator) {
+  options = with_python_habits(std::move(options));
   const WithoutGil blocking;
   context_ = communicator
                  ? std::make_shared<Context>(communicator_from_fortran(*communicator), options)
                  : std::make_shared<Context>(options);
+  keep_open();
+}
+
+ContextHandle::ContextHandle(const Follower& follower)
+    : follows_(true), context_(follower.shared_context()) {
+  keep_open();
+}
+
+void ContextHandle::keep_open() {
   open_ = {context_.get(),
            [context = context_, in_haste = in_haste_](Context*) { context->close(*in_haste); }};
 }
 
 ContextHandle::~ContextHandle() {
-  // It is never closed, not even as the process exits.
+  if (follows_ && open_) {
+    const WithoutGil blocking;  // Its threads may be waiting to log.
+    open_ = nullptr;
+  }
+  // Any other is never closed, not even as the process exits.
   if (open_) static_cast<void>(new (std::nothrow) std::shared_ptr<Context>(std::move(open_)));
 }
 
@@ -110,6 +128,7 @@ void bind_context(nb::module_& module) {
   using Self = const ContextHandle&;
   nb::class_<ContextHandle>(module, "Context")
       .def(nb::init<Options, std::optional<MPI_Fint>>(), nb::arg(), nb::arg().none())
+      .def(nb::init<const Follower&>())
       .def("close", &ContextHandle::close)
       .def("fail", [](Self self, const std::string& cause) { self.context().fail(cause); })
       .def_prop_ro("closed", &ContextHandle::closed)

@@ -73,7 +73,8 @@ void bind_errors(nb::module_& module) {
       .value("timeout", ErrorCode::timeout)
       .value("transport", ErrorCode::transport)
       .value("interrupted", ErrorCode::interrupted)
-      .value("other", ErrorCode::other);
+      .value("other", ErrorCode::other)
+      .value("evicted", ErrorCode::evicted);
   nb::register_exception_translator(translate);
 }
 

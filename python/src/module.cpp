@@ -13,6 +13,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   bind_dlpack_import(module);
   bind_dlpack_export(module);
   bind_store(module);
+  bind_following(module);
   bind_working_copy(module);
   bind_workspaces(module);
 }

@@ -68,6 +68,8 @@ using Brief = nb::call_guard<ReleaseImports>;
 class ContextHandle {
  public:
   ContextHandle(Options options, std::optional<MPI_Fint> communicator);
+  /// A follower's has no collective call to make, and so does close with its handle.
+  explicit ContextHandle(const Follower& follower);
   ~ContextHandle();
   ContextHandle(const ContextHandle&) = delete;
   ContextHandle& operator=(const ContextHandle&) = delete;
@@ -80,12 +82,17 @@ class ContextHandle {
   void close(bool in_haste);
 
  private:
+  void keep_open();
+
+  bool follows_ = false;
   std::shared_ptr<Context> context_;
   /// The same, and its last copy closes it.
   std::shared_ptr<Context> open_;
   std::shared_ptr<bool> in_haste_ = std::make_shared<bool>(false);
 };
 
+/// What every context has in Python.
+Options with_python_habits(Options options);
 /// For Options::interrupt: runs Python's signal handlers, and says whether one raised.
 bool python_was_interrupted();
 /// Throws what that handler raised, unless a call has done so.
@@ -96,6 +103,7 @@ void bind_arrays(nb::module_& module);
 void bind_context(nb::module_& module);
 void bind_dlpack_import(nb::module_& module);
 void bind_dlpack_export(nb::module_& module);
+void bind_following(nb::module_& module);
 void bind_store(nb::module_& module);
 void bind_working_copy(nb::module_& module);
 void bind_workspaces(nb::module_& module);

@@ -86,6 +86,7 @@ void bind_store(nb::module_& module) {
           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
       .def_prop_ro("writer", &Store::writer)
       .def_prop_ro("version", &Store::version, Brief())
+      .def_prop_ro("name", &Store::name)
       .def("snapshot", &Store::snapshot, Brief())
       .def("require_live_writer", &Store::require_live_writer)
       .def("wait_for", &Store::wait_for, Blocking())
@@ -109,6 +110,15 @@ void bind_store(nb::module_& module) {
             save_all(self, path, {.shard_bytes = shard_bytes});
           },
           Blocking())
+      .def(
+          "serve",
+          [](Store& self, std::string_view address, std::optional<std::string> token,
+             std::chrono::milliseconds lease, std::optional<std::size_t> pin_limit) {
+            return self.serve(address, {std::move(token), lease, pin_limit});
+          },
+          nb::arg(), nb::arg().none(), nb::arg(), nb::arg().none(), Blocking())
+      .def("stop_serving", &Store::stop_serving, Blocking())
+      .def("status", &Store::status, Blocking())
       .def("checkout", &Store::checkout, Blocking())
       .def("refuse", &Store::refuse, Blocking());
   nb::class_<Checkpoint>(module, "Checkpoint")

@@ -4,6 +4,7 @@
 
 #include <repliq/average.hpp>
 #include <repliq/context.hpp>
+#include <repliq/follower.hpp>
 #include <repliq/interop.hpp>
 #include <repliq/snapshot.hpp>
 #include <repliq/store.hpp>
@@ -26,6 +27,14 @@ struct Access {
   static Snapshot snapshot(std::shared_ptr<Replicator> replicator,
                            std::shared_ptr<const Version> version) {
     return {std::move(replicator), std::move(version)};
+  }
+  static std::shared_ptr<Context> context(std::shared_ptr<ContextState> state) {
+    return std::shared_ptr<Context>(new Context(std::move(state)));
+  }
+  static Follower follower(const std::shared_ptr<Context>& context,
+                           std::shared_ptr<StoreState> store,
+                           std::shared_ptr<FollowerService> service) {
+    return {{context->state_, std::move(store)}, context, std::move(service)};
   }
   static StoreState& state(const Store& store) { return *store.state_; }
   static const std::shared_ptr<ContextState>& context(const WorkingCopy& copy) {

@@ -13,6 +13,8 @@ Context::Context(const Options& options)
 Context::Context(MPI_Comm communicator, const Options& options)
     : state_(std::make_shared<detail::ContextState>(communicator, options)) {}
 
+Context::Context(std::shared_ptr<detail::ContextState> state) : state_(std::move(state)) {}
+
 Context::~Context() { close(std::uncaught_exceptions() > state_->exceptions_at_start); }
 
 void Context::close(bool in_haste) noexcept { state_->close(in_haste); }

@@ -7,6 +7,7 @@
 
 #include "core/abandon.hpp"
 #include "net/open_endpoint.hpp"
+#include "replication/service.hpp"
 
 namespace repliq::detail {
 
@@ -38,6 +39,7 @@ void leave(Group& group, const Replicator* replicator,
 void ContextState::regroup(std::optional<MPI_Comm> communicator, const Options& options) {
   group->refuse_if_forked("a regroup");
   group->refuse_if_started("a regroup");
+  stop_attached();
   leave(*group, replicator.get(), group->timeout());
   join(communicator, options);
 }
@@ -79,7 +81,8 @@ void ContextState::start(Call& call, const Options& options) {
                       arena != nullptr ? arena->shared_from_this() : nullptr);
   call.attempt([&] {
     if (local) return;
-    const bool needs_arena = options.mappable_replicas && may_share && !has_gpus && !shared.own;
+    const bool needs_arena =
+        (is_follower_ || (options.mappable_replicas && !has_gpus)) && may_share && !shared.own;
     auto pools = std::make_shared<Pools>(devices_.backend, needs_arena ? lone_arena() : shared.own,
                                          settings, log);
     local = std::make_shared<LocalState>(settings, std::move(pools), telemetry_);
@@ -94,10 +97,23 @@ void ContextState::start(Call& call, const Options& options) {
                        fmt::join(call.fabric().devices.transport_names, ", ")));
 }
 
+void ContextState::attach(std::shared_ptr<ReplicationService> service) {
+  const std::lock_guard lock(attached_mutex_);
+  std::erase_if(attached_, [](const auto& each) { return each->has_stopped(); });
+  attached_.push_back(std::move(service));
+}
+
+void ContextState::stop_attached() noexcept {
+  const std::lock_guard lock(attached_mutex_);
+  // A follower that serves stops that first.
+  for (; !attached_.empty(); attached_.pop_back()) attached_.back()->stop();
+}
+
 void ContextState::close(bool in_haste) noexcept {
   // A forked child has none of the threads, and shares the connections with its parent.
   if (group->is_forked()) return abandon(weak_from_this().lock());
   if (!local->memory) return;
+  stop_attached();
   // An exception on its way out should be seen soon, even if the other ranks are busy elsewhere.
   leave(*group, replicator.get(), in_haste ? std::chrono::seconds(5) : group->timeout());
   local->workspaces.reset();

@@ -2,7 +2,9 @@
 
 #include <exception>
 #include <memory>
+#include <mutex>
 #include <optional>
+#include <vector>
 
 #include <mpi.h>
 
@@ -16,7 +18,10 @@ namespace repliq::detail {
 /// part gets just the others that it needs.
 struct ContextState : std::enable_shared_from_this<ContextState> {
   /// Collective. Without a communicator, the options and the launcher say who the ranks are.
-  ContextState(std::optional<MPI_Comm> communicator, const Options& options) {
+  /// A follower's host replicas lie in shared memory, though it has no other rank.
+  ContextState(std::optional<MPI_Comm> communicator, const Options& options,
+               bool is_follower = false)
+      : token(options.token), is_follower_(is_follower) {
     join(communicator, options);
   }
 
@@ -27,6 +32,10 @@ struct ContextState : std::enable_shared_from_this<ContextState> {
   /// Collective. Ends all communication, and leaves the replicas.
   void close(bool in_haste) noexcept;
 
+  /// Makes a service whose peers are outside the group stop before the group closes.
+  void attach(std::shared_ptr<ReplicationService> service);
+
+  const std::optional<std::string> token;
   std::shared_ptr<LocalState> local;
   std::shared_ptr<Group> group;
   std::shared_ptr<Replicator> replicator;
@@ -36,7 +45,11 @@ struct ContextState : std::enable_shared_from_this<ContextState> {
  private:
   void join(std::optional<MPI_Comm> communicator, const Options& options);
   void start(Call& call, const Options& options);
+  void stop_attached() noexcept;
 
+  const bool is_follower_;
+  std::mutex attached_mutex_;
+  std::vector<std::shared_ptr<ReplicationService>> attached_;
   DeviceChoice devices_;
   std::shared_ptr<Telemetry> telemetry_ = std::make_shared<Telemetry>();
 };

@@ -57,12 +57,9 @@ std::shared_ptr<const std::byte> map_replica(const ContextState& state, const Ar
   const ConstBytes bytes(bytes_of(replica), replica.bytes());
   const bool may_copy = options.copy != false;
   constexpr std::size_t quicker_to_copy = 64 * kib;
-  const Fabric& fabric = state.group->fabric();
-  const std::optional<int> lender = fabric.owner_of_arena(bytes.data());
-  const SharedArena* arena = lender ? &fabric.arena_of(*lender) : state.local->pools->arena();
-  if (arena == nullptr || !arena->contains(bytes.data()) ||
-      (may_copy && bytes.size() < quicker_to_copy))
-    return nullptr;
+  if (may_copy && bytes.size() < quicker_to_copy) return nullptr;
+  const auto arena = state.local->pools->pinned_arenas().holding(bytes.data());
+  if (!arena) return nullptr;
   if (std::shared_ptr<std::byte> mapping = arena->map_privately(bytes)) return mapping;
   // Mappings have run out, which takes so many exports that large copies would fill the machine.
   if (!options.knows_read_only || (may_copy && bytes.size() <= 2 * quicker_to_copy)) return nullptr;

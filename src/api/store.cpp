@@ -8,6 +8,7 @@
 
 #include "api/access.hpp"
 #include "api/context_state.hpp"
+#include "api/newest.hpp"
 #include "replication/broadcast.hpp"
 #include "replication/residency.hpp"
 #include "replication/store_state.hpp"
@@ -40,13 +41,17 @@ Store::Store(Context& context, std::string_view name, const StoreOptions& option
     : context_(detail::Access::state(context)),
       state_(std::make_shared<detail::StoreState>(context_->replicator, name, options)) {}
 
+Store::Store(std::shared_ptr<detail::ContextState> context,
+             std::shared_ptr<detail::StoreState> state)
+    : context_(std::move(context)), state_(std::move(state)) {}
+
 const std::string& Store::name() const noexcept { return state_->name(); }
 
 int Store::writer() const noexcept { return state_->writer(); }
 
 Sync Store::mode() const noexcept { return state_->options().mode; }
 
-Snapshot Store::snapshot() const { return {state_->replicator(), state_->head().get()}; }
+Snapshot Store::snapshot() const { return {state_->replicator(), state_->pin_head()}; }
 
 std::uint64_t Store::version() const {
   state_->ask_after_writer();
@@ -93,7 +98,10 @@ Array Store::read(std::string_view name, const Device& device, const Stream* str
     if (revision != nullptr && revision->pack->replicas[replica].filled) keeper = *found;
     return revision;
   });
-  if (!keeper) return snapshot().read(name, device, stream);
+  if (!keeper) {
+    return detail::with_newest(
+        *this, [&](const Snapshot& pinned) { return pinned.read(name, device, stream); });
+  }
   return read_revision(*local.pools, *resident, std::move(keeper), device, stream);
 }
 
@@ -120,12 +128,14 @@ std::uint64_t Store::rename(std::string_view from, std::string_view to) {
 }
 
 SyncReport Store::sync() {
+  state_->sync_with_server();
   SyncReport report;
   state_->run("sync", [&](Call& call) { report = state_->sync(call).report; });
   return report;
 }
 
 SyncReport Store::sync(const std::vector<std::string>& names) {
+  state_->sync_with_server();
   detail::StoreState::Synced synced;
   state_->run(
       "sync of " + summarize(names), [&](Call& call) { synced = state_->sync(call); },

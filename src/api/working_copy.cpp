@@ -5,6 +5,7 @@
 
 #include "api/access.hpp"
 #include "api/context_state.hpp"
+#include "api/newest.hpp"
 #include "memory/array_copy.hpp"
 #include "replication/store_state.hpp"
 #include "working/lent_broadcast.hpp"
@@ -116,7 +117,8 @@ void WorkingCopy::forget_origins() noexcept { state_->forget_origins(); }
 
 std::uint64_t WorkingCopy::pull(const Store& store, Stream stream, const PullOptions& options) {
   store.require_live_writer();
-  return pull(store.snapshot(), stream, options);
+  return detail::with_newest(store,
+                             [&](const Snapshot& pinned) { return pull(pinned, stream, options); });
 }
 
 std::uint64_t WorkingCopy::pull(const Snapshot& snapshot, Stream stream,
@@ -155,12 +157,13 @@ std::uint64_t StagedPull::apply(Stream stream) {
 }
 
 WorkingCopy Store::checkout(Device device) const {
-  const Snapshot pinned = snapshot();
-  WorkingCopy copy(context_, allocate_state(context_->local, device, pinned.list()));
-  const detail::Queue queue = state_->local().backend().queue(device, detail::Lane::upload);
-  copy.pull(pinned, queue.stream);
-  wait(state_->local().backend().record(queue));
-  return copy;
+  return detail::with_newest(*this, [&](const Snapshot& pinned) {
+    WorkingCopy copy(context_, allocate_state(context_->local, device, pinned.list()));
+    const detail::Queue queue = state_->local().backend().queue(device, detail::Lane::upload);
+    copy.pull(pinned, queue.stream);
+    wait(state_->local().backend().record(queue));
+    return copy;
+  });
 }
 
 void Transaction::set(const WorkingCopy& copy, Stream stream) {

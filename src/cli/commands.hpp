@@ -27,6 +27,36 @@ struct DoctorArguments {
   bool json = false;
 };
 
+struct ServeArguments {
+  std::string checkpoint;
+  std::string listen = "127.0.0.1:0";
+  std::string name = "checkpoint";
+  bool watch = false;
+  double settle_seconds = 1;
+  double lease_seconds = 10;
+  std::optional<std::string> pin_limit;
+};
+
+struct FetchArguments {
+  std::string address;
+  std::string save;
+  std::optional<std::string> shard_bytes;
+  bool follow = false;
+  int timeout_seconds = 30;
+};
+
+struct StatusArguments {
+  std::string address;
+  bool json = false;
+  bool prometheus = false;
+  int timeout_seconds = 10;
+};
+
+/// These three are one process each, whatever launched it.
+ExitStatus serve(const ServeArguments& arguments);
+ExitStatus fetch(const FetchArguments& arguments);
+ExitStatus status(const StatusArguments& arguments);
+
 /// Every rank of the job calls these.
 ExitStatus replicate(const ReplicateArguments& arguments);
 ExitStatus inspect(const InspectArguments& arguments);

@@ -10,6 +10,76 @@ namespace {
 
 using namespace repliq::cli;
 
+constexpr const char* server_help = "The server's HOST:PORT; the token is REPLIQ_TOKEN's";
+
+CLI::App* add_serve(CLI::App& app, ServeArguments& arguments, const std::string& checkpoint_help) {
+  CLI::App* command = app.add_subcommand(
+      "serve", "Serve a checkpoint to followers that have the token in REPLIQ_TOKEN");
+  command->add_option("checkpoint", arguments.checkpoint, checkpoint_help)->required();
+  command
+      ->add_option("--listen", arguments.listen,
+                   "Where to listen; with port 0, the system picks one")
+      ->type_name("HOST:PORT")
+      ->capture_default_str();
+  CLI::Option* watch = command->add_flag(
+      "--watch", arguments.watch, "Publish each whole new checkpoint at that path as a version");
+  command
+      ->add_option("--settle", arguments.settle_seconds,
+                   "For how long a new checkpoint must be left alone first")
+      ->type_name("SECONDS")
+      ->check(CLI::Range(0.0, 86400.0))
+      ->needs(watch)
+      ->capture_default_str();
+  command->add_option("--name", arguments.name, "The name of the store")->capture_default_str();
+  command
+      ->add_option("--lease", arguments.lease_seconds,
+                   "Evict a follower that is silent for this long")
+      ->type_name("SECONDS")
+      ->check(CLI::Range(0.1, 86400.0))
+      ->capture_default_str();
+  command
+      ->add_option("--pin-limit", arguments.pin_limit,
+                   "The most that followers may pin of old versions, such as 20GB")
+      ->type_name("SIZE");
+  return command;
+}
+
+CLI::App* add_fetch(CLI::App& app, FetchArguments& arguments) {
+  CLI::App* command = app.add_subcommand("fetch", "Save the newest version of a served store");
+  command->add_option("address", arguments.address, server_help)->required();
+  command->add_option("--save", arguments.save, "Write PATH, which always holds a whole checkpoint")
+      ->type_name("PATH")
+      ->required();
+  command
+      ->add_option("--shard-bytes", arguments.shard_bytes,
+                   "Save in shards of this size, such as 5GB")
+      ->type_name("SIZE");
+  CLI::Option* follow = command->add_flag("--follow", arguments.follow,
+                                          "Go on saving newer versions, until told to stop");
+  command
+      ->add_option("--timeout", arguments.timeout_seconds,
+                   "How long to wait for the server and its first version")
+      ->type_name("SECONDS")
+      ->check(CLI::Range(1, 86400))
+      ->excludes(follow)
+      ->capture_default_str();
+  return command;
+}
+
+CLI::App* add_status(CLI::App& app, StatusArguments& arguments) {
+  CLI::App* command = app.add_subcommand(
+      "status", "Show a served store's version, and how its followers are doing");
+  command->add_option("address", arguments.address, server_help)->required();
+  CLI::Option* json = command->add_flag("--json", arguments.json, "Report in JSON");
+  command->add_flag("--prometheus", arguments.prometheus, "Report in Prometheus's text format")
+      ->excludes(json);
+  command->add_option("--timeout", arguments.timeout_seconds, "How long to wait for the answer")
+      ->type_name("SECONDS")
+      ->check(CLI::Range(1, 3600))
+      ->capture_default_str();
+  return command;
+}
+
 ExitStatus run(int argc, char** argv) {
   CLI::App app("Keeps named arrays replicated on every device of a job.", "repliq");
   app.set_version_flag("--version", "repliq " REPLIQ_VERSION);
@@ -57,6 +127,13 @@ ExitStatus run(int argc, char** argv) {
       ->capture_default_str();
   doctor_command->add_flag("--json", examination.json, "Report in JSON");
 
+  ServeArguments serving;
+  const CLI::App* serve_command = add_serve(app, serving, checkpoint_help);
+  FetchArguments fetching;
+  const CLI::App* fetch_command = add_fetch(app, fetching);
+  StatusArguments asking;
+  const CLI::App* status_command = add_status(app, asking);
+
   try {
     app.parse(argc, argv);
   } catch (const CLI::Success& request) {
@@ -68,6 +145,9 @@ ExitStatus run(int argc, char** argv) {
         unknown_command ? std::string("unknown command ") + argv[1] : error.what();
     return fail_together(cause + "; see repliq --help", exit_bad_usage);
   }
+  if (serve_command->parsed()) return serve(serving);
+  if (fetch_command->parsed()) return fetch(fetching);
+  if (status_command->parsed()) return status(asking);
   if (doctor_command->parsed()) return doctor(examination);
   return replicate_command->parsed() ? replicate(replication) : inspect(inspection);
 }

@@ -52,7 +52,27 @@ void choose_rank(Launch& launch, const Options& options) {
     reject("RANK is {}, and must be below WORLD_SIZE, which is {}", launch.rank, launch.ranks);
 }
 
+std::string find_token(const std::optional<std::string>& option) {
+  std::string token;
+  choose(token, option, "REPLIQ_TOKEN", as_text, trimmed_token);
+  if (token.empty())
+    choose(token, std::optional<std::string>(), "REPLIQ_TOKEN_FILE", read_token_file,
+           trimmed_token);
+  return token;
+}
+
 }  // namespace
+
+std::string require_token(const std::optional<std::string>& option, std::string_view need) {
+  std::string token = find_token(option);
+  if (token.empty()) {
+    reject(
+        "{}: set REPLIQ_TOKEN or REPLIQ_TOKEN_FILE to one secret, such as the output of "
+        "`openssl rand -hex 32`",
+        need);
+  }
+  return token;
+}
 
 Launch resolve_launch(const Options& options) {
   const std::optional<std::string> no_option;
@@ -65,16 +85,12 @@ Launch resolve_launch(const Options& options) {
   launch.uses_tcp = options.all_gather || options.rendezvous || !launch.rendezvous.empty();
   if (!launch.uses_tcp) return launch;
 
-  choose(launch.token, options.token, "REPLIQ_TOKEN", as_text, trimmed_token);
-  if (launch.token.empty())
-    choose(launch.token, no_option, "REPLIQ_TOKEN_FILE", read_token_file, trimmed_token);
-  if (!options.all_gather) {
+  if (options.all_gather) {
+    launch.token = find_token(options.token);
+  } else {
     choose_rank(launch, options);
-    if (launch.token.empty()) {
-      reject(
-          "with a rendezvous address, every rank needs the job's token: set REPLIQ_TOKEN or "
-          "REPLIQ_TOKEN_FILE to one secret, such as the output of `openssl rand -hex 32`");
-    }
+    launch.token =
+        require_token(options.token, "with a rendezvous address, every rank needs the job's token");
   }
   choose(launch.interface, options.interface, "REPLIQ_INTERFACE", as_text);
   choose(launch.master_address, no_option, "MASTER_ADDR", as_text);

@@ -28,6 +28,9 @@ struct Launch {
   LogLevel log_level = LogLevel::warn;
 };
 
+/// The token of the option or the variables. Without one it throws `need`, and how to make one.
+std::string require_token(const std::optional<std::string>& option, std::string_view need);
+
 /// Throws, naming the option or variable, if one is missing or wrong. No message has the token.
 Launch resolve_launch(const Options& options);
 

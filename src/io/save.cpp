@@ -7,6 +7,7 @@
 #include <repliq/checkpoint.hpp>
 
 #include "api/access.hpp"
+#include "api/newest.hpp"
 #include "core/random.hpp"
 #include "io/checkpoint_writer.hpp"
 #include "replication/residency.hpp"
@@ -59,6 +60,10 @@ void save(const Snapshot& snapshot, const std::filesystem::path& path, const Sav
   StagedCheckpoint(snapshot, prepare_destination(path), own_options).publish([&] {
     group.stop_if_interrupted("the save");
   });
+}
+
+void save(const Store& store, const std::filesystem::path& path, const SaveOptions& options) {
+  with_newest(store, [&](const Snapshot& snapshot) { save(snapshot, path, options); });
 }
 
 void save_all(Store& store, const std::filesystem::path& path, const SaveOptions& options) {

@@ -10,7 +10,8 @@
 
 namespace repliq::detail {
 
-/// The shared arenas that a rank's GPUs read and write, its own and others'. Thread-safe.
+/// The shared arenas that a rank has mapped, its own and others', which its GPUs read and write.
+/// Thread-safe.
 class PinnedArenas final : public Reclaimable {
  public:
   void add(const std::shared_ptr<SharedArena>& arena) {
@@ -18,6 +19,23 @@ class PinnedArenas final : public Reclaimable {
     std::erase_if(arenas_,
                   [&](const auto& known) { return known.expired() || known.lock() == arena; });
     arenas_.push_back(arena);
+  }
+
+  /// The one that `address` lies in, or null.
+  std::shared_ptr<SharedArena> holding(const std::byte* address) {
+    for (const auto& arena : all()) {
+      if (arena->contains(address)) return arena;
+    }
+    return nullptr;
+  }
+  /// The one whose file this is, which is mapped and added if it is new.
+  std::shared_ptr<SharedArena> open(int file) {
+    for (const auto& arena : all()) {
+      if (arena->is_in(file)) return arena;
+    }
+    std::shared_ptr<SharedArena> arena = SharedArena::open(reopen(file));
+    add(arena);
+    return arena;
   }
 
   /// The address at which kernels can use a host replica's bytes. One that lies in no arena is in

@@ -87,12 +87,16 @@ class SharedArena::Pages final : public Upstream {
 class SharedArena::Returned final : public Completion {
  public:
   // The allocator that holds this event also holds the arena.
-  explicit Returned(std::atomic_ref<std::uint32_t> borrowers) : borrowers_(borrowers) {}
-  bool done() const override { return borrowers_.load(std::memory_order_acquire) == 0; }
+  Returned(const SharedArena& arena, std::size_t offset) : arena_(arena), offset_(offset) {}
+  bool done() const override {
+    return arena_.borrowers(offset_).load(std::memory_order_acquire) == 0 &&
+           !(arena_.has_locks_ && BlockLocks::is_locked(arena_.descriptor(), offset_));
+  }
   void wait() const override {}
 
  private:
-  std::atomic_ref<std::uint32_t> borrowers_;
+  const SharedArena& arena_;
+  std::size_t offset_;
 };
 
 std::shared_ptr<SharedArena> SharedArena::create(std::size_t node_ranks) {
@@ -163,7 +167,7 @@ std::unique_ptr<Upstream> SharedArena::upstream(int threads) {
 }
 
 Event SharedArena::returned(const std::byte* block) {
-  const Returned event(borrowers(offset_of(block)));
+  const Returned event(*this, offset_of(block));
   return event.done() ? nullptr : std::make_shared<Returned>(event);
 }
 
@@ -173,14 +177,40 @@ std::shared_ptr<std::byte> SharedArena::borrow(std::size_t offset, std::size_t b
   return loan;
 }
 
-std::shared_ptr<std::byte> SharedArena::accept(std::size_t offset, std::size_t bytes) {
-  if (offset >= capacity_ || bytes > capacity_ - offset)
+void SharedArena::require_inside(std::size_t offset, std::size_t bytes) const {
+  if (offset >= capacity_ || bytes > capacity_ - offset || offset % block_alignment != 0)
     fail(ErrorCode::transport, "a block lies outside its rank's shared memory");
+}
+
+std::shared_ptr<std::byte> SharedArena::accept(std::size_t offset, std::size_t bytes) {
+  require_inside(offset, bytes);
   // A forked child, such as a data loader, must not return its parent's loan.
   return {range_.data() + offset,
           [arena = shared_from_this(), offset, home = HomeProcess()](auto*) {
             if (!home.is_forked()) arena->borrowers(offset).fetch_sub(1, std::memory_order_release);
           }};
+}
+
+std::unique_ptr<BlockLocks> SharedArena::new_locks() {
+  has_locks_ = true;
+  return std::make_unique<BlockLocks>(descriptor());
+}
+
+std::shared_ptr<std::byte> SharedArena::borrow_with_lock(std::size_t offset, std::size_t bytes) {
+  require_inside(offset, bytes);
+  std::call_once(locks_made_, [&] { own_locks_ = new_locks(); });
+  own_locks_->lock(offset, bytes);
+  return {range_.data() + offset,
+          [arena = shared_from_this(), offset, bytes, home = HomeProcess()](auto*) {
+            if (!home.is_forked()) arena->own_locks_->unlock(offset, bytes);
+          }};
+}
+
+bool SharedArena::is_in(int file) const noexcept {
+  struct stat own {};
+  struct stat other {};
+  return fstat(descriptor(), &own) == 0 && fstat(file, &other) == 0 && own.st_dev == other.st_dev &&
+         own.st_ino == other.st_ino;
 }
 
 std::atomic_ref<std::uint32_t> SharedArena::borrowers(std::size_t offset) const noexcept {

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <span>
 #include <vector>
@@ -13,6 +14,7 @@
 #include "device/host/pages.hpp"
 #include "device/host/shared_mapping.hpp"
 #include "device/upstream.hpp"
+#include "memory/block_locks.hpp"
 #include "memory/page_pins.hpp"
 
 namespace repliq::detail {
@@ -47,6 +49,13 @@ class SharedArena : public std::enable_shared_from_this<SharedArena> {
   void lend(std::size_t offset) { borrowers(offset).fetch_add(1, std::memory_order_acquire); }
   std::shared_ptr<std::byte> accept(std::size_t offset, std::size_t bytes);
 
+  /// The same two steps between processes that may die at any time. The lender locks blocks, and
+  /// passes on the descriptor of those locks. The borrower closes that once it has its own.
+  std::unique_ptr<BlockLocks> new_locks();
+  std::shared_ptr<std::byte> borrow_with_lock(std::size_t offset, std::size_t bytes);
+  /// Whether `file` is this arena's.
+  bool is_in(int file) const noexcept;
+
   bool contains(const std::byte* address) const noexcept {
     return reinterpret_cast<std::uintptr_t>(address) -
                reinterpret_cast<std::uintptr_t>(range_.data()) <
@@ -80,6 +89,7 @@ class SharedArena : public std::enable_shared_from_this<SharedArena> {
   class Returned;
 
   SharedArena(Descriptor file, std::size_t capacity, bool is_own);
+  void require_inside(std::size_t offset, std::size_t bytes) const;
   std::atomic_ref<std::uint32_t> borrowers(std::size_t offset) const noexcept;
 
   Descriptor file_;
@@ -90,6 +100,10 @@ class SharedArena : public std::enable_shared_from_this<SharedArena> {
   AddressRange twin_;
   std::vector<std::unique_ptr<ForkHook>> mappings_;
   PagePins pins_;
+  /// Only then need its owner look for locks.
+  std::atomic<bool> has_locks_ = false;
+  std::once_flag locks_made_;
+  std::unique_ptr<BlockLocks> own_locks_;
 };
 
 }  // namespace repliq::detail

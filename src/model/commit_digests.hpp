@@ -2,6 +2,8 @@
 
 #include <span>
 
+#include <manifest_generated.h>
+
 #include "model/pack.hpp"
 
 // The digests that a lazy store takes of its values as they are committed.
@@ -21,5 +23,14 @@ std::optional<DigestSource> digest_source(const Revision& revision, const Array&
 void record_digests(Pools& pools, std::span<const DigestSource> sources, Queue queue);
 /// Queues those that the packs' values still lack, after the writes to their home replicas.
 void record_digests(Pools& pools, const Packs& packs, Queue queue);
+
+/// Whether the pack's digests can be read without a wait.
+bool has_digests(const Pack& pack);
+/// Appends them to `records`, for another process.
+void list_digests(const Pack& pack, std::vector<schema::DigestRecord>& records);
+/// Gives the pack one value from such a list. Throws unless that follows the last, inside the pack.
+void add_value(Pack& pack, const schema::DigestRecord& record);
+/// Whether a copy of the pack on the queue's device has those digests. It blocks.
+bool matches_digests(Pools& pools, const Pack& pack, const std::byte* copy, Queue queue);
 
 }  // namespace repliq::detail

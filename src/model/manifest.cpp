@@ -7,6 +7,7 @@
 #include <manifest_generated.h>
 
 #include "core/schema.hpp"
+#include "model/commit_digests.hpp"
 
 namespace repliq::detail {
 namespace {
@@ -36,12 +37,13 @@ bool can_join(const Pack& pack, const Pack& next) {
 /// Builds a version from a manifest whose lists lie inside it, and checks what they say.
 class ManifestReader {
  public:
-  ManifestReader(const schema::Manifest& manifest, const Version& base, PackDirectory& directory)
-      : manifest_(manifest), directory_(directory), next_(base.successor(manifest.version())) {
+  ManifestReader(const schema::Manifest& manifest, const Version& base, std::uint64_t number,
+                 PackDirectory& directory)
+      : manifest_(manifest), base_(base), directory_(directory), next_(base.successor(number)) {
     require_sound(next_->number() > base.number(), "its version does not follow this rank's");
-    next_->metadata_version = manifest.metadata_version();
     next_->bytes_written = manifest.bytes_written();
-    if (next_->metadata_version > base.number()) {
+    if (manifest.has_metadata()) {
+      next_->metadata_version = number;
       auto metadata = std::make_shared<Metadata>();
       for (auto count = manifest.metadata_entries(); count > 0; --count) {
         const std::string_view key = next_text();
@@ -69,6 +71,7 @@ class ManifestReader {
         pack->bytes = record->bytes();
         pack->footprint = record->footprint();
         pack->type = type;
+        pack->knows_values = false;
         if (pack->bytes == 0) pack->replicas[pack->pushed_replica()].finish_writing(nullptr);
         fresh_.insert(pack.get());
         directory_.add(pack);
@@ -91,7 +94,20 @@ class ManifestReader {
     }
   }
 
+  void read_digests() {
+    if (manifest_.digests() == nullptr) return;
+    std::shared_ptr<Pack> pack;
+    for (const schema::DigestRecord* record : *manifest_.digests()) {
+      if (!pack || pack->id != record->pack()) pack = directory_.at(record->pack());
+      if (fresh_.contains(pack.get())) add_value(*pack, *record);
+    }
+    for (Pack* each : fresh_) each->knows_values = true;
+  }
+
   Update read_arrays() {
+    const bool replaces_all = manifest_.is_whole() && base_.arrays.size() > 0;
+    const bool may_keep = replaces_all || manifest_.digests() != nullptr;
+    std::unordered_set<std::string_view> names;
     MessageReader shapes({reinterpret_cast<const char*>(manifest_.shapes()->Data()),
                           manifest_.shapes()->size() * sizeof(std::int64_t)});
     std::vector<std::int64_t> shape;
@@ -106,14 +122,21 @@ class ManifestReader {
       const std::size_t bytes = byte_size(dtype, Shape(shape));
       require_sound(offset <= pack->bytes && bytes <= pack->bytes - offset,
                     "an array lies outside its pack");
+      const Revision array{next_text(), shape, dtype, offset, bytes, pack.get()};
+      if (replaces_all) names.insert(array.name);
+      if (may_keep && is_in_base(array)) continue;
       if (is_fresh) {
-        next_->arrays.set(pack->add_revision(next_text(), shape, dtype, offset, bytes), pack);
+        next_->arrays.set(pack->add_revision(array.name, shape, dtype, offset, bytes), pack);
       } else {
-        const auto [alias, keeper] =
-            pack->alias({next_text(), shape, dtype, offset, bytes, nullptr});
+        const auto [alias, keeper] = pack->alias(array);
         next_->arrays.set(alias, keeper);
       }
       if (!pack->replicated) update_.bytes += bytes;
+    }
+    if (replaces_all) {
+      for (const Revision* old : base_.arrays.set_after(0)) {
+        if (!names.contains(old->name)) next_->arrays.erase(old->name);
+      }
     }
     update_.coded = manifest_.coded();
     update_.arrays = manifest_.arrays()->size();
@@ -121,12 +144,26 @@ class ManifestReader {
   }
 
  private:
+  /// Whether the array can stay as the base has it.
+  bool is_in_base(const Revision& array) const {
+    const Revision* old = next_->arrays.find(array.name);
+    if (old == nullptr || old->dtype != array.dtype || !std::ranges::equal(old->shape, array.shape))
+      return false;
+    if (old->pack == array.pack) return old->offset == array.offset;
+    // Small arrays that stayed behind in version after version would each keep a whole pack.
+    if (!old->pack->filled_replica() || (old->bytes < old->pack->bytes && !manifest_.is_whole()))
+      return false;
+    const auto digest = manifest_.digests() ? array.pack->digest_at_commit(array) : std::nullopt;
+    return digest && digest == old->pack->digest_at_commit(*old);
+  }
+
   std::string_view next_text() {
     require_sound(pieces_read_ < manifest_.lengths()->size(), "a name is missing");
     return text_.get_bytes(manifest_.lengths()->Get(pieces_read_++));
   }
 
   const schema::Manifest& manifest_;
+  const Version& base_;
   PackDirectory& directory_;
   const std::shared_ptr<Version> next_;
   Update update_{next_};
@@ -134,24 +171,36 @@ class ManifestReader {
       {reinterpret_cast<const char*>(manifest_.text()->data()), manifest_.text()->size()}};
   std::uint32_t pieces_read_ = 0;
   /// The packs that were made for this manifest. Other threads may be using the rest.
-  std::unordered_set<const Pack*> fresh_;
+  std::unordered_set<Pack*> fresh_;
 };
 
 }  // namespace
 
-Update list_changes(VersionRef version, std::uint64_t base, PackDirectory& directory) {
-  Update update{.version = std::move(version), .base = base};
+Update list_changes(VersionRef version, std::uint64_t base, PackDirectory& directory,
+                    std::optional<int> server) {
+  Update update{.version = std::move(version), .base = base, .server = server};
   update.revisions = update.version->arrays.set_after(base);
   update.arrays = update.revisions.size();
   std::unordered_set<Pack*> listed;
   for (const Pack* last_seen = nullptr; const Revision* revision : update.revisions) {
-    if (revision->pack->replicated && base > 0) continue;
+    if (revision->pack->replicated && base > 0 && !server) continue;
     update.bytes += revision->bytes;
     if (std::exchange(last_seen, revision->pack) == revision->pack) continue;
     if (listed.insert(revision->pack).second)
       directory.add(update.packs.emplace_back(revision->pack->shared_from_this()));
   }
   sort_as_allocated(update.packs);
+  return update;
+}
+
+Update list_changes_from(const Version* base, VersionRef version, PackDirectory& directory,
+                         std::optional<int> server) {
+  Update update = list_changes(std::move(version), base ? base->number() : 0, directory, server);
+  if (base == nullptr) return update;
+  const Catalog& arrays = update.version->arrays;
+  for (const Revision* dropped : arrays.dropped_from(base->arrays)) {
+    if (arrays.find(dropped->name) == nullptr) update.erased.push_back(dropped->name);
+  }
   return update;
 }
 
@@ -172,14 +221,17 @@ std::vector<std::size_t> group_into_extents(const Packs& packs, std::size_t long
 Message write_manifest(const Update& update) {
   std::vector<PackRecord> packs;
   std::vector<MoveRecord> moves;
+  std::vector<schema::DigestRecord> digests;
   const auto add_pack = [&](const Pack& pack, bool continues_extent) {
     const auto based = update.bases.find(&pack);
     const std::uint64_t base = based != update.bases.end() ? based->second->id : 0;
     for (const auto& [offset, id] : pack.moved_values)
       moves.emplace_back(packs.size(), offset, id.first, id.second);
-    packs.emplace_back(pack.id, pack.bytes, pack.footprint, base, pack.owner,
-                       pack.on_host ? Pack::host_home : pack.home, pack.type.bytes,
-                       pack.type.exponent_bits, continues_extent);
+    if (update.server) list_digests(pack, digests);
+    const int device = update.server ? 0 : pack.home;
+    packs.emplace_back(pack.id, pack.bytes, pack.footprint, base,
+                       update.server.value_or(pack.owner), pack.on_host ? Pack::host_home : device,
+                       pack.type.bytes, pack.type.exponent_bits, continues_extent);
   };
   for (std::size_t extent = 0; packs.size() < update.packs.size(); ++extent) {
     const std::size_t size = update.extent_sizes.empty() ? 1 : update.extent_sizes[extent];
@@ -188,7 +240,9 @@ Message write_manifest(const Update& update) {
 
   const Version& version = *update.version;
   const Metadata none;
-  const Metadata& metadata = version.metadata_version > update.base ? *version.metadata : none;
+  const bool is_whole = update.base == 0;
+  const bool has_metadata = is_whole || version.metadata_version > update.base;
+  const Metadata& metadata = has_metadata ? *version.metadata : none;
   const auto for_each_text = [&](const auto& visit) {
     for (const auto& [key, value] : metadata) {
       visit(key);
@@ -204,7 +258,8 @@ Message write_manifest(const Update& update) {
   for_each_text([&](std::string_view piece) { text_bytes += piece.size(); });
   for (const Revision* array : update.revisions) extents += array->shape.size();
   const std::size_t size = text_bytes + 4 * texts + 8 * extents + sizeof(ArrayRecord) * arrays +
-                           std::span(packs).size_bytes() + std::span(moves).size_bytes() + 512;
+                           std::span(packs).size_bytes() + std::span(moves).size_bytes() +
+                           std::span(digests).size_bytes() + 512;
   if (size >= FLATBUFFERS_MAX_BUFFER_SIZE)
     reject("the names, shapes and metadata of version {} take over 2 GiB", version.number());
 
@@ -227,19 +282,21 @@ Message write_manifest(const Update& update) {
                    static_cast<std::uint32_t>(array.dtype)};
       });
   return builder.finish(schema::CreateManifest(
-      builder, version.number(), version.metadata_version, version.bytes_written,
+      builder, version.number(), has_metadata, version.bytes_written,
       builder.CreateVectorOfStructs(packs), builder.CreateVectorOfStructs(moves), records, shapes,
-      metadata.size(), update.erased.size(), all_text, lengths, update.coded));
+      metadata.size(), update.erased.size(), all_text, lengths, update.coded, is_whole,
+      update.server ? builder.CreateVectorOfStructs(digests) : 0));
 }
 
-Update read_manifest(const Message& manifest, const Version& base, std::uint64_t store, int ranks,
+Update read_manifest(const Message& manifest, const Version& base, const ManifestTarget& target,
                      const std::shared_ptr<Pools>& pools, PackDirectory& directory) {
   const auto* table = verified<schema::Manifest>(manifest);
   require_sound(table != nullptr && is_aligned(table->packs()) && is_aligned(table->moves()) &&
-                    is_aligned(table->arrays()),
+                    is_aligned(table->arrays()) && is_aligned(table->digests()),
                 "it does not follow its schema");
-  ManifestReader reader(*table, base, directory);
-  reader.read_packs(store, ranks, pools);
+  ManifestReader reader(*table, base, table->version() + target.number_offset, directory);
+  reader.read_packs(target.store, target.ranks, pools);
+  reader.read_digests();
   return reader.read_arrays();
 }
 

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string_view>
 #include <unordered_map>
 #include <vector>
@@ -34,19 +35,35 @@ struct Update {
   std::vector<const Revision*> revisions{};
   /// Every name that `base` has and `version` has not. There may be others among them.
   std::vector<std::string_view> erased{};
+  /// For followers: the peer that answers for every pack. They get the packs' digests too.
+  std::optional<int> server{};
 };
 
 /// Leaves `erased` to the caller. The directory learns of the packs, as other ranks will name them.
-Update list_changes(VersionRef version, std::uint64_t base, PackDirectory& directory);
+Update list_changes(VersionRef version, std::uint64_t base, PackDirectory& directory,
+                    std::optional<int> server = {});
+/// The same with `erased`, from a `base` that is still there, or else from nothing.
+Update list_changes_from(const Version* base, VersionRef version, PackDirectory& directory,
+                         std::optional<int> server = {});
 
 /// Packs that follow each other in memory join into extents of up to `longest`. Returns how many
 /// packs each has.
 std::vector<std::size_t> group_into_extents(const Packs& packs, std::size_t longest);
 
 Message write_manifest(const Update& update);
-/// Packs that are new to the directory have no memory yet. `store` is the key that they get, and
-/// their owners must be below `ranks`.
-Update read_manifest(const Message& manifest, const Version& base, std::uint64_t store, int ranks,
+
+struct ManifestTarget {
+  /// The key that new packs get.
+  std::uint64_t store;
+  /// Their owners must be below this.
+  int ranks;
+  /// Is added to the number of the version.
+  std::uint64_t number_offset = 0;
+};
+
+/// Packs that are new to the directory have no memory yet. Where the manifest has digests, an array
+/// that is resident in `base` with the same values stays as it is.
+Update read_manifest(const Message& manifest, const Version& base, const ManifestTarget& target,
                      const std::shared_ptr<Pools>& pools, PackDirectory& directory);
 
 }  // namespace repliq::detail

@@ -114,10 +114,15 @@ std::shared_ptr<Pack> Pack::stand_in(int home_device) const {
   return twin;
 }
 
+std::optional<std::uint64_t> Pack::Value::final_digest() const {
+  return queued ? queued->get()[position] : digest;
+}
+
 std::optional<std::uint64_t> Pack::digest_at_commit(const Revision& revision) const {
+  if (revision.bytes == 0 || !knows_values) return std::nullopt;
   const auto value = std::ranges::lower_bound(values, revision.offset, {}, &Value::offset);
-  if (revision.bytes == 0 || value == values.end()) return std::nullopt;
-  return value->queued ? value->queued->get()[value->position] : value->digest;
+  if (value == values.end() || value->offset != revision.offset) return std::nullopt;
+  return value->final_digest();
 }
 
 std::optional<std::size_t> Pack::filled_replica(std::size_t preferred) const noexcept {

@@ -22,7 +22,6 @@
 
 namespace repliq::detail {
 
-class Holders;
 class Pack;
 class PendingDigests;
 
@@ -92,6 +91,9 @@ class Pack final : public Storage, public std::enable_shared_from_this<Pack> {
     /// If a queue is taking the digest: the list that it will be in, and its position there.
     std::shared_ptr<PendingDigests> queued{};
     std::size_t position = 0;
+
+    /// Waits for the queue.
+    std::optional<std::uint64_t> final_digest() const;
   };
 
   /// In place of a device, for a pack that lives in host memory.
@@ -126,15 +128,14 @@ class Pack final : public Storage, public std::enable_shared_from_this<Pack> {
   /// How its bytes are read when they are coded.
   ElementType type;
 
-  /// Those that are not empty, in the order of their offsets, if this rank wrote it to a lazy
-  /// store.
+  /// Those that are not empty, in the order of their offsets, in a lazy store. A rank that did not
+  /// write the pack has them only once it has been told, and must not look before.
   std::vector<Value> values;
-  /// The ranks that have asked for it, or null. Only the owner's progress thread uses this.
-  std::shared_ptr<Holders> holders;
+  std::atomic<bool> knows_values = true;
 
   Lineage lineage() const { return {store, std::hash<std::string_view>()(array_name)}; }
-  /// None unless this rank wrote the value to a lazy store. Its copies are made from each other, at
-  /// any time, so a vote cannot say which are right.
+  /// None unless the value is a lazy store's, and this rank knows it. Its copies are made from each
+  /// other, at any time, so a vote cannot say which are right.
   std::optional<std::uint64_t> digest_at_commit(const Revision& revision) const;
   /// Small and large packs are never neighbours, or a small one would keep a large hole from reuse.
   bool is_small() const noexcept { return footprint <= small_block_bytes; }

@@ -5,6 +5,7 @@
 #include "core/fail.hpp"
 #include "core/launch.hpp"
 #include "net/launchers.hpp"
+#include "net/lone_endpoint.hpp"
 #include "net/mpi/endpoint.hpp"
 #include "net/tcp/join.hpp"
 
@@ -27,10 +28,10 @@ std::unique_ptr<Endpoint> open_endpoint(std::optional<MPI_Comm> communicator,
         "the options `rank` and `world_size` need a rendezvous address, at which the ranks meet");
 
   if (communicator) return make_mpi_endpoint(*communicator);
-  if (launch.alone) return make_mpi_endpoint(MpiRanks::self);
+  if (launch.alone) return std::make_unique<LoneEndpoint>();
   if (launch.uses_tcp) return join_over_tcp(launch, options);
 
-  std::unique_ptr<Endpoint> world = make_mpi_endpoint(MpiRanks::world);
+  std::unique_ptr<Endpoint> world = join_mpi_world();
   const std::optional<LaunchOfSeveral> several = find_launch_of_several();
   if (world->peers().ranks() > 1 || !several) return world;
   world->close(true);

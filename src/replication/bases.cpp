@@ -29,16 +29,24 @@ Base as_base(const std::shared_ptr<Pack>& pack, Device device) {
   return {{pack, replica.data()}, pack->device_of(*index), replica.ready};
 }
 
+void Bases::drop_readers(Kept& kept, FunctionRef<bool(int)> is_meant) {
+  for (Held& held : kept.held) std::erase_if(held.ranks, is_meant);
+  std::erase_if(kept.held, [](const Held& each) { return each.ranks.empty(); });
+}
+
 void Bases::move_rank(Kept& kept, int rank, const std::shared_ptr<Pack>& pack) {
-  for (Held& held : kept.held) std::erase(held.ranks, rank);
+  drop_readers(kept, [&](int each) { return each == rank; });
   auto held = std::ranges::find(kept.held, pack, &Held::pack);
   if (held == kept.held.end()) held = kept.held.insert(held, {pack, {}});
   held->ranks.push_back(rank);
-  std::erase_if(kept.held, [](const Held& each) { return each.ranks.empty(); });
-  if (kept.held.size() <= most_per_array) return;
-  // Of those that fewest ranks have, the oldest is the next to be needed if readers take turns.
+  if (kept.held.size() > most_per_array)
+    drop_least_needed(kept, [&](const Held& each) { return each.pack != pack; });
+}
+
+/// Of those that fewest ranks have, the oldest is the next to be needed if readers take turns.
+void Bases::drop_least_needed(Kept& kept, FunctionRef<bool(const Held&)> may_go) {
   const auto ranks_of = [&](const Held& each) {
-    return each.pack == pack ? unlimited : each.ranks.size();
+    return may_go(each) ? each.ranks.size() : unlimited;
   };
   kept.held.erase(std::prev(
       std::ranges::min_element(kept.held.rbegin(), kept.held.rend(), {}, ranks_of).base()));
@@ -71,6 +79,7 @@ std::shared_ptr<Pack> Bases::own_for(const Pack& pack) const {
 
 std::shared_ptr<Pack> Bases::find_for(const Pack& pack, std::uint64_t id) const {
   std::shared_ptr<Pack> base = local_.directory.find(id);
+  if (base && pack.store != 0 && base->store != pack.store) return nullptr;
   const std::lock_guard lock(mutex_);
   if (const Held* held = held_as(pack.lineage(), id); held != nullptr && !base) base = held->pack;
   return base && base->bytes == pack.bytes && base->filled_replica() ? base : nullptr;
@@ -83,7 +92,7 @@ void Bases::note_added(const Pack& pack) {
   kept.writer = pack.owner;
 }
 
-void Bases::note_dropped(Pack& pack) {
+void Bases::note_dropped(Pack& pack, FunctionRef<std::size_t()> held_elsewhere) {
   const std::lock_guard lock(mutex_);
   const auto found = kept_.find(pack.lineage());
   if (found == kept_.end()) return;
@@ -91,12 +100,18 @@ void Bases::note_dropped(Pack& pack) {
   if (!local_.backend().is_host()) retired_[pack.id] = {pack.lineage(), pack.weak_from_this()};
   if (--kept.names == 0) {
     kept_.erase(found);
-  } else if (kept.writer != rank_) {
-    // A former writer starts from what it wrote, and keeps nothing for others.
-    if (pack.owner == rank_) move_rank(kept, rank_, pack.shared_from_this());
-    std::erase_if(kept.held,
-                  [&](const Held& held) { return std::ranges::count(held.ranks, rank_) == 0; });
+    return;
   }
+  if (kept.writer != rank_) {
+    // A former writer starts from what it wrote, and keeps nothing for other ranks.
+    if (pack.owner == rank_) move_rank(kept, rank_, pack.shared_from_this());
+    drop_readers(kept, [&](int rank) { return rank >= 0 && rank != rank_; });
+  }
+  const auto costs_memory = [](const Held& held) { return held.pack.use_count() == 1; };
+  std::size_t copies = std::ranges::count_if(kept.held, costs_memory);
+  const std::size_t room =
+      copies > 0 ? most_per_array - std::min(most_per_array, held_elsewhere()) : 0;
+  for (; copies > room; --copies) drop_least_needed(kept, costs_memory);
 }
 
 void Bases::keep(Pack& pack) try {
@@ -110,6 +125,13 @@ void Bases::keep(Pack& pack) try {
 void Bases::forget_store(std::uint64_t store) {
   const std::lock_guard lock(mutex_);
   kept_.erase(kept_.lower_bound({store, 0}), kept_.lower_bound({store + 1, 0}));
+}
+
+void Bases::forget_reader(std::uint64_t store, int reader) {
+  const std::lock_guard lock(mutex_);
+  const auto end = kept_.lower_bound({store + 1, 0});
+  for (auto entry = kept_.lower_bound({store, 0}); entry != end; ++entry)
+    drop_readers(entry->second, [&](int each) { return each == reader; });
 }
 
 void Bases::leave_gpus() {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "codec/chunk.hpp"
+#include "core/function_ref.hpp"
 #include "memory/reclaimers.hpp"
 #include "model/local_state.hpp"
 
@@ -18,7 +19,7 @@ Base as_base(const std::shared_ptr<Pack>& pack, Device device);
 /// last that this rank received, and a few that other ranks say they have of its own. In an
 /// immediate store it is the one last pushed, once the writer has replaced it. Thread-safe.
 ///
-/// They are a cache, and hold no GPU memory of their own.
+/// They are a cache, and hold no GPU memory of their own. Followers have numbers below zero here.
 class Bases final : public Reclaimable {
  public:
   Bases(LocalState& local, int rank) : local_(local), rank_(rank) {}
@@ -32,11 +33,13 @@ class Bases final : public Reclaimable {
 
   /// A lazy store's newest version has gained a name for `pack`. Only such lineages have bases.
   void note_added(const Pack& pack);
-  /// It has lost one. Call this after note_added.
-  void note_dropped(Pack& pack);
+  /// It has lost one. Call this after note_added. `held_elsewhere` counts the older values of that
+  /// array which idle readers hold, `pack` among them. The bases make room for those.
+  void note_dropped(Pack& pack, FunctionRef<std::size_t()> held_elsewhere);
   /// An immediate store's writer has replaced `pack`, which every rank has.
   void keep(Pack& pack);
   void forget_store(std::uint64_t store);
+  void forget_reader(std::uint64_t store, int reader);
 
   /// Moves a lazy store's values that nothing else needs from GPUs to host memory.
   void leave_gpus();
@@ -56,7 +59,9 @@ class Bases final : public Reclaimable {
 
   static constexpr std::size_t most_per_array = 4;
 
-  // The caller of these two holds the mutex.
+  // The caller of these four holds the mutex.
+  static void drop_readers(Kept& kept, FunctionRef<bool(int)> is_meant);
+  static void drop_least_needed(Kept& kept, FunctionRef<bool(const Held&)> may_go);
   static void move_rank(Kept& kept, int rank, const std::shared_ptr<Pack>& pack);
   const Held* held_as(Lineage lineage, std::uint64_t id) const;
 

@@ -15,14 +15,28 @@ bool is_below(int value, int limit) { return value >= 0 && value < limit; }
 
 bool has_aligned_lists(const schema::Envelope& stored) {
   if (const auto* body = stored.body_as_Announcement()) return is_aligned(body->wanted_versions());
-  if (const auto* body = stored.body_as_Report()) return is_aligned(body->pins());
+  if (const auto* body = stored.body_as_Report())
+    return is_aligned(body->pins()) && is_aligned(body->served()) && is_aligned(body->fetching());
   if (const auto* body = stored.body_as_Locate()) return is_aligned(body->queries());
   if (const auto* body = stored.body_as_Sources()) return is_aligned(body->assignments());
   if (const auto* body = stored.body_as_FetchRequest()) return is_aligned(body->parts());
   if (const auto* body = stored.body_as_FetchReply())
     return is_aligned(body->parts()) && is_aligned(body->pieces());
   if (const auto* body = stored.body_as_Received()) return is_aligned(body->packs());
+  if (const auto* body = stored.body_as_DigestQuery()) return is_aligned(body->packs());
+  if (const auto* body = stored.body_as_Digests())
+    return is_aligned(body->packs()) && is_aligned(body->records());
   return true;
+}
+
+/// The entries of a list may all point at one text, and so unpack to far more than was sent.
+bool unpacks_within(const schema::Envelope& stored, std::size_t bytes) {
+  const schema::Sources* sources = stored.body_as_Sources();
+  if (sources == nullptr || sources->relays() == nullptr) return true;
+  std::size_t unpacked = 0;
+  for (const schema::Relay* relay : *sources->relays())
+    unpacked += flatbuffers::GetStringView(relay->address()).size();
+  return unpacked <= bytes;
 }
 
 void check_request(const FetchRequest& request, const PeerLimits& limits) {
@@ -39,9 +53,44 @@ void check_request(const FetchRequest& request, const PeerLimits& limits) {
 
 }  // namespace
 
+schema::ReportT to_message(std::uint64_t store, const Report& report) {
+  const auto& [epoch, serial, head, left, pins, uses] = report;
+  return {{}, store, epoch, serial, head, left, pins, uses.pins_head, uses.served, uses.fetching};
+}
+
+Report from_message(const schema::ReportT& message) {
+  return {message.epoch, message.serial, message.head,
+          message.left,  message.pins,   {message.pins_head, message.served, message.fetching}};
+}
+
+schema::AnnouncementT to_message(std::uint64_t store, const Announcement& announcement,
+                                 Message manifest) {
+  const auto& [epoch, serial, base, version, wanted] = announcement;
+  const auto [below, versions] = wanted.value_or(Wanted{});
+  return {{},
+          store,
+          epoch,
+          serial,
+          base,
+          version,
+          wanted.has_value(),
+          below,
+          versions,
+          std::move(manifest)};
+}
+
+Announcement from_message(const schema::AnnouncementT& message) {
+  Announcement announcement{message.epoch, message.serial, message.base, message.version};
+  if (message.says_what_is_wanted)
+    announcement.wanted = {message.wanted_below, message.wanted_versions};
+  return announcement;
+}
+
 MessageBody read_message(const Message& message, const PeerLimits& limits) {
   const auto* stored = verified<schema::Envelope>(message);
-  require_field(stored != nullptr && has_aligned_lists(*stored), "layout");
+  require_field(
+      stored != nullptr && has_aligned_lists(*stored) && unpacks_within(*stored, message.size()),
+      "layout");
   schema::EnvelopeT envelope;
   stored->UnPackTo(&envelope);
   MessageBody& body = envelope.body;
@@ -51,6 +100,8 @@ MessageBody read_message(const Message& message, const PeerLimits& limits) {
     for (const schema::Assignment& each : sources->assignments)
       require_field(is_below(each.source(), limits.ranks), "source");
   }
+  if (const auto* welcome = body.AsWelcome())
+    require_field(welcome->lease_milliseconds >= 8, "lease");
   if (const auto* reply = body.AsFetchReply()) {
     require_field(is_below(reply->place, limits.devices), "place");
     require_field(reply->seconds >= 0 && reply->seconds < 1e9, "time");
@@ -82,6 +133,8 @@ void check_reply(const FetchReply& reply, const FetchRequest& request) {
     if (request.path == Path::network) require_field(part.offset() == used, "offset");
     if (request.path == Path::exported)
       require_field(part.bytes() <= exported && part.offset() <= exported - part.bytes(), "offset");
+    if (request.path == Path::locked_loan)
+      require_field(is_below(part.lender(), static_cast<int>(reply.pieces.size())), "lender");
     used += part.bytes();
   }
 }

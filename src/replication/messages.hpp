@@ -9,6 +9,7 @@
 #include "codec/chunk.hpp"
 #include "core/schema.hpp"
 #include "core/units.hpp"
+#include "replication/log/version_log.hpp"
 
 // The messages of messages.fbs, and the checks of what a peer puts in them.
 namespace repliq::detail {
@@ -25,6 +26,8 @@ using schema::WantedPart;
 inline constexpr std::uint64_t no_pack = 0;
 inline constexpr int no_rank = -1;
 inline constexpr std::size_t most_parts = 4096;
+
+constexpr bool is_loan(Path path) { return path == Path::loan || path == Path::locked_loan; }
 
 template <class Part>
 std::size_t total_bytes(const std::vector<Part>& parts) {
@@ -48,6 +51,13 @@ Message write_message(Body body) {
   envelope.body.Set(std::move(body));
   return encode(envelope);
 }
+
+/// A reader's report, and an announcement, as they travel.
+schema::ReportT to_message(std::uint64_t store, const Report& report);
+Report from_message(const schema::ReportT& message);
+schema::AnnouncementT to_message(std::uint64_t store, const Announcement& announcement,
+                                 Message manifest);
+Announcement from_message(const schema::AnnouncementT& message);
 
 /// What bounds the fields of one peer's messages.
 struct PeerLimits {

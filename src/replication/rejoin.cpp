@@ -14,7 +14,7 @@ Fitness fitness(const Pack& pack) {
   const std::optional<std::size_t> replica = pack.filled_replica(pack.pushed_replica());
   if (!replica) return lacks_it;
   if (pack.replicas[*replica].loan) return has_a_loan;
-  return pack.values.empty() ? has_a_copy : has_its_digests;
+  return !pack.knows_values || pack.values.empty() ? has_a_copy : has_its_digests;
 }
 
 /// Collective.
@@ -33,7 +33,6 @@ std::set<int> choose_owners(Call& call, const Update& update) {
       }
       pack->owner = static_cast<int>(best - all.begin());
       owners.insert(pack->owner);
-      pack->holders = nullptr;
       if (const auto replica = pack->filled_replica(pack->pushed_replica()))
         pack->home = static_cast<int>(*replica);
     }

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "replication/service.hpp"
+#include "replication/group_service.hpp"
 
 namespace repliq::detail {
 
@@ -24,12 +24,12 @@ void Replicator::start_service(std::string_view store_name) {
         "MPI_THREAD_MULTIPLE, or let the context start it",
         quote(store_name));
   }
-  service = std::make_unique<ReplicationService>(*local, *group, *bases);
+  service.reset(group_service_ = new GroupService(*local, *group, bases));
 }
 
 void Replicator::drain(Call& call) const {
   const bool all_have_services = call.agree(service ? 0 : 1) == 0;
-  if (all_have_services) service->drain(call);
+  if (all_have_services) group_service_->drain(call);
 }
 
 void Replicator::stop() const noexcept {

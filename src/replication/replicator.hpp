@@ -10,6 +10,7 @@
 
 namespace repliq::detail {
 
+class GroupService;
 class ReplicationService;
 
 /// Joins a process's local state to the group that its stores replicate over. The stores share it,
@@ -28,10 +29,15 @@ struct Replicator {
   const std::shared_ptr<LocalState> local;
   const std::shared_ptr<Group> group;
   const std::shared_ptr<Bases> bases;
-  /// From the first lazy store on, in a group of several ranks.
-  std::unique_ptr<ReplicationService> service;
+  /// From the first lazy store on, in a group of several ranks. A follower always has one.
+  std::shared_ptr<ReplicationService> service;
+  /// Whether its one store follows a server. The group is then this process alone.
+  bool follows = false;
   /// The same on every rank, and so the number of the newest store.
   std::uint64_t stores_made = 0;
+
+ private:
+  GroupService* group_service_ = nullptr;
 };
 
 }  // namespace repliq::detail

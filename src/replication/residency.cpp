@@ -133,7 +133,7 @@ SyncReport make_resident_everywhere(const Replicator& replicator, Call& call,
   SyncReport report{version->number(), sizes.size(), 0, {}};
   for (const auto& [value, bytes] : sizes) report.bytes += bytes;
 
-  if (call.fabric().devices.transport->gpu_links() != nullptr) {
+  if (call.fabric().devices.transport->gpu_links() != nullptr && !replicator.follows) {
     std::map<int, Packs> by_owner;
     for (const auto& pack : stale) {
       if (!pack->on_host) by_owner[pack->owner].push_back(pack);

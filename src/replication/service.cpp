@@ -1,40 +1,30 @@
 #include "replication/service.hpp"
 
+#include <thread>
 #include <utility>
 
 #include "core/abandon.hpp"
-#include "replication/fetch/server.hpp"
 #include "replication/log/history.hpp"
 
 namespace repliq::detail {
-namespace {
 
-std::exception_ptr context_has_gone() {
+std::exception_ptr ReplicationService::context_has_gone() {
   return std::make_exception_ptr(
       Error(ErrorCode::invalid_argument, "cannot fetch an array: the context has been destroyed"));
 }
 
-}  // namespace
-
-struct ReplicationService::Engine {
-  Engine(LocalState& local, Group& group, Bases& bases) : service{local, group, bases} {
-    local.pools->reclaimers().add(service.coded);
-  }
-
-  ServiceContext service;
-  Fetcher fetcher{service};
-  Server server{service, fetcher};
-  std::map<std::uint64_t, std::shared_ptr<History>> histories;
-  /// The stores to speak for in this step.
-  std::set<std::uint64_t> changed;
-};
-
-ReplicationService::ReplicationService(LocalState& local, Group& group, Bases& bases)
-    : group_(group), engine_(std::make_shared<Engine>(local, group, bases)) {
-  thread_.emplace(group.endpoint(), [this] { return step(); });
+void ReplicationService::start(std::shared_ptr<Bases> bases, Endpoint& endpoint, Terms terms) {
+  // NOLINTNEXTLINE(modernize-make-shared): its parts refer to each other, and so cannot move.
+  engine_.reset(new Engine{{local_, group_, std::move(bases), endpoint, *this, std::move(terms)}});
+  local_.pools->reclaimers().add(engine_->service.coded);
+  const std::lock_guard lock(mutex_);
+  thread_.emplace(endpoint, [this] { return step(); });
 }
 
-ReplicationService::~ReplicationService() { stop(); }
+void ReplicationService::wake() {
+  const std::lock_guard lock(mutex_);
+  if (thread_) thread_->wake();
+}
 
 void ReplicationService::add(std::shared_ptr<History> history) {
   const std::lock_guard lock(mutex_);
@@ -44,7 +34,7 @@ void ReplicationService::add(std::shared_ptr<History> history) {
 void ReplicationService::note_change(std::uint64_t store) {
   const std::lock_guard lock(mutex_);
   changed_stores_.insert(store);
-  thread_->wake();
+  if (thread_) thread_->wake();
 }
 
 void ReplicationService::submit(std::shared_ptr<FetchOrder> order) {
@@ -54,7 +44,7 @@ void ReplicationService::submit(std::shared_ptr<FetchOrder> order) {
   if (refusal_) std::rethrow_exception(refusal_);
   if (group_.endpoint().is_finalized()) reject("cannot fetch an array after MPI_Finalize");
   new_orders_.push_back(std::move(order));
-  thread_->wake();
+  if (thread_) thread_->wake();
 }
 
 bool ReplicationService::wait_for(const FetchOrder& order, std::chrono::milliseconds time) const {
@@ -76,23 +66,39 @@ bool ReplicationService::wait_for(const FetchOrder& order, std::chrono::millisec
   return false;
 }
 
+void ReplicationService::note_pause(Clock::time_point now) {
+  const Clock::time_point last_step = last_step_;
+  if (now - last_step > VersionLog::grace / 2 && paused_after_.exchange(last_step) != last_step)
+    caught_up_at_ = now + VersionLog::grace / 5;
+}
+
+void ReplicationService::catch_up() {
+  const Clock::time_point now = Clock::now();
+  note_pause(now);
+  if (now < caught_up_at_.load()) std::this_thread::sleep_until(caught_up_at_.load());
+}
+
 bool ReplicationService::step() noexcept {
-  liveness_.step();
+  before_step();
   if (broken_) return false;
   try {
-    last_step_ = Clock::now();
+    const Clock::time_point now = Clock::now();
+    note_pause(now);
+    last_step_ = now;
     return work();
   } catch (const std::exception& error) {
     const auto* known = dynamic_cast<const Error*>(&error);
-    const ErrorCode code = known != nullptr ? known->code() : ErrorCode::other;
-    const std::string message =
-        code == ErrorCode::timeout
-            ? error.what()
-            : fmt::format("a fetch failed on rank {}: {}", group_.rank(), error.what());
     broken_ = true;
-    refuse_orders(std::make_exception_ptr(group_.fail_later(code, message)));
+    refuse_orders(on_failure(known != nullptr ? known->code() : ErrorCode::other, error.what()));
     return false;
   }
+}
+
+std::exception_ptr ReplicationService::on_failure(ErrorCode code, const std::string& message) {
+  return std::make_exception_ptr(group_.fail_later(
+      code, code == ErrorCode::timeout
+                ? message
+                : fmt::format("a fetch failed on rank {}: {}", group_.rank(), message)));
 }
 
 bool ReplicationService::work() {
@@ -106,60 +112,48 @@ bool ReplicationService::work() {
   for (auto& history : std::exchange(new_histories_, {})) histories[history->id()] = history;
   changed.merge(std::exchange(changed_stores_, {}));
   const auto orders = std::exchange(new_orders_, {});
-  const bool starts_closing = closing_ && !service.closing;
   lock.unlock();
 
-  for (const auto& order : orders) fetcher.add(order);
-  if (starts_closing) {
-    service.closing = true;
-    server.drop_requests();
-    refuse_orders(context_has_gone());
+  for (const auto& order : orders) {
+    note_order(order);
+    fetcher.add(order);
   }
+  busy |= before_messages();
   for (const auto& [from, text] : messages) deliver(from, text);
-  service.bases.leave_gpus();
+  service.bases->leave_gpus();
   const bool landed = fetcher.step();
   busy |= server.step(landed) || landed || !messages.empty();
-  for (const std::uint64_t store : std::exchange(changed, {})) {
-    const auto entry = histories.find(store);
-    if (entry == histories.end()) continue;
-    busy |= entry->second->speak(service);
-    if (!entry->second->finished()) continue;
-    entry->second->detach();
-    histories.erase(entry);
-  }
-  const bool exchanging =
-      service.nccl.poll([&](int reader) { engine_->service.send(reader, schema::NcclDoneT{}); });
+  busy |= after_transfers();
+  busy |= speak();
 
-  if (fetcher.awaits_code() || server.is_coding()) thread_->nap(coding_nap);
+  if (fetcher.awaits_code() || server.is_coding()) nap(coding_nap);
   if (Clock::now() >= next_tidying_) {
     next_tidying_ = Clock::now() + std::chrono::milliseconds(100);
     service.coded->expire();
     // A lazy store's old version may go at any time, and not only at the end of an update.
-    service.local.pools->give_back_freed();
-  }
-  if (service.closing) {
-    lock.lock();
-    tally_ = {service.mailbox.balance(),
-              service.mailbox.quiet() && !fetcher.is_receiving() && !exchanging};
+    local_.pools->give_back_freed();
+    tidy();
   }
   return busy;
 }
 
-void ReplicationService::deliver(int from, const Message& message) {
-  auto& [service, fetcher, server, histories, changed] = *engine_;
-  MessageBody body = read_message(
-      message, {group_.ranks(), service.fabric.devices_of_ranks[from],
-                std::max(service.chunk_bytes(), service.fabric.coded_chunk_bytes(true))});
-  if (service.closing && body.AsFetchReply() == nullptr) return;
-  const auto hear = [&, this](const auto& about_store) {
-    const auto history = engine_->histories.find(about_store.store);
-    if (history == engine_->histories.end()) return;
-    history->second->hear(from, about_store);
-    engine_->changed.insert(history->first);
-  };
-  if (const auto* announcement = body.AsAnnouncement()) return hear(*announcement);
-  if (const auto* report = body.AsReport()) return hear(*report);
-  server.hear(from, body) ? group_.note_service() : fetcher.hear(from, body);
+bool ReplicationService::speak() {
+  bool has_spoken = false;
+  for (const std::uint64_t store : std::exchange(engine_->changed, {})) {
+    const auto entry = engine_->histories.find(store);
+    if (entry == engine_->histories.end()) continue;
+    has_spoken |= entry->second->speak(engine_->service);
+    if (entry->second->needs_watching()) engine_->changed.insert(store);
+    if (!entry->second->finished()) continue;
+    entry->second->detach();
+    engine_->histories.erase(entry);
+  }
+  return has_spoken;
+}
+
+void ReplicationService::dispatch(int from, MessageBody& body) {
+  if (engine_->server.hear(from, body)) return group_.note_service();
+  engine_->fetcher.hear(from, body);
 }
 
 void ReplicationService::refuse_orders(const std::exception_ptr& error) {
@@ -173,43 +167,26 @@ void ReplicationService::refuse_orders(const std::exception_ptr& error) {
   engine_->fetcher.cancel(error);
 }
 
-void ReplicationService::drain(Call& call) {
-  const auto tally = [&] {
-    const std::lock_guard lock(mutex_);
-    closing_ = true;
-    thread_->wake();
-    return std::exchange(tally_, std::nullopt);
-  };
-  for (const Clock::time_point start = Clock::now(); !drained_;) {
-    if (Clock::now() - start > group_.timeout())
-      fail(ErrorCode::timeout, "fetches are still in flight");
-    std::optional<Tally> own;
-    call.wait("its own progress thread", [&] { return (own = tally()).has_value(); });
-    std::int64_t messages = 0;
-    bool quiet = true;
-    for (const Message& other :
-         call.all_gather(MessageWriter().put(own->messages_on_their_way).put(own->quiet).take())) {
-      MessageReader reader(other);
-      messages += reader.get<std::int64_t>();
-      quiet &= reader.get<bool>();
-    }
-    drained_ = messages == 0 && quiet;
-  }
-  stop();
+bool ReplicationService::has_stopped() const {
+  const std::lock_guard lock(mutex_);
+  return !thread_;
 }
 
 void ReplicationService::stop() noexcept {
-  if (!engine_) return;
-  thread_->stop();
-  liveness_.report_failure();
-  engine_->service.nccl.abort();
-  refuse_orders(context_has_gone());
-  for (const auto& [store, history] : engine_->histories) history->detach();
-  for (const auto& history : std::exchange(new_histories_, {})) history->detach();
-  engine_->histories.clear();
-  if (!drained_) abandon(engine_);
-  engine_ = nullptr;
-  thread_.reset();
+  std::call_once(stopped_, [&] {
+    if (!thread_) return;
+    thread_->stop();
+    paused_after_ = last_step_.load();
+    const bool is_released = wind_up();
+    refuse_orders(context_has_gone());
+    for (const auto& [store, history] : engine_->histories) history->detach();
+    for (const auto& history : std::exchange(new_histories_, {})) history->detach();
+    engine_->histories.clear();
+    if (!is_released) abandon(engine_);
+    engine_ = nullptr;
+    const std::lock_guard lock(mutex_);
+    thread_.reset();
+  });
 }
 
 }  // namespace repliq::detail

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "model/commit_digests.hpp"
+#include "replication/follow/publisher.hpp"
 #include "replication/log/history.hpp"
 #include "replication/push/coding.hpp"
 #include "replication/push/update.hpp"
@@ -17,11 +18,52 @@ StoreState::StoreState(const std::shared_ptr<Replicator>& replicator, std::strin
   join(replicator, options.writer);
 }
 
+StoreState::StoreState(const std::shared_ptr<Replicator>& replicator, std::string_view name)
+    : replicator_(replicator),
+      local_(*replicator->local),
+      name_(name),
+      options_{.mode = Sync::lazy, .writer = no_rank},
+      writer_(no_rank),
+      history_(std::make_shared<History>(*replicator, key_, server_peer, true, head_)) {
+  history_->start();
+  replicator->service->note_change(history_->id());
+}
+
 StoreState::~StoreState() {
+  // In a forked child the context keeps the publisher, whose threads are not there to be ended.
+  stop_serving();
   if (!local_.is_forked()) history_->leave();
 }
 
+VersionRef StoreState::pin_head() const {
+  const bool is_reader = is_lazy() && writer() != group().rank() && !local_.is_forked();
+  if (is_reader) replicator_->service->catch_up();
+  VersionRef version = head_->get();
+  if (is_reader) history_->watch_head();
+  return version;
+}
+
+std::shared_ptr<Publisher> StoreState::serve(std::string_view address, const std::string& token,
+                                             const ServeOptions& options) {
+  const std::lock_guard lock(publisher_mutex_);
+  if (publisher_) reject("store {} is served already, at {}", quote(name_), publisher_->address());
+  return publisher_ =
+             std::make_shared<Publisher>(*replicator_, history_, key_, address, token, options);
+}
+
+std::shared_ptr<Publisher> StoreState::publisher() const {
+  const std::lock_guard lock(publisher_mutex_);
+  return publisher_;
+}
+
+void StoreState::stop_serving() noexcept {
+  if (local_.is_forked()) return;
+  const std::lock_guard lock(publisher_mutex_);
+  if (publisher_) std::exchange(publisher_, nullptr)->stop();
+}
+
 void StoreState::join(const std::shared_ptr<Replicator>& replicator, int writer) {
+  stop_serving();
   const std::string limit =
       options_.pin_limit == unlimited ? "" : fmt::format(" and pin_limit {}", options_.pin_limit);
   const std::string description =
@@ -53,7 +95,14 @@ void StoreState::join(const std::shared_ptr<Replicator>& replicator, int writer)
   keeps_bases_ = false;
 }
 
+void StoreState::refuse_if_follower() const {
+  if (replicator_->follows)
+    fail(ErrorCode::not_writer, "cannot change store {}: this process only follows it",
+         quote(name_));
+}
+
 void StoreState::require_writer() const {
+  refuse_if_follower();
   if (writer_ != group().rank()) {
     fail(ErrorCode::not_writer, "rank {} cannot change store {}: its writer is rank {}",
          group().rank(), quote(name_), writer());
@@ -117,6 +166,10 @@ void StoreState::run(std::string_view action, const std::function<void(Call&)>& 
   local_.pools->give_back_freed();
 }
 
+void StoreState::sync_with_server() const {
+  if (replicator_->follows) replicator_->service->sync();
+}
+
 StoreState::Synced StoreState::sync(Call& call) {
   const Call::Subject unsent(call, [&] {
     const VersionRef version = head_->get();
@@ -131,7 +184,7 @@ StoreState::Synced StoreState::sync(Call& call) {
     synced.report =
         spread(call, {.root = writer()}, {call.rank() == writer() ? head_->get() : nullptr}, {});
   }
-  synced.version = head_->get();
+  synced.version = pin_head();
   if (is_lazy()) call.agree();  // Until then the writer does not commit.
   return synced;
 }
@@ -140,6 +193,7 @@ SyncReport StoreState::publish(Call& call, const Publication& publication) {
   const bool is_root = call.rank() == publication.root;
   const std::unique_ptr<Draft> draft = new_draft();
   call.attempt([&] {
+    refuse_if_follower();
     call.require_rank(publication.root, "root");
     if (is_root) group().synchronize();
     if (is_root) publication.write(*draft);
@@ -241,7 +295,10 @@ void StoreState::tidy_after_push(Call& call, int root) {
 }
 
 void StoreState::hand_over(Call& call, int rank) {
-  call.attempt([&] { call.require_rank(rank, "writer"); });
+  call.attempt([&] {
+    refuse_if_follower();
+    call.require_rank(rank, "writer");
+  });
   sync(call);
   writer_ = rank;
   history_->hand_over(rank, nullptr);

@@ -19,6 +19,7 @@
 namespace repliq::detail {
 
 class History;
+class Publisher;
 
 /// A collective change, which moves the writer's role to its root.
 struct Publication {
@@ -43,6 +44,8 @@ class StoreState {
   /// Collective.
   StoreState(const std::shared_ptr<Replicator>& replicator, std::string_view name,
              const StoreOptions& options);
+  /// A follower's, whose replicator has a service that is linked to the server.
+  StoreState(const std::shared_ptr<Replicator>& replicator, std::string_view name);
   ~StoreState();
   StoreState(const StoreState&) = delete;
   StoreState& operator=(const StoreState&) = delete;
@@ -58,11 +61,21 @@ class StoreState {
   const std::string& name() const noexcept { return name_; }
   const StoreOptions& options() const noexcept { return options_; }
   const Head& head() const noexcept { return *head_; }
+  /// The head, for a snapshot.
+  VersionRef pin_head() const;
+  /// For a follower, -1.
   int writer() const noexcept { return writer_; }
+  void refuse_if_follower() const;
   void require_writer() const;
   /// For a lazy store's reader that looks for new versions: makes the job fail if the writer has
   /// stopped answering. Says whether this rank is such a reader.
   bool ask_after_writer() const noexcept;
+
+  std::shared_ptr<Publisher> serve(std::string_view address, const std::string& token,
+                                   const ServeOptions& options);
+  /// Null unless this rank is serving the store.
+  std::shared_ptr<Publisher> publisher() const;
+  void stop_serving() noexcept;
 
   std::unique_ptr<Draft> new_draft() const;
   std::uint64_t commit(Draft& draft);
@@ -71,6 +84,9 @@ class StoreState {
   /// for its `body`, but not for the `rest`.
   void run(std::string_view action, const std::function<void(Call&)>& body,
            const std::function<void(Call&)>& rest = {});
+
+  /// A follower first waits for its server's newest version, outside any collective call.
+  void sync_with_server() const;
 
   // The steps of such a call.
 
@@ -103,6 +119,8 @@ class StoreState {
   std::atomic<int> writer_;
   std::shared_ptr<Head> head_ = std::make_shared<Head>(name_);
   std::shared_ptr<History> history_;
+  mutable std::mutex publisher_mutex_;
+  std::shared_ptr<Publisher> publisher_;
 
   /// Makes versions one at a time, and guards what follows.
   std::recursive_mutex write_mutex_;

@@ -106,7 +106,8 @@ class Comparison {
 
  private:
   int reference_rank(const Revision& revision) const {
-    return writer_.value_or(revision.pack->owner);
+    // A follower is alone, and has its server's digests.
+    return call_.ranks() == 1 ? 0 : writer_.value_or(revision.pack->owner);
   }
 
   /// `device` is as in a mismatch.

@@ -180,7 +180,8 @@ void WorkingState::require_valid() const {
 }
 
 void WorkingState::require_context(const LocalState& other) const {
-  if (local.get() != &other) reject("the working copy belongs to another context");
+  if (local.get() != &other)
+    reject("the working copy belongs to another context than the store; a follower has its own");
 }
 
 void WorkingState::require_idle() const {

@@ -54,7 +54,7 @@ void run(std::string_view input) {
   const std::shared_ptr<Version> base = Version().successor(1);
   base->arrays.set(pack->add_revision("a", std::array<std::int64_t, 1>{2}, DType::f32, 0, 8), pack);
 
-  const Update update = read_manifest(Message(input), *base, 1, 2, pools(), directory);
+  const Update update = read_manifest(Message(input), *base, {1, 2}, pools(), directory);
   check(*update.version, *base);
   check(update);
 }

@@ -11,6 +11,11 @@
 namespace repliq::test {
 namespace {
 
+auto on(const std::vector<int>& node_of) {
+  return
+      [&](int rank) { return detail::Holders::Place{static_cast<std::uint64_t>(node_of[rank])}; };
+}
+
 void run_schedule(unsigned seed) {
   std::mt19937 random(seed);
   World world(static_cast<int>(2 + random() % 5), 4);
@@ -101,7 +106,7 @@ TEST(VersionLog, At1024RanksSendsTwoMessagesARankAndOneCopyFromTheWriter) {
   std::vector<int> copies_out(ranks / 8);
   std::vector<int> hops(ranks);
   for (const int reader : readers) {
-    const int source = holders.source_for(reader, 0, 0, node_of);
+    const int source = holders.source_for(reader, 0, 0, on(node_of));
     const int crosses = node_of[source] != node_of[reader] ? 1 : 0;
     copies_out[node_of[source]] += crosses;
     hops[reader] = hops[source] + crosses;
@@ -115,23 +120,23 @@ TEST(VersionLog, At1024RanksSendsTwoMessagesARankAndOneCopyFromTheWriter) {
 TEST(Holders, NeverSendARankToOneThatAskedAfterIt) {
   const std::vector<int> node_of{0, 1, 1, 2, 3};
   detail::Holders holders;
-  EXPECT_EQ(holders.source_for(1, 0, 0, node_of), 0);
-  EXPECT_EQ(holders.source_for(3, 0, 0, node_of), 1);
-  EXPECT_EQ(holders.source_for(2, 0, 0, node_of), 1);
+  EXPECT_EQ(holders.source_for(1, 0, 0, on(node_of)), 0);
+  EXPECT_EQ(holders.source_for(3, 0, 0, on(node_of)), 1);
+  EXPECT_EQ(holders.source_for(2, 0, 0, on(node_of)), 1);
   holders.forget(1);
-  EXPECT_EQ(holders.source_for(2, 0, 0, node_of), 3);
-  EXPECT_EQ(holders.source_for(1, 0, 0, node_of), 0);
-  EXPECT_EQ(holders.source_for(4, 0, 0, node_of), 2);
+  EXPECT_EQ(holders.source_for(2, 0, 0, on(node_of)), 3);
+  EXPECT_EQ(holders.source_for(1, 0, 0, on(node_of)), 0);
+  EXPECT_EQ(holders.source_for(4, 0, 0, on(node_of)), 2);
 }
 
 TEST(Holders, ChainTheReadersThatShareABase) {
   const std::vector<int> node_of{0, 1, 2, 3, 4, 5};
   detail::Holders holders;
-  EXPECT_EQ(holders.source_for(1, 70, 0, node_of), 0);
-  EXPECT_EQ(holders.source_for(2, 80, 0, node_of), 0);
-  EXPECT_EQ(holders.source_for(3, 70, 0, node_of), 1);
-  EXPECT_EQ(holders.source_for(4, 80, 0, node_of), 2);
-  EXPECT_EQ(holders.source_for(5, 0, 0, node_of), 4);
+  EXPECT_EQ(holders.source_for(1, 70, 0, on(node_of)), 0);
+  EXPECT_EQ(holders.source_for(2, 80, 0, on(node_of)), 0);
+  EXPECT_EQ(holders.source_for(3, 70, 0, on(node_of)), 1);
+  EXPECT_EQ(holders.source_for(4, 80, 0, on(node_of)), 2);
+  EXPECT_EQ(holders.source_for(5, 0, 0, on(node_of)), 4);
 }
 
 }  // namespace

@@ -97,7 +97,7 @@ void World::send(int from, int to, Message message) {
 void World::speak(int from) {
   Rank& rank = ranks_[from];
   if (rank.gone) return;
-  const detail::VersionLog::Outbox outbox = rank.protocol.take_outbox();
+  const detail::VersionLog::Outbox outbox = rank.protocol.take_outbox(now_);
   if (outbox.report) send(from, rank.protocol.writer(), *outbox.report);
   for (const auto& [to, announcement] : outbox.announcements) {
     require(std::ranges::none_of(ranks_[to].inbox[from],

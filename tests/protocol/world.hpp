@@ -87,6 +87,7 @@ class World {
   std::vector<Rank> ranks_;
   /// The plain model: every version that there has been.
   std::vector<Contents> truth_;
+  detail::VersionLog::Time now_{};
   int writer_ = 0;
   std::uint64_t hand_over_version_ = 0;
   std::uint64_t messages_ = 0;

@@ -40,7 +40,7 @@ detail::Update read(const Fields& fields) {
   old->bytes = 8;
   PackDirectory directory;
   directory.add(old);
-  return read_manifest(encode(manifest).substr(0, fields.cut_to), *Version().successor(1), 1, 2,
+  return read_manifest(encode(manifest).substr(0, fields.cut_to), *Version().successor(1), {1, 2},
                        pools, directory);
 }
 

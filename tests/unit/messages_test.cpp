@@ -28,7 +28,9 @@ TEST(ReplicationMessages, AreRefusedWithAFieldOutOfBounds) {
   EXPECT_THAT(refusal(FetchRequest{}), HasSubstr("wrong number of parts"));
   EXPECT_THAT(refusal(FetchRequest{{}, 1, schema::Path::loan, false, 1, {}, "", false}),
               HasSubstr("wrong device"));
-  EXPECT_THAT(refusal(schema::SourcesT{{}, {{7, 2, false}}}), HasSubstr("wrong source"));
+  schema::SourcesT sources;
+  sources.assignments = {{7, 2, false}};
+  EXPECT_THAT(refusal(sources), HasSubstr("wrong source"));
   EXPECT_THAT(message_of([] { detail::read_message("nonsense", {}); }), HasSubstr("wrong layout"));
 }
 

@@ -145,8 +145,6 @@ std::unique_ptr<Endpoint> make_mpi_endpoint(MPI_Comm communicator) {
   return std::make_unique<MpiEndpoint>(communicator);
 }
 
-std::unique_ptr<Endpoint> make_mpi_endpoint(MpiRanks ranks) {
-  return make_mpi_endpoint(ranks == MpiRanks::self ? MPI_COMM_SELF : MPI_COMM_WORLD);
-}
+std::unique_ptr<Endpoint> join_mpi_world() { return make_mpi_endpoint(MPI_COMM_WORLD); }
 
 }  // namespace repliq::detail

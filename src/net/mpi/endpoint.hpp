@@ -12,8 +12,7 @@ namespace repliq::detail {
 /// MPI's own start-up. Unless it is closed in an orderly way, MPI is not finalized at exit.
 std::unique_ptr<Endpoint> make_mpi_endpoint(MPI_Comm communicator);
 
-enum class MpiRanks { self, world };
-/// The same on one of MPI's own communicators. In a build without MPI, each is this process alone.
-std::unique_ptr<Endpoint> make_mpi_endpoint(MpiRanks ranks);
+/// The same on MPI_COMM_WORLD. In a build without MPI, that is this process alone.
+std::unique_ptr<Endpoint> join_mpi_world();
 
 }  // namespace repliq::detail

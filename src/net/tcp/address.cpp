@@ -13,17 +13,18 @@
 
 namespace repliq::detail {
 
-Address Address::parse(std::string_view text) {
+Address Address::parse(std::string_view text, std::uint16_t least_port) {
   const std::size_t colon = text.rfind(':');
   std::string_view host = text.substr(0, colon);
   const std::string_view digits = colon != std::string_view::npos ? text.substr(colon + 1) : "";
   const bool bracketed = host.starts_with('[') && host.ends_with(']');
   if (bracketed) host = host.substr(1, host.size() - 2);
   std::uint16_t port = 0;
-  const bool is_number = std::from_chars(digits.begin(), digits.end(), port).ptr == digits.end();
-  if (host.empty() || !is_number || port == 0 ||
+  const auto [rest, error] = std::from_chars(digits.begin(), digits.end(), port);
+  if (host.empty() || error != std::errc() || rest != digits.end() || port < least_port ||
       host.find_first_of(bracketed ? "/ " : ":/ ") != std::string_view::npos)
-    reject("the rendezvous address {} is not HOST:PORT, with a port from 1 to 65535", quote(text));
+    reject("the address {} is not HOST:PORT, with a port from {} to 65535", quote(text),
+           least_port);
   return {std::string(host), port};
 }
 

@@ -14,8 +14,9 @@ struct Address {
   std::string host;
   std::uint16_t port = 0;
 
-  /// Reads HOST:PORT, with an IPv6 host in brackets. Throws if it is not that.
-  static Address parse(std::string_view text);
+  /// Reads HOST:PORT, with an IPv6 host in brackets. Throws if it is not that. Only a
+  /// listener may leave the port to the system, with 0.
+  static Address parse(std::string_view text, std::uint16_t least_port = 1);
   std::string to_string() const;
 };
 

@@ -40,6 +40,12 @@ class Connection {
   asio::awaitable<Message> read_text(Header header, std::size_t limit);
   asio::awaitable<Message> read_frame(std::size_t limit);
 
+  /// How many bytes the socket has given and taken so far, by which to tell slow from stuck.
+  std::uint64_t bytes_read() const { return BIO_number_read(SSL_get_rbio(session_.get())); }
+  std::uint64_t bytes_written() const {
+    return BIO_number_written(BIO_next(SSL_get_wbio(session_.get())));
+  }
+
   /// Makes what is waiting on the connection fail, and tells the peer.
   void shut_down() noexcept;
   /// Only once no coroutine will go on with it.

@@ -177,11 +177,6 @@ class TcpEndpoint final : public Endpoint {
     }
   }
 
-  /// A connection that never has to wait must not keep the others from their turn.
-  awaitable<void> give_way_after(std::size_t bytes) {
-    if (bytes >= 64 << 10) co_await asio::post(network_->io(), use_awaitable);
-  }
-
   /// A refusal means that the peer has gone. A route or a name may be missing for only a moment.
   awaitable<Network::Answered> call_patiently(Address address, Hello hello) {
     for (const Clock::time_point give_up = Clock::now() + std::chrono::seconds(10);;) {
@@ -213,7 +208,7 @@ class TcpEndpoint final : public Endpoint {
         const std::span<const std::byte> bytes = transfer.bytes;
         co_await answered.connection->write_frame(bytes, static_cast<std::uint32_t>(transfer.tag));
         finish_oldest(*channel);
-        co_await give_way_after(bytes.size());
+        co_await network_->give_way_after(bytes.size());
       }
     } catch (const std::system_error& error) {
       const bool own_fault = error.code() == asio::error::no_descriptors;
@@ -264,7 +259,7 @@ class TcpEndpoint final : public Endpoint {
           co_await connection->read(transfer.bytes);
           finish_oldest(*channel);
         }
-        co_await give_way_after(header.bytes);
+        co_await network_->give_way_after(header.bytes);
       }
     } catch (const std::exception& error) {
       if (channel != nullptr) lose(hello.rank, *channel, error.what());

@@ -12,7 +12,7 @@
 namespace repliq::detail {
 
 /// Rises with every change to a message that can cross TCP, those of collective calls included.
-inline constexpr std::uint32_t protocol_version = 4;
+inline constexpr std::uint32_t protocol_version = 5;
 
 /// The limit on a Hello and on a Card.
 inline constexpr std::size_t largest_hello = 16 << 10;
@@ -24,6 +24,9 @@ using Hello = schema::HelloT;
 using Reply = schema::ReplyT;
 using schema::Purpose;
 using schema::Verdict;
+
+/// A new card, which has no address yet.
+Card introduce_this_process(std::uint32_t protocol = protocol_version);
 
 inline std::string describe_protocols(int rank, std::uint32_t version, int other,
                                       std::uint32_t other_version) {

@@ -1,10 +1,6 @@
 #include "net/tcp/join.hpp"
 
 #include <algorithm>
-#include <filesystem>
-#include <fstream>
-
-#include <asio/ip/host_name.hpp>
 
 #include "core/random.hpp"
 #include "net/tcp/endpoint.hpp"
@@ -12,20 +8,6 @@
 
 namespace repliq::detail {
 namespace {
-
-Card introduce_this_process(std::uint32_t protocol) {
-  Card card;
-  card.protocol = protocol;
-  card.nonce = unique_number();
-  card.host_name = asio::ip::host_name();
-  // Ranks can pass each other shared memory only within one kernel and one network namespace.
-  std::string boot;
-  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
-  std::error_code absent;
-  card.node_key = fmt::format("{} {} {}", card.host_name, boot,
-                              std::filesystem::read_symlink("/proc/self/ns/net", absent).native());
-  return card;
-}
 
 struct Roster {
   std::vector<Card> cards;

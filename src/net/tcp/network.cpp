@@ -4,6 +4,7 @@
 
 #include <asio/connect.hpp>
 #include <asio/executor_work_guard.hpp>
+#include <asio/post.hpp>
 #include <asio/steady_timer.hpp>
 #include <asio/use_awaitable.hpp>
 #include <pthread.h>
@@ -57,6 +58,10 @@ awaitable<void> Network::sleep(std::chrono::milliseconds time) {
   co_await timer.async_wait(use_awaitable);
 }
 
+awaitable<void> Network::give_way_after(std::size_t bytes) {
+  if (bytes >= 64 << 10) co_await asio::post(io_, use_awaitable);
+}
+
 ConnectionRef Network::adopt(tcp::socket socket, bool is_server) {
   if (connections_.size() == connections_.capacity())
     std::erase_if(connections_, [](const auto& each) { return each.expired(); });
@@ -107,7 +112,7 @@ awaitable<void> Network::admit(ConnectionRef connection, Handler handler) {
   co_await std::move(served);
 }
 
-awaitable<tcp::socket> Network::connect(Address address) {
+awaitable<void> Network::connect(tcp::socket* socket, Address address) {
   std::vector<tcp::endpoint> candidates;
   std::error_code is_a_name;
   if (const auto numeric = asio::ip::make_address(address.host, is_a_name); !is_a_name) {
@@ -119,34 +124,40 @@ awaitable<tcp::socket> Network::connect(Address address) {
         address.host, port, tcp::resolver::numeric_service, use_awaitable);
     candidates.assign(found.begin(), found.end());
   }
-  tcp::socket socket(io_);
-  co_await asio::async_connect(socket, candidates, use_awaitable);
+  co_await asio::async_connect(*socket, candidates, use_awaitable);
   // With nobody listening, the kernel may pick that very port for us, and connect it to itself.
-  if (socket.local_endpoint() == socket.remote_endpoint()) {
-    socket.set_option(tcp::socket::linger(true, 0));
+  if (socket->local_endpoint() == socket->remote_endpoint()) {
+    socket->set_option(tcp::socket::linger(true, 0));
     throw std::system_error(asio::error::connection_refused);
   }
-  co_return socket;
+}
+
+awaitable<Reply> Network::greet(ConnectionRef connection, Address address, Hello hello) {
+  try {
+    co_await connection->handshake();
+    awaitable<void> greeting = connection->write_frame(encode(hello));
+    co_await std::move(greeting);
+    const Message text = co_await connection->read_frame(largest_reply);
+    co_return decode<Reply>(text, largest_reply);
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::mismatch) throw;
+    fail(ErrorCode::mismatch, "{} has another token (REPLIQ_TOKEN), or is not repliq; {}",
+         address.to_string(), error.what());
+  }
 }
 
 awaitable<Network::Answered> Network::call(Address address, Hello hello) {
   for (;;) {
-    awaitable<tcp::socket> connecting = connect(address);
-    tcp::socket socket = co_await std::move(connecting);
+    tcp::socket socket(io_);
+    awaitable<void> connecting = connect(&socket, address);
+    co_await std::move(connecting);
     Answered answered{adopt(std::move(socket), false), {}};
     try {
-      co_await answered.connection->handshake();
-      awaitable<void> greeting = answered.connection->write_frame(encode(hello));
-      co_await std::move(greeting);
-      const Message text = co_await answered.connection->read_frame(largest_reply);
-      answered.reply = decode<Reply>(text, largest_reply);
+      awaitable<Reply> greeting = greet(answered.connection, address, hello);
+      answered.reply = co_await std::move(greeting);
       co_return answered;
     } catch (const Error& error) {
-      if (error.code() == ErrorCode::mismatch) {
-        fail(ErrorCode::mismatch,
-             "{} has another token (REPLIQ_TOKEN), or is not a rank of a repliq job; {}",
-             address.to_string(), error.what());
-      }
+      if (error.code() == ErrorCode::mismatch) throw;
     }
     co_await sleep(50ms);
   }

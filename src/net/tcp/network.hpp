@@ -61,11 +61,16 @@ class Network {
   /// Connects, says `hello`, and waits for the reply, starting over if the other side hangs up.
   /// Throws a std::system_error if nobody listens there, and an Error if the token does not fit.
   asio::awaitable<Answered> call(Address address, Hello hello);
+  /// The three steps of one attempt at that, for a caller that may have to break it off.
+  asio::awaitable<void> connect(asio::ip::tcp::socket* socket, Address address);
+  ConnectionRef adopt(asio::ip::tcp::socket socket, bool is_server);
+  static asio::awaitable<Reply> greet(ConnectionRef connection, Address address, Hello hello);
+
   asio::awaitable<void> sleep(std::chrono::milliseconds time);
+  /// A connection that never has to wait must not keep the others from their turn.
+  asio::awaitable<void> give_way_after(std::size_t bytes);
 
  private:
-  ConnectionRef adopt(asio::ip::tcp::socket socket, bool is_server);
-  asio::awaitable<asio::ip::tcp::socket> connect(Address address);
   asio::awaitable<void> accept_clients(Handler handler);
   asio::awaitable<void> admit(ConnectionRef connection, Handler handler);
 

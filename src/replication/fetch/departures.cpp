@@ -6,7 +6,7 @@
 namespace repliq::detail {
 
 void Departures::add(int to, const FetchRequest& request, const Finds& finds, FetchReply reply) {
-  Departure departure{std::move(reply), finds};
+  Departure departure{std::move(reply), finds, std::make_shared<Load>(loads_, to)};
   departure.encodings.resize(finds->size());
   const bool codes = request.coded && service_.local.settings.deltas != Deltas::off;
   for (std::size_t index = 0; codes && index < finds->size(); ++index) {
@@ -24,10 +24,10 @@ std::shared_ptr<Departures::Encoding> Departures::encoding_for(int to, const Wan
   const Device device = found.pack->device_of(found.replica);
   auto encoding = std::make_shared<Encoding>();
   std::optional<CodedChunk> known = service_.coded->find(key);
-  const Base base = as_base(service_.bases.find_for(*found.pack, part.base()), device);
+  const Base base = as_base(service_.bases->find_for(*found.pack, part.base()), device);
   if (!known && !base.start && part.base() != no_pack) {
     // The owner named this relay because it had the base, and has that itself.
-    if (found.pack->owner != service_.group.rank() && !service_.on_this_node(to)) {
+    if (!service_.members.answers_for(*found.pack) && !service_.members.on_this_node(to)) {
       found = {};
       return nullptr;
     }
@@ -129,12 +129,27 @@ bool Departures::step() {
       busy = true;
       if (!departure.staging->idle()) break;
       service_.send(to, departure.reply);
-      if (!departure.payload.empty())
-        service_.send_payload(to, departure.payload, departure.memory);
+      if (departure.payload.empty()) continue;
+      departure.load->memory = departure.memory;
+      service_.send_payload(to, departure.payload, departure.load);
     }
   }
   std::erase_if(by_reader_, [](const auto& entry) { return entry.second.empty(); });
   return busy;
+}
+
+bool Departures::has_room_for(int to) const {
+  // Every reader may have two under way, so that those which have stopped hold up nobody.
+  constexpr std::size_t most_for_all = 128;
+  const auto own = loads_->by_reader.find(to);
+  const std::size_t count = own != loads_->by_reader.end() ? own->second : 0;
+  return count < 2 || (loads_->total < most_for_all && count < 2 * LinkChoice::widest_window);
+}
+
+void Departures::forget(int to) {
+  for (const Departure& departure : by_reader_[to]) departure.staging->wait_until_idle();
+  by_reader_.erase(to);
+  std::erase_if(under_way_, [](const auto& entry) { return entry.second.expired(); });
 }
 
 void Departures::clear() {

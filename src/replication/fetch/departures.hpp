@@ -34,6 +34,10 @@ class Departures {
   bool step();
   /// Whether chunks are being coded, and the last kept the coders busy.
   bool is_coding() const noexcept { return went_small_ && !under_way_.empty(); }
+  bool is_idle() const noexcept { return by_reader_.empty(); }
+  /// Whether so few answers are on their way that this reader may have another.
+  bool has_room_for(int to) const;
+  void forget(int to);
   void clear();
 
  private:
@@ -47,9 +51,32 @@ class Departures {
     CodedChunk result{};
     double seconds = 0;
   };
+  /// How many answers have been begun, and have not left yet.
+  struct Loads {
+    std::map<int, std::size_t> by_reader;
+    std::size_t total = 0;
+  };
+  /// Counts as one of those while it lives.
+  struct Load {
+    Load(std::shared_ptr<Loads> counts, int reader) : loads(std::move(counts)), to(reader) {
+      ++loads->by_reader[to];
+      ++loads->total;
+    }
+    ~Load() {
+      if (--loads->by_reader[to] == 0) loads->by_reader.erase(to);
+      --loads->total;
+    }
+    Load(const Load&) = delete;
+    Load& operator=(const Load&) = delete;
+
+    std::shared_ptr<Loads> loads;
+    int to;
+    std::shared_ptr<const void> memory;
+  };
   struct Departure {
     FetchReply reply;
     Finds finds;
+    std::shared_ptr<Load> load;
     /// For each part. Null for one that goes raw, or not at all.
     std::vector<std::shared_ptr<Encoding>> encodings{};
     bool is_laid_out = false;
@@ -65,6 +92,7 @@ class Departures {
   void lay_out(Departure& departure);
 
   ServiceContext& service_;
+  std::shared_ptr<Loads> loads_ = std::make_shared<Loads>();
   std::map<int, std::deque<Departure>> by_reader_;
   std::map<CodedChunks::Key, std::weak_ptr<Encoding>> under_way_;
   bool went_small_ = false;

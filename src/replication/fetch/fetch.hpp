@@ -48,6 +48,8 @@ struct Fetch {
   std::uint32_t attempt = 0;
   bool urgent = false;
   bool network_only = false;
+  /// Whether any of its bytes have come from a relay.
+  bool is_relayed = false;
   bool ended = false;
 };
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "model/commit_digests.hpp"
+
 namespace repliq::detail {
 
 FetchQueue& Fetcher::queue_for(int rank) {
@@ -36,14 +38,14 @@ void Fetcher::add(const std::shared_ptr<FetchOrder>& order, const std::shared_pt
 }
 
 std::uint64_t Fetcher::base_for(const Fetch& fetch) {
-  const std::shared_ptr<Pack> base = service_.bases.own_for(*fetch.pack);
+  const std::shared_ptr<Pack> base = service_.bases->own_for(*fetch.pack);
   const bool usable = as_base(base, fetch.pack->device_of(fetch.replica)).start != nullptr;
   return usable && queue_for(fetch.pack->owner).wants_bases() ? base->id : no_pack;
 }
 
 void Fetcher::locate(const std::shared_ptr<Fetch>& fetch, int avoid) {
   const int owner = fetch->pack->owner;
-  if (service_.on_this_node(owner)) return queue_for(owner).take_on(fetch);
+  if (service_.members.maps_gpus_of(owner)) return queue_for(owner).take_on(fetch);
   fetch->source = no_rank;
   fetch->start_afresh();
   queries_[owner].queries.emplace_back(fetch->pack->id, fetch->base, avoid);
@@ -57,10 +59,14 @@ void Fetcher::hear(int from, MessageBody& body) {
   queue_for(from).expect(-1);
   for (const schema::Assignment& assignment : body.AsSources()->assignments) {
     const std::shared_ptr<Fetch> fetch = fetch_of(assignment.pack());
-    if (!fetch || fetch->source != no_rank) continue;
+    if (!fetch || fetch->source != no_rank || fetch->pack->owner != from) continue;
     const int source = assignment.source();
+    if (!service_.members.reach(source)) {
+      locate(fetch, source);
+      continue;
+    }
     // A loan is of a whole pack.
-    const bool suits = queue_for(source).silence() < service_.patience() &&
+    const bool suits = queue_for(source).silence() < service_.terms.patience &&
                        (fetch->data == nullptr || !service_.borrows_from(source, fetch->replica));
     if (!assignment.has_base() || (suits && !queue_for(source).wants_bases()))
       fetch->base = no_pack;
@@ -76,7 +82,7 @@ bool Fetcher::step() {
   settle_ended();
   // After a pause of this process's own, the sources need a chance to answer.
   const Clock::time_point now = Clock::now();
-  if (now - std::exchange(last_step_, now) > service_.patience()) {
+  if (now - std::exchange(last_step_, now) > service_.terms.patience) {
     for (auto& [rank, each] : queues_) each.note_life();
   }
   if (Clock::now() >= next_check_) check_silence();
@@ -84,11 +90,40 @@ bool Fetcher::step() {
 }
 
 void Fetcher::send_messages() {
-  for (const auto& [owner, queries] : std::exchange(queries_, {})) {
-    queue_for(owner).expect(1);
-    service_.send(owner, queries);
+  const auto in_parts = [](const auto& list, const auto& send) {
+    for (auto first = list.begin(), last = first; first != list.end(); first = last) {
+      last += std::min<std::ptrdiff_t>(list.end() - first, most_parts);
+      send(std::vector(first, last));
+    }
+  };
+  for (const auto& [owner, locate] : std::exchange(queries_, {})) {
+    in_parts(locate.queries, [&, to = owner](std::vector<Query> queries) {
+      queue_for(to).expect(1);
+      service_.send(to, schema::LocateT{{}, std::move(queries)});
+    });
   }
-  for (const auto& [owner, packs] : std::exchange(receipts_, {})) service_.send(owner, packs);
+  for (const auto& [owner, received] : std::exchange(receipts_, {})) {
+    in_parts(received.packs, [&, to = owner](std::vector<std::uint64_t> packs) {
+      service_.send(to, schema::ReceivedT{{}, std::move(packs)});
+    });
+  }
+}
+
+bool Fetcher::lose(int source) {
+  bool was_needed = false;
+  for (const auto& [id, fetch] : fetches_) {
+    if (fetch->source != source) continue;
+    locate(fetch, source);
+    was_needed = true;
+  }
+  queues_.erase(source);
+  return was_needed;
+}
+
+void Fetcher::start_over(int owner) {
+  queries_.clear();
+  queues_.erase(owner);
+  for (const auto& [id, fetch] : fetches_) locate(fetch, no_rank);
 }
 
 void Fetcher::settle_ended() {
@@ -98,14 +133,17 @@ void Fetcher::settle_ended() {
 }
 
 void Fetcher::check_silence() {
-  next_check_ = Clock::now() + service_.patience() / 16;
+  next_check_ = Clock::now() + service_.terms.patience / 16;
   const Pack* stalled = nullptr;
   Clock::duration longest{};
   for (const auto& [id, fetch] : fetches_) {
     const int owner = fetch->pack->owner;
     const int source = fetch->source == no_rank ? owner : fetch->source;
     const Clock::duration silence = queue_for(source).silence();
-    if (source != owner && silence > service_.patience()) queue_for(owner).take_on(fetch);
+    if (source != owner && silence > service_.terms.patience) {
+      service_.members.pass_over(source, "it has fallen silent");
+      queue_for(owner).take_on(fetch);
+    }
     if (source != owner || silence <= longest) continue;
     longest = silence;
     stalled = fetch->pack.get();
@@ -115,18 +153,33 @@ void Fetcher::check_silence() {
   if (stalled == nullptr) return;
   const std::optional<std::string> error = deadline_.check(longest, service_.group.limits(), [&] {
     return fmt::format("array {}: no answer from {}", quote(stalled->array_name),
-                       service_.group.name_with_host(stalled->owner));
+                       service_.members.name_of(stalled->owner));
   });
-  if (error) throw Error(ErrorCode::timeout, *error);
+  if (error) service_.members.time_out(Error(ErrorCode::timeout, *error));
+}
+
+bool Fetcher::is_sound(const Fetch& fetch) const try {
+  const std::byte* copy = fetch.arrival.loan ? fetch.arrival.loan.get() : fetch.data;
+  return matches_digests(*service_.local.pools, *fetch.pack, copy, service_.queue(fetch.replica));
+} catch (const OutOfMemory&) {
+  return false;
 }
 
 void Fetcher::on_arrival(const std::shared_ptr<Fetch>& fetch) {
   Pack& pack = *fetch->pack;
+  if (fetch->is_relayed && !is_sound(*fetch)) {
+    service_.members.pass_over(
+        fetch->source, fmt::format("it sent wrong bytes of array {}", quote(pack.array_name)));
+    fetch->arrived = 0;
+    fetch->arrival.loan = nullptr;
+    fetch->is_relayed = false;
+    return queue_for(pack.owner).take_on(fetch);
+  }
   service_.local.traffic().unfetched_bytes -= static_cast<std::int64_t>(pack.bytes);
   pack.offer(fetch->replica, fetch->arrival);
   // Whichever rank of a node asks first gets the next value, so each keeps its base.
   if (queue_for(pack.owner).wants_bases() && !service_.borrows_from(pack.owner, fetch->replica)) {
-    service_.bases.note(service_.group.rank(), fetch->pack);
+    service_.bases->note(service_.group.rank(), fetch->pack);
     receipts_[pack.owner].packs.push_back(pack.id);
   }
   on_end(fetch, nullptr);
@@ -134,9 +187,17 @@ void Fetcher::on_arrival(const std::shared_ptr<Fetch>& fetch) {
 
 void Fetcher::on_missing(const std::shared_ptr<Fetch>& fetch) {
   if (fetch->source != fetch->pack->owner) return locate(fetch, fetch->source);
-  const std::string message = fmt::format("rank {} no longer has its array {}", fetch->source,
-                                          quote(fetch->pack->array_name));
-  on_end(fetch, std::make_exception_ptr(Error(ErrorCode::transport, message)));
+  const std::string message = fmt::format(
+      "array {} of version {} is not resident, and {} no longer keeps that version for this "
+      "reader; take a new snapshot",
+      quote(fetch->pack->array_name), fetch->orders.at(0)->version,
+      service_.members.name_of(fetch->source));
+  on_end(fetch, std::make_exception_ptr(Error(ErrorCode::evicted, message)));
+}
+
+void Fetcher::on_refusal(const std::shared_ptr<Fetch>& fetch, std::exception_ptr error) {
+  fetch->source != fetch->pack->owner ? locate(fetch, fetch->source)
+                                      : on_end(fetch, std::move(error));
 }
 
 void Fetcher::on_end(const std::shared_ptr<Fetch>& fetch, std::exception_ptr error) {

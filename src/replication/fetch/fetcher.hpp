@@ -20,24 +20,32 @@ class Fetcher final : private FetchQueue::Listener {
   void hear(int from, MessageBody& body);
   /// Says whether any payload landed. Throws once an owner has been silent for the timeout.
   bool step();
+  /// The source has gone. Says whether any fetch had to turn elsewhere.
+  bool lose(int source);
+  /// The one owner of all packs has lost what it was asked, and is asked again.
+  void start_over(int owner);
   /// Fails every order.
   void cancel(const std::exception_ptr& error);
 
   /// Null unless the pack is on its way here.
   std::shared_ptr<Fetch> fetch_of(std::uint64_t pack) const;
   void hurry(const std::shared_ptr<Fetch>& fetch);
+  bool is_idle() const { return fetches_.empty() && deferred_.empty() && !is_receiving(); }
   bool is_receiving() const;
   bool awaits_code() const;
 
  private:
   void on_arrival(const std::shared_ptr<Fetch>& fetch) override;
   void on_missing(const std::shared_ptr<Fetch>& fetch) override;
+  void on_refusal(const std::shared_ptr<Fetch>& fetch, std::exception_ptr error) override;
   void on_end(const std::shared_ptr<Fetch>& fetch, std::exception_ptr error) override;
 
   void add(const std::shared_ptr<FetchOrder>& order, const std::shared_ptr<Pack>& pack);
   FetchQueue& queue_for(int rank);
   std::uint64_t base_for(const Fetch& fetch);
   void locate(const std::shared_ptr<Fetch>& fetch, int avoid);
+  /// Whether what has come has the digests of the commit, where those are known.
+  bool is_sound(const Fetch& fetch) const;
   void settle(Pack& pack, FetchOrder& order, std::exception_ptr error) const;
   void send_messages();
   void settle_ended();

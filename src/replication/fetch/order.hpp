@@ -21,12 +21,14 @@ class FetchOrder {
   FetchOrder(VersionRef pin, Packs packs, std::vector<std::size_t> replicas, bool urgent)
       : replicas(std::move(replicas)),
         urgent(urgent),
+        version(pin ? pin->number() : 0),
         pin_(std::move(pin)),
         packs_(std::move(packs)),
         remaining_(packs_.size()) {}
 
   const std::vector<std::size_t> replicas;
   const bool urgent;
+  const std::uint64_t version;
 
   Packs take_packs() { return std::move(packs_); }
   /// Counts one pack as done, or as failed with `error`.
@@ -44,7 +46,8 @@ class FetchOrder {
     return remaining_ == 0 ||
            (time.count() > 0 && settled_.wait_for(lock, time, [&] { return remaining_ == 0; }));
   }
-  /// Once it is settled.
+  /// These two are for one that is settled.
+  bool has_failed() const noexcept { return error_ != nullptr; }
   void throw_if_failed() const {
     if (error_) std::rethrow_exception(error_);
   }

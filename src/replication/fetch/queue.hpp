@@ -23,6 +23,8 @@ class FetchQueue {
    public:
     virtual void on_arrival(const std::shared_ptr<Fetch>& fetch) = 0;
     virtual void on_missing(const std::shared_ptr<Fetch>& fetch) = 0;
+    /// The source has the pack, or answers for it, but cannot send it.
+    virtual void on_refusal(const std::shared_ptr<Fetch>& fetch, std::exception_ptr error) = 0;
     /// With a null `error` after an arrival.
     virtual void on_end(const std::shared_ptr<Fetch>& fetch, std::exception_ptr error) = 0;
 
@@ -32,6 +34,10 @@ class FetchQueue {
 
   FetchQueue(ServiceContext& service, Listener& listener, int source)
       : service_(service), listener_(listener), source_(source) {}
+  /// Waits for the copies out of the source's memory.
+  ~FetchQueue();
+  FetchQueue(const FetchQueue&) = delete;
+  FetchQueue& operator=(const FetchQueue&) = delete;
 
   /// Makes this the source of the fetch, which carries on from the bytes that have arrived.
   void take_on(const std::shared_ptr<Fetch>& fetch);
@@ -68,6 +74,8 @@ class FetchQueue {
     FetchReply reply{};
     /// The exported pieces, if they could be mapped.
     std::shared_ptr<std::byte> mapped{};
+    /// For each part of a locked loan, if it could be taken.
+    std::vector<std::shared_ptr<std::byte>> loans{};
     /// Whether the source has said that NCCL sent it all. A receive may also finish because its
     /// sender was aborted.
     bool confirmed = false;
@@ -102,13 +110,15 @@ class FetchQueue {
   void land(PendingRequest& pending);
   /// Says whether the part's bytes are now in place.
   bool place(PendingRequest& pending, std::size_t part);
-  void map_exported(PendingRequest& pending);
+  Descriptor next_descriptor(const FetchReply& reply);
+  /// Maps the memory that came as descriptors: exported pieces, or the arenas of a locked loan.
+  void map_descriptors(PendingRequest& pending);
   void stop_mapping(std::string_view cause);
 
   ServiceContext& service_;
   Listener& listener_;
   int source_;
-  LinkChoice link_{service_.local.settings.deltas, !service_.on_this_node(source_),
+  LinkChoice link_{service_.local.settings.deltas, !service_.members.on_this_node(source_),
                    service_.fabric.coders.threads()};
   /// A fetch may be here twice, or belong here no longer.
   std::deque<std::shared_ptr<Fetch>> queue_;
@@ -118,8 +128,10 @@ class FetchQueue {
   std::uint64_t tickets_ = 0;
   int questions_ = 0;
   Clock::time_point heard_;
-  /// For the descriptors of the source's exported pieces. Made at the first request for any.
+  /// For the source's descriptors. Made at the first request for any.
   std::optional<DescriptorSocket> socket_;
+  /// Those of the last locked loan, which stay mapped for the next.
+  std::vector<std::shared_ptr<SharedArena>> arenas_;
   bool can_map_ = true;
   bool came_small_ = false;
   std::weak_ptr<PendingRequest> nccl_request_;

@@ -5,8 +5,9 @@
 namespace repliq::detail {
 
 void FetchQueue::hear(FetchReply reply) {
-  const std::shared_ptr<PendingRequest> pending = open_.at(reply.ticket);
-  open_.erase(reply.ticket);
+  const auto answered = open_.extract(reply.ticket);
+  if (!answered) fail(ErrorCode::transport, "a peer answered a request that is not open");
+  const std::shared_ptr<PendingRequest> pending = answered.mapped();
   check_reply(reply, pending->request);
   pending->reply = std::move(reply);
   note_life();
@@ -48,10 +49,10 @@ void FetchQueue::hear(FetchReply reply) {
                 service_.nccl.launch(std::move(exchange), std::move(pending->turn), pending)] {
       if (!transfer->finished()) return false;
       transfer->throw_if_failed();
-      return pending->confirmed || service_.closing;  // By then nobody wants the bytes.
+      return pending->confirmed || service_.muted;  // By then nobody wants the bytes.
     };
   }
-  if (pending->request.path == Path::exported) map_exported(*pending);
+  if (!pending->request.socket.empty()) map_descriptors(*pending);
   pending->turn = nullptr;
   arriving_.push_back({pending, std::move(done)});
 }
@@ -79,7 +80,7 @@ void FetchQueue::start_decoding(PendingRequest& pending) {
     if (header.coding == Coding::raw || fetch->ended || fetch->attempt != attempt) continue;
     const Pack& pack = *fetch->pack;
     const Device device = pack.device_of(fetch->replica);
-    const Base base = as_base(service_.bases.find_for(pack, wanted.base()), device);
+    const Base base = as_base(service_.bases->find_for(pack, wanted.base()), device);
     pending.decodings[index] = std::make_shared<CodingJob>(
         service_.fabric.coders,
         Chunk{{fetch->data + wanted.offset(), wanted.bytes()},
@@ -135,6 +136,7 @@ bool FetchQueue::place(PendingRequest& pending, std::size_t index) {
   std::shared_ptr<std::byte> loan;
   if (path == Path::loan && came)
     loan = service_.fabric.arena_of(part.lender()).accept(part.offset(), part.bytes());
+  if (!pending.loans.empty()) loan = std::move(pending.loans[index]);
   if (fetch->ended || fetch->attempt != pending.fetches[index].second) return false;
 
   const auto start_again = [&] {
@@ -145,14 +147,24 @@ bool FetchQueue::place(PendingRequest& pending, std::size_t index) {
     listener_.on_missing(fetch);
     return false;
   }
-  if (part.outcome() == Outcome::failed)
-    throw OutOfMemory(fmt::format("rank {} cannot send an array: {}", source_, pending.reply.text));
+  if (part.outcome() == Outcome::failed || part.outcome() == Outcome::unavailable) {
+    const std::string message =
+        fmt::format("{} cannot send array {}: {}", service_.members.name_of(source_),
+                    quote(fetch->pack->array_name), pending.reply.text);
+    listener_.on_refusal(fetch,
+                         part.outcome() == Outcome::failed
+                             ? std::make_exception_ptr(OutOfMemory(message))
+                             : std::make_exception_ptr(Error(ErrorCode::transport, message)));
+    return false;
+  }
   fetch->network_only |= part.outcome() == Outcome::declined;
-  if (!came || wanted.offset() != fetch->arrived || (path == Path::exported && !pending.mapped))
+  if (!came || wanted.offset() != fetch->arrived || (path == Path::exported && !pending.mapped) ||
+      (is_loan(path) && !loan))
     return start_again();
 
   const Queue queue = service_.queue(fetch->replica);
-  if (path == Path::loan) {
+  fetch->is_relayed |= source_ != fetch->pack->owner;
+  if (is_loan(path)) {
     fetch->arrival.loan = std::move(loan);
     service_.local.traffic().shared_memory.count({1, 0, part.bytes()});
   } else if (path == Path::exported) {
@@ -181,22 +193,37 @@ bool FetchQueue::place(PendingRequest& pending, std::size_t index) {
   return true;
 }
 
-void FetchQueue::map_exported(PendingRequest& pending) try {
+Descriptor FetchQueue::next_descriptor(const FetchReply& reply) {
+  // Those of a request whose answer broke off may be ahead of it.
+  while (auto received = socket_->receive()) {
+    if (received->sender == static_cast<int>(reply.ticket)) return std::move(received->file);
+  }
+  fail(ErrorCode::other, "a descriptor has not arrived");
+}
+
+void FetchQueue::map_descriptors(PendingRequest& pending) try {
   const FetchReply& reply = pending.reply;
-  if (reply.pieces.empty()) {
-    if (!reply.text.empty()) stop_mapping(reply.text);
+  if (reply.pieces.empty() && !reply.text.empty()) stop_mapping(reply.text);
+  if (reply.pieces.empty() || !can_map_) return;
+  if (pending.request.path == Path::exported) {
+    pending.mapped = service_.local.backend().import_pieces(
+        service_.queue(pending.request.device).device, reply.pieces,
+        [&] { return next_descriptor(reply); });
     return;
   }
-  const auto next_piece = [&] {
-    // Those of a request whose export broke off may be ahead of it.
-    while (auto received = socket_->receive()) {
-      if (received->sender == static_cast<int>(reply.ticket)) return std::move(received->file);
-    }
-    fail(ErrorCode::other, "a descriptor has not arrived");
-  };
-  if (!can_map_) return;
-  pending.mapped = service_.local.backend().import_pieces(
-      service_.queue(pending.request.device).device, reply.pieces, next_piece);
+  std::vector<Descriptor> lenders_locks;
+  std::vector<std::shared_ptr<SharedArena>> arenas;
+  while (arenas.size() < reply.pieces.size()) {
+    const int file = lenders_locks.emplace_back(next_descriptor(reply)).get();
+    arenas.push_back(service_.local.pools->pinned_arenas().open(file));
+  }
+  arenas_ = std::move(arenas);
+  pending.loans.resize(reply.parts.size());
+  for (std::size_t index = 0; const ServedPart& part : reply.parts) {
+    if (part.outcome() == Outcome::sent)
+      pending.loans[index] = arenas_[part.lender()]->borrow_with_lock(part.offset(), part.bytes());
+    ++index;
+  }
 } catch (const Error& error) {
   stop_mapping(error.what());
 }
@@ -204,9 +231,9 @@ void FetchQueue::map_exported(PendingRequest& pending) try {
 void FetchQueue::stop_mapping(std::string_view cause) {
   if (!std::exchange(can_map_, false)) return;
   socket_.reset();  // Descriptors that wait in it would keep the source's memory.
-  service_.local.log().warn(fmt::format(
-      "staging fetches from rank {} through the host, as its GPU's memory cannot be mapped: {}",
-      source_, cause));
+  service_.local.log().warn(
+      fmt::format("staging fetches from {} through the host, as its memory cannot be mapped: {}",
+                  service_.members.name_of(source_), cause));
 }
 
 }  // namespace repliq::detail

@@ -13,12 +13,24 @@ constexpr std::size_t urgent_room = 2;
 
 Meter& meter_of(const ServiceContext& service, Path path) {
   Traffic& traffic = service.local.traffic();
-  if (path == Path::network) return service.fabric.network;
+  if (path == Path::network) return service.network;
   if (path == Path::nccl) return traffic.nccl;
-  return path == Path::loan ? traffic.shared_memory : traffic.exported_memory;
+  return is_loan(path) ? traffic.shared_memory : traffic.exported_memory;
 }
 
+bool brings_descriptors(Path path) { return path == Path::exported || path == Path::locked_loan; }
+
 }  // namespace
+
+FetchQueue::~FetchQueue() {
+  for (const Upload& upload : uploads_) {
+    try {
+      if (upload.mapped) wait(upload.end);
+    } catch (const std::exception&) {
+      // A GPU that has faulted runs nothing more.
+    }
+  }
+}
 
 void FetchQueue::take_on(const std::shared_ptr<Fetch>& fetch) {
   fetch->source = source_;
@@ -63,14 +75,15 @@ std::shared_ptr<Fetch> FetchQueue::next_in_queue() {
 
 Path FetchQueue::path_for(const Fetch& fetch) const {
   if (fetch.network_only) return Path::network;
-  if (service_.borrows_from(source_, fetch.replica)) return Path::loan;
+  if (service_.borrows_from(source_, fetch.replica))
+    return can_map_ || service_.terms.loan == Path::loan ? service_.terms.loan : Path::network;
   if (fetch.base != no_pack || fetch.replica == service_.local.host_replica()) return Path::network;
-  if (service_.on_this_node(source_)) {
+  if (service_.members.maps_gpus_of(source_)) {
     // Mapping takes several driver calls, which cost more than a small array's way through the
     // host.
     return can_map_ && fetch.pack->bytes >= service_.chunk_bytes() ? Path::exported : Path::network;
   }
-  return service_.local.settings.nccl_fetch && service_.fabric.devices.transport->gpu_links()
+  return service_.local.settings.nccl_fetch && service_.terms.paths.contains(Path::nccl)
              ? Path::nccl
              : Path::network;
 }
@@ -79,7 +92,7 @@ bool FetchQueue::request_more() {
   const std::shared_ptr<Fetch> first = next_in_queue();
   if (!first) return false;
   try {
-    if (!socket_ && path_for(*first) == Path::exported) socket_.emplace();
+    if (!socket_ && brings_descriptors(path_for(*first))) socket_.emplace();
   } catch (const Error& error) {
     stop_mapping(error.what());
   }
@@ -104,7 +117,7 @@ bool FetchQueue::request_more() {
                       first->urgent,
                       service_.queue(first->replica).device.index(),
                       {},
-                      path == Path::exported ? socket_->address() : "",
+                      brings_descriptors(path) ? socket_->address() : "",
                       coded};
   try {
     for (auto fetch = first; fetch && fetch->replica == first->replica &&
@@ -155,7 +168,7 @@ bool FetchQueue::add_part(PendingRequest& pending, const std::shared_ptr<Fetch>&
   // Chunks travel alone, so that nothing holds one back behind the next.
   if (!whole && !pending.fetches.empty()) return false;
 
-  if (path != Path::loan && fetch->data == nullptr) {
+  if (!is_loan(path) && fetch->data == nullptr) {
     fetch->arrival.block = service_.local.pools->replicas(pack.device_of(fetch->replica))
                                .allocate_lasting(pack.footprint);
     fetch->data = fetch->arrival.block.data();
@@ -163,7 +176,7 @@ bool FetchQueue::add_part(PendingRequest& pending, const std::shared_ptr<Fetch>&
   const std::size_t left = pack.bytes - fetch->asked;
   // Every reader cuts a pack at the same places, and so can be sent the same code.
   const std::size_t bytes =
-      path == Path::loan ? left : std::min(left, largest - (coded ? fetch->asked % largest : 0));
+      is_loan(path) ? left : std::min(left, largest - (coded ? fetch->asked % largest : 0));
   pending.request.parts.emplace_back(pack.id, fetch->asked, bytes, coded ? fetch->base : no_pack);
   pending.fetches.emplace_back(fetch, fetch->attempt);
   pending.footprint += pack.footprint;

@@ -2,26 +2,31 @@
 
 #include <algorithm>
 
-#include "replication/fetch/holders.hpp"
-
 namespace repliq::detail {
 
 bool Server::hear(int from, MessageBody& body) {
   if (auto* request = body.AsFetchRequest()) {
-    const bool can_serve =
-        request->path != Path::nccl || service_.fabric.devices.transport->gpu_links() != nullptr;
-    if (!can_serve)
-      fail(ErrorCode::transport, "rank {} asked for NCCL, which the group lacks", from);
+    if (!service_.terms.paths.contains(request->path))
+      fail(ErrorCode::transport, "{} asked for a path that is closed to it",
+           service_.members.name_of(from));
+    if (++requests_of_[from] > service_.terms.most_requests)
+      fail(ErrorCode::transport, "{} has too many requests open", service_.members.name_of(from));
     waiting_.push_back({from, std::move(*request), Clock::now(), Clock::now()});
   } else if (const auto* unmapped = body.AsUnmapped()) {
     exported_.erase({from, unmapped->ticket});
   } else if (const auto* received = body.AsReceived()) {
     for (const std::uint64_t id : received->packs) {
-      if (const auto pack = service_.local.directory.find(id)) service_.bases.note(from, pack);
+      const std::shared_ptr<Pack> pack = service_.find_pack(id);
+      if (pack && service_.members.place_of(from))
+        service_.bases->note(service_.members.reader_number(from), pack);
     }
   } else if (const auto* locate = body.AsLocate()) {
+    if (!service_.members.place_of(from))
+      fail(ErrorCode::transport, "{} asked for sources in the wrong place",
+           service_.members.name_of(from));
     schema::SourcesT sources;
     for (const Query& query : locate->queries) sources.assignments.push_back(assign(from, query));
+    service_.members.introduce(from, sources);
     service_.send(from, std::move(sources));
   } else {
     return false;
@@ -29,44 +34,70 @@ bool Server::hear(int from, MessageBody& body) {
   return true;
 }
 
+Holders& Server::holders_of(const std::shared_ptr<Pack>& pack) {
+  if (holders_.size() >= next_sweep_) {
+    std::erase_if(holders_, [](const auto& entry) { return entry.second.first.expired(); });
+    next_sweep_ = 2 * holders_.size() + 64;
+  }
+  return holders_.try_emplace(pack->id, pack, Holders()).first->second.second;
+}
+
 schema::Assignment Server::assign(int reader, const Query& query) {
-  const int self = service_.group.rank();
-  const std::shared_ptr<Pack> pack = service_.local.directory.find(query.pack());
+  const int self = service_.terms.self;
+  const std::shared_ptr<Pack> pack = service_.find_pack(query.pack());
   if (!pack) return {query.pack(), self, false};
-  if (!pack->holders) pack->holders = std::make_shared<Holders>();
-  pack->holders->forget(query.avoid());
-  const bool has_base = service_.bases.find_for(*pack, query.base()) != nullptr;
-  return {query.pack(),
-          pack->holders->source_for(reader, has_base ? query.base() : no_pack, self,
-                                    service_.peers.node_of()),
-          has_base};
+  Holders& holders = holders_of(pack);
+  holders.forget(query.avoid());
+  const bool has_base = service_.bases->find_for(*pack, query.base()) != nullptr;
+  const int source = holders.source_for(reader, has_base ? query.base() : no_pack, self,
+                                        [&](int peer) { return service_.members.place_of(peer); });
+  try {
+    if (source == self && !pack->filled_replica()) service_.members.obtain(pack);
+  } catch (const std::exception&) {
+    // The request for its bytes meets that again.
+  }
+  return {query.pack(), source, has_base};
 }
 
 bool Server::step(bool receiving) {
   const std::size_t before = waiting_.size();
-  waiting_.remove_if([&](const Waiting& waiting) { return answer(waiting); });
+  waiting_.remove_if([&](const Waiting& waiting) {
+    if (!answer(waiting)) return false;
+    --requests_of_[waiting.from];
+    return true;
+  });
   const bool has_departures = departures_.step();
-  // Only while bytes come in, so that relays which wait for each other do fall silent.
+  // Not for long unless bytes come in, so that relays which wait for each other do fall silent.
+  const Clock::time_point now = Clock::now();
   for (Waiting& waiting : waiting_) {
-    if (!receiving || Clock::now() - waiting.reassured < service_.patience() / 4) continue;
+    const bool has_hope = receiving || now - waiting.since < service_.terms.stalling;
+    if (!has_hope || now - waiting.reassured < service_.terms.patience / 4) continue;
     service_.send(waiting.from, schema::StillComingT{});
-    waiting.reassured = Clock::now();
+    waiting.reassured = now;
   }
   return waiting_.size() < before || has_departures;
 }
 
+void Server::forget(int reader) {
+  waiting_.remove_if([&](const Waiting& waiting) { return waiting.from == reader; });
+  requests_of_.erase(reader);
+  departures_.forget(reader);
+  exported_.erase(exported_.lower_bound({reader, 0}), exported_.lower_bound({reader + 1, 0}));
+}
+
 void Server::drop_requests() {
   waiting_.clear();
+  requests_of_.clear();
   departures_.clear();
 }
 
 Found Server::find(const FetchRequest& request, const WantedPart& part) {
-  std::shared_ptr<Pack> pack = service_.local.directory.find(part.pack());
+  std::shared_ptr<Pack> pack = service_.find_pack(part.pack());
   if (!pack || part.offset() + part.bytes() > pack->bytes) return {};
   if (pack->filled_replica()) {
-    const bool from_host = request.path == Path::loan || pack->on_host;
+    const bool from_host = is_loan(request.path) || pack->on_host;
     try {
-      if (request.path == Path::loan) pack->copy_to(pack->host_replica());
+      if (is_loan(request.path)) pack->copy_to(pack->host_replica());
     } catch (const OutOfMemory&) {
       // The loan is declined.
     }
@@ -81,7 +112,7 @@ Found Server::find(const FetchRequest& request, const WantedPart& part) {
             done(replica.ready)};
   }
   std::shared_ptr<Fetch> fetch = fetcher_.fetch_of(part.pack());
-  if (!fetch) return {};
+  if (!fetch) return service_.members.obtain(pack) ? Found{.pack = pack, .ready = false} : Found{};
   if (request.urgent) fetcher_.hurry(fetch);
   // What goes to the network follows the upload on the same lane.
   const bool ready = fetch->arrived >= part.offset() + part.bytes() &&
@@ -95,21 +126,26 @@ bool Server::answer(const Waiting& waiting) {
   const auto finds = std::make_shared<std::vector<Found>>();
   FetchReply reply;
   reply.ticket = request.ticket;
-  for (const WantedPart& part : request.parts) {
-    const Found& found = finds->emplace_back(find(request, part));
-    // A reader that waits for NCCL holds its turn, and so is not kept waiting.
-    if (!found.ready && request.path != Path::nccl) return false;
-    reply.parts.push_back(unserved(found.pack ? Outcome::declined : Outcome::missing));
-  }
+  if (request.path == Path::network && !departures_.has_room_for(waiting.from)) return false;
   try {
+    for (const WantedPart& part : request.parts) {
+      const Found& found = finds->emplace_back(find(request, part));
+      // A reader that waits for NCCL holds its turn, and so is not kept waiting.
+      if (!found.ready && request.path != Path::nccl) return false;
+      reply.parts.push_back(unserved(found.pack ? Outcome::declined : Outcome::missing));
+    }
     if (request.path == Path::network) departures_.add(waiting.from, request, finds, reply);
     if (request.path == Path::nccl) send_by_nccl(waiting, finds, reply);
     if (request.path == Path::network || request.path == Path::nccl) return true;
     if (request.path == Path::loan) lend(finds, reply);
+    if (request.path == Path::locked_loan) lend_with_locks(request, finds, reply);
     if (request.path == Path::exported) export_pieces(waiting, finds, reply);
   } catch (const OutOfMemory& error) {
     reply.text = error.what();
-    std::ranges::fill(reply.parts, unserved(Outcome::failed));
+    reply.parts.assign(request.parts.size(), unserved(Outcome::failed));
+  } catch (const Unavailable& error) {
+    reply.text = error.what();
+    reply.parts.assign(request.parts.size(), unserved(Outcome::unavailable));
   }
   service_.send(waiting.from, reply);
   return true;

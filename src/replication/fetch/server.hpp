@@ -3,6 +3,7 @@
 #include <list>
 #include <map>
 #include <memory>
+#include <unordered_map>
 #include <vector>
 
 #include "replication/fetch/departures.hpp"
@@ -22,6 +23,9 @@ class Server {
   /// come in.
   bool step(bool receiving);
   bool is_coding() const noexcept { return departures_.is_coding(); }
+  bool is_idle() const noexcept { return waiting_.empty() && departures_.is_idle(); }
+  /// The reader has gone.
+  void forget(int reader);
   void drop_requests();
 
  private:
@@ -32,17 +36,23 @@ class Server {
     Clock::time_point reassured;
   };
 
+  Holders& holders_of(const std::shared_ptr<Pack>& pack);
   schema::Assignment assign(int reader, const Query& query);
   Found find(const FetchRequest& request, const WantedPart& part);
   /// Says whether it has answered.
   bool answer(const Waiting& waiting);
   void lend(const Finds& finds, FetchReply& reply);
+  void lend_with_locks(const FetchRequest& request, const Finds& finds, FetchReply& reply);
   void export_pieces(const Waiting& waiting, const Finds& finds, FetchReply& reply);
   void send_by_nccl(const Waiting& waiting, const Finds& finds, FetchReply& reply);
 
   ServiceContext& service_;
   Fetcher& fetcher_;
   std::list<Waiting> waiting_;
+  std::map<int, std::size_t> requests_of_;
+  /// By the id of their pack.
+  std::unordered_map<std::uint64_t, std::pair<std::weak_ptr<Pack>, Holders>> holders_;
+  std::size_t next_sweep_ = 64;
   Departures departures_{service_};
   /// What readers have mapped, by their rank and ticket.
   std::map<std::pair<int, std::uint64_t>, Finds> exported_;

@@ -3,7 +3,7 @@
 #include "net/descriptor_socket.hpp"
 #include "replication/fetch/server.hpp"
 
-// The three ways in which a source hands bytes over without its endpoint. A part that none fills in
+// The ways in which a source hands bytes over without its endpoint. A part that none fills in
 // stays declined.
 namespace repliq::detail {
 
@@ -19,6 +19,34 @@ void Server::lend(const Finds& finds, FetchReply& reply) {
     arena.lend(offset);
     reply.parts[index] = served(offset, {found.bytes.size()}, *lender);
   }
+}
+
+void Server::lend_with_locks(const FetchRequest& request, const Finds& finds,
+                             FetchReply& reply) try {
+  std::vector<std::shared_ptr<SharedArena>> arenas;
+  std::vector<std::unique_ptr<BlockLocks>> locks;
+  std::vector<ServedPart> parts = reply.parts;
+  for (std::size_t index = 0; index < finds->size(); ++index) {
+    const Found& found = (*finds)[index];
+    if (!found.pack || found.bytes.size() != found.pack->bytes) continue;
+    const auto arena = service_.local.pools->pinned_arenas().holding(found.bytes.data());
+    if (!arena) continue;
+    const auto lender = static_cast<int>(std::ranges::find(arenas, arena) - arenas.begin());
+    if (lender == std::ssize(arenas)) {
+      locks.push_back(arenas.emplace_back(arena)->new_locks());
+      reply.pieces.push_back(0);
+    }
+    const std::size_t offset = arena->offset_of(found.bytes.data());
+    locks[lender]->lock(offset, found.bytes.size());
+    reply.pieces[lender] += found.bytes.size();
+    parts[index] = served(offset, {found.bytes.size()}, lender);
+  }
+  for (const auto& each : locks)
+    DescriptorSocket::send(request.socket, static_cast<int>(reply.ticket), each->descriptor());
+  reply.parts = std::move(parts);
+} catch (const Error& error) {
+  reply.pieces.clear();
+  reply.text = error.what();
 }
 
 void Server::export_pieces(const Waiting& waiting, const Finds& finds, FetchReply& reply) try {

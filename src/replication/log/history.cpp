@@ -3,14 +3,13 @@
 #include <map>
 
 #include "core/ranges.hpp"
+#include "replication/log/pinned_bytes.hpp"
 #include "replication/service.hpp"
 
 namespace repliq::detail {
 namespace {
 
-const Version& as_version(const VersionLog::Contents& contents) {
-  return *static_cast<const Version*>(contents.get());
-}
+constexpr std::chrono::milliseconds watch_period(20);
 
 }  // namespace
 
@@ -19,7 +18,7 @@ History::History(const Replicator& replicator, std::uint64_t key, int writer, bo
     : local_(*replicator.local),
       id_(replicator.stores_made),
       key_(key),
-      ranks_(replicator.group->ranks()),
+      ranks_(replicator.follows ? server_peer + 1 : replicator.group->ranks()),
       is_lazy_(is_lazy),
       head_(std::move(head)),
       bases_(replicator.bases),
@@ -28,7 +27,11 @@ History::History(const Replicator& replicator, std::uint64_t key, int writer, bo
                    replicator.group->fabric().devices.topology.domains() > 1),
       service_(is_lazy ? replicator.service.get() : nullptr),
       newest_(head_->get()->emptied()),
-      log_(replicator.group->rank(), ranks_, writer, newest_, is_lazy) {}
+      log_(replicator.group->rank(), ranks_, writer, newest_, is_lazy) {
+  if (!replicator.follows) return;
+  following_.emplace();
+  keeps_bases_ = local_.settings.deltas != Deltas::off;
+}
 
 void History::start() {
   const Lock lock(mutex_);
@@ -61,29 +64,48 @@ Update History::list_changes(const Proposal& proposal, std::uint64_t base) const
 }
 
 Update History::read_manifest(const Message& manifest, const Version& base) const {
-  return detail::read_manifest(manifest, base, key_, ranks_, local_.pools, local_.directory);
+  return detail::read_manifest(manifest, base,
+                               {key_, ranks_, following_ ? following_->numbering.offset() : 0},
+                               local_.pools, local_.directory);
 }
 
 Message History::manifest_between(std::uint64_t base, std::uint64_t version) const {
-  const auto next = std::static_pointer_cast<const Version>(log_.kept().at(version));
-  Update update = detail::list_changes(next, base, local_.directory);
-  for (const Revision* dropped :
-       next->arrays.dropped_from(as_version(log_.kept().at(base)).arrays)) {
-    if (next->arrays.find(dropped->name) == nullptr) update.erased.push_back(dropped->name);
+  const VersionRef from = base > 0 ? as_version(log_.kept().at(base)) : nullptr;
+  return write_manifest(
+      list_changes_from(from.get(), as_version(log_.kept().at(version)), local_.directory));
+}
+
+void History::note_bases(const Version& previous) {
+  for (const Revision* added : newest_->arrays.set_after(previous.number()))
+    bases_->note_added(*added->pack);
+  std::vector<VersionRef> held_for_idle;
+  for (const VersionLog* log : {&std::as_const(log_), audience_ ? &audience_->log() : nullptr}) {
+    if (log == nullptr) continue;
+    for (const std::uint64_t version : log->idle_versions())
+      held_for_idle.push_back(as_version(log->kept().at(version)));
   }
-  return write_manifest(update);
+  for (const Revision* dropped : newest_->arrays.dropped_from(previous.arrays)) {
+    bases_->note_dropped(*dropped->pack, [&] {
+      std::set<const Pack*> values{dropped->pack};
+      for (const VersionRef& version : held_for_idle) {
+        if (const Revision* old = version->arrays.find(dropped->name)) values.insert(old->pack);
+      }
+      return values.size();
+    });
+  }
 }
 
 /// A lazy store's head, and each snapshot of it, is a pin: a pointer of its own that says when it
 /// has gone.
 void History::install(VersionRef version) {
-  if (keeps_bases_) {
-    for (const Revision* added : version->arrays.set_after(newest_->number()))
-      bases_->note_added(*added->pack);
-    for (const Revision* dropped : version->arrays.dropped_from(newest_->arrays))
-      bases_->note_dropped(*dropped->pack);
-  }
   const VersionRef previous = std::exchange(newest_, version);
+  if (following_) following_->resident.add(version);
+  if (audience_) {
+    audience_->commit(version);
+    keep_for_followers();
+    wake_publisher_();
+  }
+  if (keeps_bases_) note_bases(*previous);
   if (!is_lazy_) return head_->set(std::move(version));
   const Version* pinned = version.get();
   head_->set(
@@ -121,7 +143,7 @@ void History::notify() {
   if (service_ != nullptr) {
     service_->note_change(id_);
   } else {
-    log_.take_outbox();
+    log_.take_outbox(Clock::now());
   }
 }
 
@@ -147,28 +169,18 @@ std::pair<std::size_t, std::string> History::pinned_beside(const Version& next) 
   std::map<std::uint64_t, std::vector<int>> pinners;
   for (const auto& [rank, version] : log_.old_pins()) pinners[version].push_back(rank);
 
-  std::unordered_set<const Pack*> counted;
-  std::size_t bytes = 0;
+  PinnedBytes pinned(next);
   std::string culprit;
   for (const auto& [version, ranks] : pinners) {
     // One from before this rank became the writer may be known only by an earlier one, or not at
     // all.
     const auto after = log_.kept().upper_bound(version);
     if (after == log_.kept().begin()) continue;
-    const Version& pinned = as_version(std::prev(after)->second);
-    const std::vector<const Revision*> dropped = next.arrays.dropped_from(pinned.arrays);
-    // A pack lives on under a new name, and one of small arrays with any of them.
-    const bool any_small = std::ranges::any_of(
-        dropped, [](const Revision* array) { return array->bytes < array->pack->bytes; });
-    for (const Revision* kept : next.arrays.set_after(any_small ? 0 : pinned.number()))
-      counted.insert(kept->pack);
-    for (const Revision* array : dropped) {
-      if (counted.insert(array->pack).second) bytes += array->pack->bytes;
-    }
-    if (culprit.empty() && bytes > 0)
+    pinned.add(*as_version(std::prev(after)->second));
+    if (culprit.empty() && pinned.total() > 0)
       culprit = fmt::format("version {}, on {}", version, name_ranks(ranks));
   }
-  return {bytes, culprit};
+  return {pinned.total(), culprit};
 }
 
 void History::commit(Proposal proposal) {
@@ -199,48 +211,72 @@ void History::leave() noexcept {
 
 void History::hear(int from, const schema::ReportT& message) {
   const Lock lock(mutex_);
-  log_.receive(from, {message.epoch, message.serial, message.head, message.left, message.pins});
+  log_.receive(from, from_message(message));
 }
 
 void History::hear(int /*from*/, const schema::AnnouncementT& message) {
   const Lock lock(mutex_);
-  Announcement announcement{message.epoch, message.serial, message.base, message.version};
-  if (message.says_what_is_wanted)
-    announcement.wanted = {message.wanted_below, message.wanted_versions};
-  VersionRef version;
-  if (log_.brings_version(announcement))
-    version = read_manifest(message.manifest, *newest_).version;
-  log_.receive(announcement, version);
-  if (!version) return;
-  local_.traffic().unfetched_bytes += version->bytes_written_since(*newest_);
-  install(std::move(version));
+  Announcement announcement = from_message(message);
+  if (following_)
+    announcement = following_->numbering.from_server(announcement, newest_ ? newest_->number() : 0);
+  Update update;
+  if (log_.brings_version(announcement)) {
+    update = read_manifest(message.manifest, *newest_);
+    if (update.version->number() != announcement.version ||
+        (announcement.base != 0 && announcement.base != newest_->number()))
+      fail(ErrorCode::transport, "an announcement does not follow from this reader's version");
+  }
+  log_.receive(announcement, update.version);
+  if (!update.version) return;
+  local_.traffic().unfetched_bytes += following_ ? static_cast<std::int64_t>(update.bytes)
+                                                 : update.version->bytes_written_since(*newest_);
+  install(std::move(update.version));
+}
+
+void History::watch_head() {
+  if (is_watched_) return;
+  const Lock lock(mutex_);
+  if (service_ == nullptr) return;
+  is_watched_ = true;
+  watched_until_ = Clock::now() + watch_period;
+  notify();
+}
+
+void History::look_at_head(Clock::time_point now) {
+  // Cleared first, so that a snapshot which this look misses sets it again.
+  if (!is_watched_.exchange(false)) return;
+  Uses uses = log_.uses();
+  const bool is_held = head_->read([](const VersionRef& head) { return head.use_count() > 1; });
+  if (is_held) {
+    uses.pins_head = true;
+  } else if (uses.pins_head && now >= next_release_) {
+    uses.pins_head = false;
+    next_release_ = now + watch_period;
+  }
+  if (uses.pins_head || now < watched_until_) is_watched_ = true;
+  log_.set_uses(std::move(uses));
 }
 
 bool History::speak(ServiceContext& service) {
   const Lock lock(mutex_);
-  const VersionLog::Outbox outbox = log_.take_outbox();
-  if (outbox.report) {
-    const auto& [epoch, serial, head, left, pins] = *outbox.report;
-    service.send(log_.writer(), schema::ReportT{{}, id_, epoch, serial, head, left, pins});
+  const Clock::time_point now = Clock::now();
+  look_at_head(now);
+  auto [announcements, report] = log_.take_outbox(now);
+  if (report && following_) report = report_to_server(*report);
+  if (report) service.send(log_.writer(), to_message(id_, *report));
+  std::map<std::pair<std::uint64_t, std::uint64_t>, Message> manifests;
+  for (const auto& [rank, announcement] : announcements) {
+    const auto [entry, is_new] = manifests.try_emplace({announcement.base, announcement.version});
+    if (is_new && announcement.version > announcement.base)
+      entry->second = manifest_between(announcement.base, announcement.version);
+    service.send(rank, to_message(id_, announcement, entry->second));
   }
-  std::map<std::uint64_t, Message> manifests;
-  for (const auto& [rank, announcement] : outbox.announcements) {
-    const auto& [epoch, serial, base, version, wanted] = announcement;
-    if (version > base && !manifests.contains(base))
-      manifests[base] = manifest_between(base, version);
-    const auto [below, versions] = wanted.value_or(Wanted{});
-    service.send(rank, schema::AnnouncementT{{},
-                                             id_,
-                                             epoch,
-                                             serial,
-                                             base,
-                                             version,
-                                             wanted.has_value(),
-                                             below,
-                                             versions,
-                                             version > base ? manifests[base] : ""});
-  }
-  return outbox.report || !outbox.announcements.empty();
+  return report || !announcements.empty();
+}
+
+bool History::needs_watching() const {
+  const Lock lock(mutex_);
+  return is_watched_ || log_.awaits_lapse();
 }
 
 bool History::finished() const {
