@@ -28,6 +28,9 @@ add_executable(bench_steps steps.cpp)
 target_include_directories(bench_steps SYSTEM PRIVATE ${ZSTD_INCLUDE_DIR})
 target_link_libraries(bench_steps PRIVATE bench_support ${ZSTD_LIBRARY})
 
+add_executable(bench_follow follow.cpp)
+target_link_libraries(bench_follow PRIVATE bench_support)
+
 add_executable(bench_average average.cpp)
 target_link_libraries(bench_average PRIVATE bench_support)
 

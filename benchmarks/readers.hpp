@@ -13,6 +13,14 @@
 // beforehand, so that it knows what to expect.
 namespace bench {
 
+/// A trainer would be on its GPU. Spinning in MPI_Barrier would take a core from its readers.
+inline void rest_until_all_are_done() {
+  MPI_Request barrier = MPI_REQUEST_NULL;
+  MPI_Ibarrier(MPI_COMM_WORLD, &barrier);
+  for (int done = 0; MPI_Test(&barrier, &done, MPI_STATUS_IGNORE), done == 0;)
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+}
+
 class Readers {
  public:
   Readers(const Model& model, repliq::Sync mode, repliq::Deltas deltas = repliq::Deltas::automatic)
@@ -64,14 +72,6 @@ class Readers {
   }
 
  private:
-  /// A trainer would be on its GPU. Spinning in MPI_Barrier would take a core from its readers.
-  static void rest_until_all_are_done() {
-    MPI_Request barrier = MPI_REQUEST_NULL;
-    MPI_Ibarrier(MPI_COMM_WORLD, &barrier);
-    for (int done = 0; MPI_Test(&barrier, &done, MPI_STATUS_IGNORE), done == 0;)
-      std::this_thread::sleep_for(std::chrono::milliseconds(1));
-  }
-
   const Model& model_;
   repliq::Context context_;
   repliq::Store store_;

@@ -2,12 +2,9 @@
 
 #include <algorithm>
 
-#include <netdb.h>
-#include <sys/socket.h>
-#include <unistd.h>
-
 #include "harness.hpp"
 #include "model.hpp"
+#include "plain_socket.hpp"
 
 namespace bench {
 namespace {
@@ -88,31 +85,11 @@ void average() {
                                               contender("repliq over MPI", contexts.over_mpi)}));
 }
 
-/// Collective. Joins two ranks on virtual hosts, the first of which is host1.
-int connect_plainly() {
-  addrinfo* place = nullptr;
-  require(ranks() == 2 && getaddrinfo("host1", "7000", nullptr, &place) == 0, "two virtual hosts");
-  const int own = socket(place->ai_family, SOCK_STREAM, 0);
-  if (rank() == 0)
-    require(bind(own, place->ai_addr, place->ai_addrlen) == 0 && listen(own, 1) == 0, "a port");
-  MPI_Barrier(MPI_COMM_WORLD);
-  if (rank() == 1) require(connect(own, place->ai_addr, place->ai_addrlen) == 0, "a connection");
-  freeaddrinfo(place);
-  return rank() == 0 ? accept(own, nullptr, nullptr) : own;
-}
-
 void loopback() {
   Contexts contexts;
   Weights weights(Model::gpt2());
-  const int peer = connect_plainly();
-  const auto over_socket = [&] {
-    for (std::span<std::byte> rest = weights.bytes(); !rest.empty();) {
-      const ssize_t moved = rank() == 0 ? write(peer, rest.data(), rest.size())
-                                        : read(peer, rest.data(), rest.size());
-      require(moved > 0, "the socket to work");
-      rest = rest.subspan(moved);
-    }
-  };
+  const PlainSocket socket;
+  const auto over_socket = [&] { socket.move(weights.bytes()); };
   report("tcp.loopback",
          race(5, [&] { weights.change(); },
               {weights.broadcast("repliq", contexts.over_tcp),

@@ -3,7 +3,7 @@
 #
 # Runs one group of benchmarks, and prints a table. A ratio above 1 is in repliq's favour.
 # Groups: broadcast, memory, lazy, average (each with its GPU cases where it can), gpu (those alone),
-# steps (the end of lazy, on the Hugging Face model in STEP_MODEL), scaling, tcp, torch, tracing.
+# steps (the end of lazy, on the Hugging Face model in STEP_MODEL), follow, scaling, tcp, torch, tracing.
 # --traces makes a case of memory from each .csv file in FOLDER.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
@@ -84,12 +84,25 @@ group_lazy() {
   group_steps
 }
 
-group_steps() {
-  local case model=${STEP_MODEL:-openai-community/gpt2}
+make_steps() {
+  local model=${STEP_MODEL:-openai-community/gpt2}
   export BENCH_STEPS=${XDG_CACHE_HOME:-$HOME/.cache}/repliq/steps/${model//\//--}
   [[ -n ${ALREADY_BUILT:-} ]] || "$root/launch/python.sh"
   "$root/build/venv/bin/python" "$root/benchmarks/make_step.py" "$model" 3e-6 "$BENCH_STEPS/small"
   "$root/build/venv/bin/python" "$root/benchmarks/make_step.py" "$model" 1e-4 "$BENCH_STEPS/large"
+}
+
+group_follow() {
+  local case
+  make_steps
+  on_hosts 2 1 "$bin/bench_follow" cold
+  on_hosts 4 1 "$bin/bench_follow" egress
+  for case in commit pause; do on_ranks 1 "$bin/bench_follow" "$case"; done
+}
+
+group_steps() {
+  local case
+  make_steps
   for case in small large fp32 whole; do on_hosts 2 1 "$bin/bench_steps" "$case"; done
   "$root/launch/virtual-hosts.sh" 2 1 "$bin/bench_steps" fastlink || [[ $? -eq 77 ]]
   on_one_gpu bench_gpu_steps kernels

@@ -91,6 +91,20 @@ def small_model(tmp_path):
 
 
 @pytest.fixture
+def start():
+    """Calls a class of support/processes.py, and kills the process at the end of the test."""
+    started = []
+
+    def start_one(kind, *arguments, **variables):
+        started.append(kind(*arguments, **variables))
+        return started[-1]
+
+    yield start_one
+    for process in started:
+        process.end()
+
+
+@pytest.fixture
 def simulator():
     if not (BUILD / "sim").is_dir():
         pytest.skip("the simulator needs the headers of the CUDA Toolkit and NCCL")

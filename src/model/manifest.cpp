@@ -55,6 +55,7 @@ class ManifestReader {
   }
 
   void read_packs(std::uint64_t store, int ranks, const std::shared_ptr<Pools>& pools) {
+    store_ = store;
     Packs listed;
     for (const PackRecord* record : *manifest_.packs()) {
       std::shared_ptr<Pack>& pack = listed.emplace_back(directory_.find(record->id()));
@@ -108,6 +109,7 @@ class ManifestReader {
     const bool replaces_all = manifest_.is_whole() && base_.arrays.size() > 0;
     const bool may_keep = replaces_all || manifest_.digests() != nullptr;
     std::unordered_set<std::string_view> names;
+    if (replaces_all && manifest_.digests() != nullptr) list_resident_arrays();
     MessageReader shapes({reinterpret_cast<const char*>(manifest_.shapes()->Data()),
                           manifest_.shapes()->size() * sizeof(std::int64_t)});
     std::vector<std::int64_t> shape;
@@ -125,6 +127,11 @@ class ManifestReader {
       const Revision array{next_text(), shape, dtype, offset, bytes, pack.get()};
       if (replaces_all) names.insert(array.name);
       if (may_keep && is_in_base(array)) continue;
+      if (Pack* twin = resident_twin_of(array)) {
+        const auto [alias, keeper] = twin->alias(array);
+        next_->arrays.set(alias, keeper);
+        continue;
+      }
       if (is_fresh) {
         next_->arrays.set(pack->add_revision(array.name, shape, dtype, offset, bytes), pack);
       } else {
@@ -157,6 +164,27 @@ class ManifestReader {
     return digest && digest == old->pack->digest_at_commit(*old);
   }
 
+  void list_resident_arrays() {
+    for (const auto& pack : directory_.all()) {
+      if (pack->store == store_ && pack->knows_values && pack->values.size() == 1 &&
+          pack->filled_replica())
+        resident_.emplace(pack->array_name, pack);
+    }
+  }
+
+  /// A pack of an older version that has just this array's values, or null. A server may restart
+  /// from a version that the follower still holds, though it has heard of later ones.
+  Pack* resident_twin_of(const Revision& array) const {
+    if (resident_.empty() || array.bytes != array.pack->bytes) return nullptr;
+    const std::optional<std::uint64_t> digest = array.pack->digest_at_commit(array);
+    for (auto [entry, end] = resident_.equal_range(array.name); digest && entry != end; ++entry) {
+      Pack& pack = *entry->second;
+      const Pack::Value& value = pack.values[0];
+      if (value.offset == 0 && value.bytes == array.bytes && value.digest == digest) return &pack;
+    }
+    return nullptr;
+  }
+
   std::string_view next_text() {
     require_sound(pieces_read_ < manifest_.lengths()->size(), "a name is missing");
     return text_.get_bytes(manifest_.lengths()->Get(pieces_read_++));
@@ -170,6 +198,9 @@ class ManifestReader {
   MessageReader text_{
       {reinterpret_cast<const char*>(manifest_.text()->data()), manifest_.text()->size()}};
   std::uint32_t pieces_read_ = 0;
+  std::uint64_t store_ = 0;
+  /// Packs of one array each, by its name.
+  std::unordered_multimap<std::string_view, std::shared_ptr<Pack>> resident_;
   /// The packs that were made for this manifest. Other threads may be using the rest.
   std::unordered_set<Pack*> fresh_;
 };

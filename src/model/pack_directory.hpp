@@ -28,6 +28,14 @@ class PackDirectory {
     packs_.erase(id);
   }
 
+  Packs all() const {
+    const std::lock_guard lock(mutex_);
+    Packs alive;
+    for (const auto& [id, known] : packs_) {
+      if (auto pack = known.lock()) alive.push_back(std::move(pack));
+    }
+    return alive;
+  }
   /// Null if it has gone.
   std::shared_ptr<Pack> find(std::uint64_t id) const {
     const std::lock_guard lock(mutex_);

@@ -80,6 +80,27 @@ TEST(FrozenRanks, AWriterGivesItsReaderAnErrorAtTheDeadline) {
   EXPECT_THAT(message_of<FatalError>([&] { store.sync(); }), HasSubstr("no answer from rank 0"));
 }
 
+TEST(FrozenRanks, SevenThatPinNothingCostTheWriterFiveCopies) {
+  NEEDS_RANKS(8);
+  Context context;
+  Store store(context, "test", {.mode = Sync::lazy});
+  const std::vector<std::string> processes = context.all_gather(std::to_string(getpid()));
+  constexpr std::uint64_t last_version = 7 * 3;
+  if (context.rank() == 0) {
+    for (std::uint64_t version = 1; version <= last_version; ++version) {
+      const Bytes values = pattern(mebibyte, version);
+      store.set("w", Array::borrow(values));
+      EXPECT_LE(replica_stats(context).live_bytes, 5 * mebibyte) << "version " << version;
+      std::this_thread::sleep_for(version % 3 == 1 ? 300ms : 10ms);
+      if (version % 3 == 1) kill(std::stoi(processes[version / 3 + 1]), SIGSTOP);
+    }
+    for (const std::string& process : processes) kill(std::stoi(process), SIGCONT);
+  }
+  ASSERT_TRUE(store.wait_for(last_version, 60s));
+  EXPECT_TRUE(holds(context, store, "w", pattern(mebibyte, last_version)));
+  barrier();
+}
+
 TEST(FrozenRanks, AWriterIsMissedByAReaderThatWaitsForAVersion) {
   NEEDS_RANKS(2);
   Context context({.timeout = 1500ms});

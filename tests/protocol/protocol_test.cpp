@@ -1,10 +1,10 @@
 #include <algorithm>
-#include <cstdlib>
 #include <numeric>
 #include <random>
 
 #include <gtest/gtest.h>
 
+#include "protocol/require.hpp"
 #include "protocol/world.hpp"
 #include "replication/fetch/holders.hpp"
 
@@ -27,6 +27,7 @@ void run_schedule(unsigned seed) {
     const int rank = any_rank();
     const unsigned choice = random() % 100;
     if (choice < 2) stalled = random() % 2 == 0 ? any_rank() : -1;
+    if (choice % 25 == 3) world.pass_time();
     if (rank == stalled) continue;
     if (choice < 35) {
       world.hear(rank, random() % 2 == 0 ? world.writer() : any_rank());
@@ -66,9 +67,7 @@ void run_schedule(unsigned seed) {
 }
 
 TEST(VersionLog, KeepsItsPromisesOnRandomSchedules) {
-  const char* wanted = std::getenv("SCHEDULES");  // NOLINT(concurrency-mt-unsafe)
-  const unsigned schedules = wanted != nullptr ? std::stoul(wanted) : 1000;
-  for (unsigned seed = 0; seed < schedules; ++seed)
+  for (unsigned seed = 0; seed < schedules(); ++seed)
     ASSERT_NO_THROW(run_schedule(seed)) << "seed " << seed;
 }
 
@@ -83,6 +82,50 @@ TEST(VersionLog, HoldsBackTwoVersionsForAFrozenRankAndTellsItOnce) {
   world.settle();
   EXPECT_EQ(world.writers_messages(), 100 + 2);
   EXPECT_EQ(world.kept(0), 1);
+}
+
+TEST(VersionLog, HoldsFiveVersionsForIdleRanksThatFreezeOneAfterAnother) {
+  World world(9, 4);
+  const auto round = [&](int frozen) {
+    for (int turn = 0; turn < 3; ++turn) {
+      world.speak(0);
+      for (int rank = frozen + 1; rank < world.ranks(); ++rank) {
+        world.hear(rank, 0);
+        world.speak(rank);
+        world.hear(0, rank);
+      }
+    }
+  };
+  for (int frozen = 0; frozen < 8; ++frozen) {
+    for (int commit = 0; commit < 3; ++commit) {
+      world.commit(15, 0);
+      EXPECT_LE(world.kept(0), 5);
+      round(frozen);
+    }
+    world.pass_time();
+    round(frozen);
+    EXPECT_EQ(world.version_of(8), world.version_of(0));
+    EXPECT_LE(world.kept(0), 5);
+  }
+  world.settle();
+  world.require_rest();
+}
+
+TEST(VersionLog, KeepsTheSnapshotOfAFrozenRankHoweverFullItIs) {
+  World world(9, 4);
+  for (int rank = 1; rank < 9; ++rank) {
+    world.commit(15, 0);
+    world.settle();
+    world.pin(rank);
+  }
+  world.settle();
+  for (int commit = 0; commit < 20; ++commit) {
+    world.commit(15, 0);
+    world.pass_time();
+    world.speak(0);
+  }
+  EXPECT_EQ(world.kept(0), 8 + 2);
+  for (int rank = 1; rank < 9; ++rank) world.read_everything(rank);
 }
 
 TEST(VersionLog, At1024RanksSendsTwoMessagesARankAndOneCopyFromTheWriter) {

@@ -2,14 +2,11 @@
 
 #include <algorithm>
 #include <set>
-#include <stdexcept>
+
+#include "protocol/require.hpp"
 
 namespace repliq::test {
 namespace {
-
-void require(bool promise, const char* fault) {
-  if (!promise) throw std::logic_error(fault);
-}
 
 template <class Version>
 const World::Contents& contents_of(const detail::VersionLog::Contents& kept) {
@@ -50,6 +47,16 @@ void World::release(Rank& rank, std::uint64_t version) {
 
 void World::pin(int rank) { ranks_[rank].snapshots.push_back(ranks_[rank].head); }
 
+void World::note_lapses(const detail::VersionLog& writer) {
+  for (int index = 0; index < ranks(); ++index) {
+    Rank& rank = ranks_[index];
+    const detail::Report* word = writer.report_of(index);
+    if (word != nullptr && word->serial < rank.serial && now_ > rank.announced_at &&
+        !word->uses.pins_head && word->pins.size() <= 1)
+      rank.lapsed_through = truth_.size() - 1;
+  }
+}
+
 void World::unpin(int rank, std::size_t which) {
   std::vector<Pin>& snapshots = ranks_[rank].snapshots;
   if (snapshots.empty()) return;
@@ -82,7 +89,8 @@ void World::read_everything(int rank) const {
     require(version->second == truth_[version->first], "a version is torn");
     for (std::size_t name = 0; name < version->second.size(); ++name) {
       const Value& value = version->second[name];
-      require(value.version == 0 || value.owner == rank || can_serve(value, name),
+      require(value.version == 0 || value.owner == rank || can_serve(value, name) ||
+                  version->first <= ranks_[rank].lapsed_through,
               "pinned bytes were freed");
     }
   }
@@ -97,6 +105,8 @@ void World::send(int from, int to, Message message) {
 void World::speak(int from) {
   Rank& rank = ranks_[from];
   if (rank.gone) return;
+  if (from == rank.protocol.writer()) note_lapses(rank.protocol);
+  rank.protocol.set_uses({.pins_head = std::ranges::count(rank.snapshots, rank.head) > 0});
   const detail::VersionLog::Outbox outbox = rank.protocol.take_outbox(now_);
   if (outbox.report) send(from, rank.protocol.writer(), *outbox.report);
   for (const auto& [to, announcement] : outbox.announcements) {
@@ -106,9 +116,13 @@ void World::speak(int from) {
                                           std::get<0>(other).announcement.epoch == epoch;
                                  }),
             "two announcements are unacknowledged");
+    ranks_[to].serial = announcement.serial;
+    ranks_[to].announced_at = now_;
     Announced message{announcement, {}};
     if (announcement.version > announcement.base) {
-      const Contents& base = contents_of<Version>(rank.protocol.kept().at(announcement.base));
+      const Contents& base = announcement.base == 0
+                                 ? truth_[0]
+                                 : contents_of<Version>(rank.protocol.kept().at(announcement.base));
       const Contents& next = contents_of<Version>(rank.protocol.kept().at(announcement.version));
       for (std::size_t name = 0; name < next.size(); ++name) {
         if (next[name] != base[name]) message.changes[name] = next[name];
@@ -133,7 +147,7 @@ bool World::hear(int to, int from) {
   const auto& [announcement, changes] = std::get<Announced>(message);
   Pin version;
   if (rank.protocol.brings_version(announcement)) {
-    Contents next = rank.head->second;
+    Contents next = announcement.base == 0 ? truth_[0] : rank.head->second;
     for (const auto& [name, value] : changes) next[name] = value;
     version = std::make_shared<const Version>(announcement.version, next);
   }

@@ -34,6 +34,7 @@ class World {
   bool has_left(int rank) const { return ranks_[rank].left; }
   std::uint64_t messages() const { return messages_; }
   std::uint64_t writers_messages() const { return writers_messages_; }
+  std::uint64_t version_of(int rank) const { return ranks_[rank].protocol.head(); }
   std::size_t kept(int rank) const { return ranks_[rank].protocol.kept().size(); }
 
   /// Sets the names in one mask, and erases those in the other.
@@ -41,6 +42,8 @@ class World {
   void pin(int rank);
   void unpin(int rank, std::size_t which);
   void leave(int rank);
+  /// So much that the holds of silent ranks may lapse.
+  void pass_time() { now_ += detail::VersionLog::grace; }
   /// Checks that every array of each version that the rank holds is right, and can be fetched.
   void read_everything(int rank) const;
 
@@ -75,11 +78,17 @@ class World {
     bool pending_hand_over = false;
     /// Once it has finished, it drops every message.
     bool gone = false;
+    /// The writer's last announcement to it, and when that was.
+    std::uint64_t serial = 0;
+    detail::VersionLog::Time announced_at{};
+    /// The writer may have let go of the versions up to this one, while it was silent and idle.
+    std::uint64_t lapsed_through = 0;
     /// By sender.
     std::map<int, std::deque<Message>> inbox{};
   };
 
   void send(int from, int to, Message message);
+  void note_lapses(const detail::VersionLog& writer);
   void move_head(Rank& rank, Pin version);
   static void release(Rank& rank, std::uint64_t version);
   bool can_serve(const Value& value, std::size_t name) const;
