@@ -145,30 +145,34 @@ void commit_beside_followers() {
   wait_for_readers(count);
   for (std::size_t frozen = 0; frozen < count / 8; ++frozen) kill(processes[frozen], SIGSTOP);
 
-  // In a row, so that what the followers do for one commit takes cores from the next.
-  constexpr int in_a_row = 8;
   std::uint32_t generation = 0;
-  const auto commits_of = [&](Writer& writer) {
-    return [&] {
-      for (int each = 0; each < in_a_row; ++each) {
-        // A follower does not fetch an array that has stayed the same.
-        ++generation;
-        std::memcpy(values.data() + model.parts.back().offset, &generation, sizeof generation);
-        writer.commit(model, values);
-      }
+  const auto time_commits = [&](const std::string& name, int in_a_row) {
+    const auto commits_of = [&](Writer& writer) {
+      return [&] {
+        for (int each = 0; each < in_a_row; ++each) {
+          // A follower does not fetch an array that has stayed the same.
+          ++generation;
+          std::memcpy(values.data() + model.parts.back().offset, &generation, sizeof generation);
+          writer.commit(model, values);
+        }
+      };
     };
+    const auto has_values = [&] {
+      require_values(model, values, [&](auto& array) { return alone.store.get(array); });
+    };
+    std::vector<Timing> timings =
+        race(15, [] {},
+             {{"repliq", commits_of(served), [&] { wait_for_readers(count - count / 8); }},
+              {"the same with no followers", commits_of(alone), has_values}});
+    for (Timing& timing : timings) {
+      timing.median_ms /= in_a_row;
+      timing.first_ms /= in_a_row;
+    }
+    report(name, timings);
   };
-  std::vector<Timing> timings =
-      race(9, [] {},
-           {{"repliq", commits_of(served), [&] { wait_for_readers(count - count / 8); }},
-            {"the same commit with no followers", commits_of(alone), [&] {
-               require_values(model, values, [&](auto& name) { return alone.store.get(name); });
-             }}});
-  for (Timing& timing : timings) {
-    timing.median_ms /= in_a_row;
-    timing.first_ms /= in_a_row;
-  }
-  report("follow.commit.64", timings);
+  time_commits("follow.commit.64", 1);
+  // What the followers do for one commit now takes the machine's cores from the next.
+  time_commits("follow.commit.64.in_a_row", 8);
   for (const pid_t process : processes) {
     kill(process, SIGKILL);
     waitpid(process, nullptr, 0);

@@ -44,6 +44,9 @@ void readme() {
 void logger() {
 #include <clusters_1.inc>
 }
+void following() {
+#include <following_1.inc>
+}
 void lazy() {
 #include <lazy_1.inc>
 }

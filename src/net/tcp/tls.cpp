@@ -31,6 +31,8 @@ TlsContext::TlsContext(std::string_view token) : context_(SSL_CTX_new(TLS_method
   check_openssl(context != nullptr && SSL_CTX_set_min_proto_version(context, TLS1_3_VERSION) == 1 &&
                 SSL_CTX_set_ciphersuites(context, "TLS_AES_128_GCM_SHA256") == 1 &&
                 SSL_CTX_set_app_data(context, this) == 1);
+  // Other curves make a handshake many times as dear, and followers make many.
+  check_openssl(SSL_CTX_set1_groups_list(context, "X25519:P-256") == 1);
   SSL_CTX_set_num_tickets(context, 0);
   // Frames state their lengths, so an end without TLS's own farewell hides no truncation.
   SSL_CTX_set_options(context, SSL_OP_IGNORE_UNEXPECTED_EOF);

@@ -93,7 +93,8 @@ void FollowerService::cut_off(ErrorCode code, const std::string& cause) {
   const bool is_news = shared_.is_connected || shared_.cause.empty() || code != shared_.code;
   // At start-up, an error that calling again will not mend goes to the caller.
   if (is_news && !is_closed_ && (shared_.welcome || code != ErrorCode::mismatch)) {
-    local_.log().warn(fmt::format("{} {}: {}; trying again", shared_.welcome ? "cut off from" : "cannot reach",
+    local_.log().warn(fmt::format("{} {}: {}; trying again",
+                                  shared_.welcome ? "cut off from" : "cannot reach",
                                   name_of(server_peer), cause));
   }
   publish([&] {
@@ -106,8 +107,9 @@ void FollowerService::cut_off(ErrorCode code, const std::string& cause) {
 void FollowerService::welcome(const schema::WelcomeT& welcome) {
   const bool is_new_link = !shared_.is_connected;
   if (shared_.welcome && shared_.welcome->store_name != welcome.store_name) {
-    return disconnect(server_peer, fmt::format("it now serves store {}, and not {}",
-                                               quote(welcome.store_name), quote(shared_.welcome->store_name)));
+    return disconnect(server_peer,
+                      fmt::format("it now serves store {}, and not {}", quote(welcome.store_name),
+                                  quote(shared_.welcome->store_name)));
   }
   const bool has_restarted = shared_.welcome && shared_.welcome->history != welcome.history;
   if (is_new_link && shared_.welcome) {
@@ -194,9 +196,11 @@ bool FollowerService::attend() {
     engine_->fetcher.cancel(std::make_exception_ptr(*stall));
     disconnect(server_peer, stall->what());
   }
-  const bool has_given_up = !shared_.is_connected && Clock::now() - shared_.cut_off_at > reconnection_patience_;
+  const bool has_given_up =
+      !shared_.is_connected && Clock::now() - shared_.cut_off_at > reconnection_patience_;
   if (has_given_up && !orders_.empty())
-    engine_->fetcher.cancel(std::make_exception_ptr(cut_off_error("fetch an array that is not resident")));
+    engine_->fetcher.cancel(
+        std::make_exception_ptr(cut_off_error("fetch an array that is not resident")));
   follow_orders();
 
   std::unique_lock lock(shared_mutex_);
@@ -212,19 +216,21 @@ Clock::duration FollowerService::time_to_rest() const {
 }
 
 void FollowerService::report_progress() {
-  for (const auto& [peer, bytes] : std::exchange(engine_->service.bytes_sent, {})) bytes_relayed_ += bytes;
+  for (const auto& [peer, bytes] : std::exchange(engine_->service.bytes_sent, {}))
+    bytes_relayed_ += bytes;
   if (history() == nullptr || !has_met_) return;
   const std::array progress{
       std::max(history()->to_server(fetched_version_), history()->known_and_resident().second),
       engine_->service.bytes_received, bytes_relayed_};
   if (std::exchange(reported_progress_, progress) != progress)
-    engine_->service.send(server_peer, schema::ProgressT{{}, progress[0], progress[1], progress[2]});
+    engine_->service.send(server_peer,
+                          schema::ProgressT{{}, progress[0], progress[1], progress[2]});
 }
 
 void FollowerService::tidy() {
   report_progress();
   relays_.forget_before(Clock::now() - time_out_of_favour);
-  constexpr std::size_t most_idle_links = 16;
+  constexpr std::size_t most_idle_links = 64;
   const std::vector<int> linked = relays_.linked();
   if (linked.size() > most_idle_links && engine_->fetcher.is_idle())
     disconnect(linked.front(), "it is no longer needed");
@@ -244,8 +250,9 @@ void FollowerService::on_close() noexcept {
 
 Error FollowerService::cut_off_error(std::string_view action) const {
   return {ErrorCode::transport,
-          fmt::format("cannot {}: this follower has been cut off from the server at {} for {:.0f} s: {}",
-                      action, address_, in_seconds(Clock::now() - shared_.cut_off_at), shared_.cause)};
+          fmt::format(
+              "cannot {}: this follower has been cut off from the server at {} for {:.0f} s: {}",
+              action, address_, in_seconds(Clock::now() - shared_.cut_off_at), shared_.cause)};
 }
 
 void FollowerService::wait_until(FunctionRef<bool()> done, std::chrono::milliseconds timeout,
@@ -294,11 +301,12 @@ void FollowerService::sync() {
 ConnectionStatus FollowerService::connection() const {
   if (group_.is_forked()) return {.cause = "this process was forked from the follower's"};
   const std::lock_guard lock(shared_mutex_);
-  return {.connected = shared_.is_connected,
-          .cause = shared_.is_connected ? "" : shared_.cause,
-          .seconds_cut_off = shared_.is_connected ? 0 : in_seconds(Clock::now() - shared_.cut_off_at),
-          .server_version = shared_.version,
-          .reconnections = shared_.connections - 1};
+  return {
+      .connected = shared_.is_connected,
+      .cause = shared_.is_connected ? "" : shared_.cause,
+      .seconds_cut_off = shared_.is_connected ? 0 : in_seconds(Clock::now() - shared_.cut_off_at),
+      .server_version = shared_.version,
+      .reconnections = shared_.connections - 1};
 }
 
 }  // namespace repliq::detail

@@ -74,8 +74,10 @@ void MeshService::deliver(int from, const Message& message) try {
 
 bool MeshService::after_transfers() {
   const bool has_worked = attend();
-  const bool has_transfers = !engine_->fetcher.is_idle() || !engine_->server.is_idle();
-  const Clock::duration longest = has_transfers ? Clock::duration(coding_nap) : std::chrono::milliseconds(100);
+  // The mesh wakes this thread for a message, but nothing does when a GPU or a coder is done.
+  const bool must_poll = engine_->fetcher.is_receiving() || !engine_->server.is_idle();
+  const Clock::duration longest =
+      must_poll ? Clock::duration(coding_nap) : std::chrono::milliseconds(100);
   nap(std::chrono::ceil<std::chrono::microseconds>(
       std::clamp<Clock::duration>(time_to_rest(), coding_nap, longest)));
   return has_worked;
