@@ -2,6 +2,7 @@
 add_library(repliq_objects OBJECT
   core/abandon.cpp
   core/array.cpp
+  core/boxes.cpp
   core/byte_layout.cpp
   core/cgroups.cpp
   core/counters.cpp
@@ -98,8 +99,10 @@ add_library(repliq_objects OBJECT
   model/draft.cpp
   model/intake.cpp
   model/manifest.cpp
+  model/manifest_reader.cpp
   model/pack.cpp
   model/packer.cpp
+  model/shard_plan.cpp
   model/source_reader.cpp
   replication/bases.cpp
   replication/broadcast.cpp
@@ -114,6 +117,7 @@ add_library(repliq_objects OBJECT
   replication/follow/follower_service.cpp
   replication/follow/mesh_service.cpp
   replication/follow/publisher.cpp
+  replication/follow/shard_servers.cpp
   replication/follow/status.cpp
   replication/group_service.cpp
   replication/log/audience.cpp
@@ -121,6 +125,7 @@ add_library(repliq_objects OBJECT
   replication/log/history_followers.cpp
   replication/log/version_log.cpp
   replication/messages.cpp
+  replication/portions.cpp
   replication/push/coding.cpp
   replication/push/push.cpp
   replication/push/stripes.cpp
@@ -129,6 +134,7 @@ add_library(repliq_objects OBJECT
   replication/replicator.cpp
   replication/residency.cpp
   replication/service.cpp
+  replication/shard_commit.cpp
   replication/store_state.cpp
   replication/verify.cpp
   working/buckets.cpp

@@ -3,6 +3,7 @@
 #include <repliq/allocator.hpp>
 #include <repliq/array.hpp>
 #include <repliq/average.hpp>
+#include <repliq/box.hpp>
 #include <repliq/checkpoint.hpp>
 #include <repliq/context.hpp>
 #include <repliq/counters.hpp>

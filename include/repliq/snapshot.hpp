@@ -9,6 +9,7 @@
 #include <vector>
 
 #include <repliq/array.hpp>
+#include <repliq/box.hpp>
 #include <repliq/export.hpp>
 
 namespace repliq {
@@ -49,6 +50,9 @@ class REPLIQ_API Prefetch {
 class REPLIQ_API Snapshot {
  public:
   std::uint64_t version() const noexcept;
+  /// Names the version in every process that has it. Unlike its number, it is the same on all
+  /// followers, and does not come again after a restart of their server.
+  std::uint64_t id() const noexcept;
   /// The number of arrays that list gives.
   std::size_t size() const noexcept;
   bool contains(std::string_view name) const;
@@ -61,15 +65,23 @@ class REPLIQ_API Snapshot {
   Array get(std::string_view name) const;
   Array get(std::string_view name, Device device) const;
   Array get(std::string_view name, Device device, Stream stream) const;
+  /// The same for one box of an array, of which no more is fetched. The result is contiguous. If
+  /// the box does not lie in one piece on the device, it is a new copy, which is the caller's to
+  /// write.
+  Array get_box(std::string_view name, const Box& box) const;
+  Array get_box(std::string_view name, const Box& box, Device device) const;
+  Array get_box(std::string_view name, const Box& box, Device device, Stream stream) const;
 
-  /// Whether get would find the array on that device. In immediate mode it always would.
+  /// Whether the array's bytes, or the box's, are on that device.
   bool is_resident(std::string_view name, Device device) const;
+  bool is_resident(std::string_view name, const Box& box, Device device) const;
   /// Starts fetching those arrays, or all, to the thread's current device or to `device`. Once
   /// there, they need no other rank.
   Prefetch prefetch() const;
   Prefetch prefetch(Device device) const;
   Prefetch prefetch(const std::vector<std::string>& names) const;
   Prefetch prefetch(const std::vector<std::string>& names, Device device) const;
+  Prefetch prefetch_boxes(const std::vector<NamedBox>& boxes, Device device) const;
 
  private:
   friend class Store;

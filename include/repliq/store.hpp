@@ -9,6 +9,7 @@
 #include <vector>
 
 #include <repliq/array.hpp>
+#include <repliq/box.hpp>
 #include <repliq/context.hpp>
 #include <repliq/export.hpp>
 #include <repliq/report.hpp>
@@ -71,7 +72,7 @@ class REPLIQ_API Store {
   /// The replica on the thread's current device, or on `device`, fetched first if need be. Its
   /// bytes are there on return, and only repair changes them. Keep the array until GPU work on it
   /// is done, or is queued on the default stream. To keep a whole version through a failed fetch,
-  /// hold a snapshot.
+  /// hold a snapshot. An array that was committed in shards is put together anew for each call.
   Array get(std::string_view name) const;
   Array get(std::string_view name, Device device) const;
   /// The replica for work queued on `stream` from now on. It blocks only for a fetch. The array may
@@ -98,6 +99,11 @@ class REPLIQ_API Store {
   /// and sending at the same time. Other ranks may pass nothing; arrays that they do pass are not
   /// read, but must match in dtype and shape. After an AgreedError, no rank has any of the arrays.
   SyncReport broadcast(const std::vector<NamedArray>& arrays, int root, Stream stream = {});
+  /// Collective, on a lazy store. Makes one version from the shards of all ranks, or else none, and
+  /// returns it. Each rank keeps its own, in host memory, and readers fetch from there. The shards
+  /// of a name must cover its array, and agree where they overlap. A rank may have none.
+  std::uint64_t commit_shards(const std::vector<Shard>& shards, Stream stream = {},
+                              const CommitOptions& options = {});
   /// Collective. Syncs, then makes `rank` the writer.
   void hand_over(int rank);
   /// Collective. Syncs, then hashes every resident replica where it lies and compares them.

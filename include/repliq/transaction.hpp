@@ -2,10 +2,14 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
+#include <string>
 #include <string_view>
+#include <vector>
 
 #include <repliq/array.hpp>
 #include <repliq/export.hpp>
+#include <repliq/snapshot.hpp>
 
 namespace repliq {
 
@@ -15,6 +19,17 @@ namespace detail {
 class Draft;
 class StoreState;
 }  // namespace detail
+
+/// For the commit of a working copy, or of shards.
+struct CommitOptions {
+  /// Arrays of F16, BF16, F32 and F64 are converted to this, which is one of those, on their own
+  /// device and with the bits that PyTorch gives. Other arrays go as they are.
+  std::optional<DType> dtype{};
+  /// The names of arrays that go as they are too, and so do those that are tied to them.
+  std::vector<std::string> keep_dtype{};
+  /// Is set in the same version. Of a collective commit, only the writer's counts.
+  Metadata metadata{};
+};
 
 /// Changes that become one version at commit, in the order given. Dropping a transaction discards
 /// them. It belongs to one thread at a time, and none of its calls is collective.
@@ -27,8 +42,8 @@ class REPLIQ_API Transaction {
   /// Copies `value` in, with any dtype, shape and strides. Host memory is read before the call
   /// returns. GPU memory is read in the order of `stream`, which must outlive the transaction.
   void set(std::string_view name, const Array& value, Stream stream = {});
-  /// The same for each of its arrays. Tied names share one copy.
-  void set(const WorkingCopy& copy, Stream stream = {});
+  /// The same for each of its arrays. Tied names share one copy. It must not be sharded.
+  void set(const WorkingCopy& copy, Stream stream = {}, const CommitOptions& options = {});
   /// Commit fails if there is no such array by then.
   void erase(std::string_view name);
   /// Moves no bytes. Commit fails if by then `from` is missing or `to` is taken.

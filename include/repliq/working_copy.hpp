@@ -45,7 +45,7 @@ class REPLIQ_API StagedPull {
 };
 
 /// Writable arrays on one device, whose addresses never change. Copies are handles to the same
-/// arrays, for one thread at a time. Only broadcast is collective.
+/// arrays, for one thread at a time. Only broadcast is collective, and the commit of shards.
 ///
 /// On a GPU, a call reads and writes them in the order of its `stream`. Keep the working copy, or
 /// an array of it, until other work on them is done or is queued on the default stream.
@@ -56,14 +56,17 @@ class REPLIQ_API WorkingCopy {
   /// Uses the caller's arrays, which may be strided, and lie on one device. Names for the very same
   /// array are tied, and count once. Other arrays may overlap, as views of one tensor do.
   WorkingCopy(const Context& context, const std::vector<NamedArray>& lent);
+  /// The same for boxes of larger arrays. A pull then fetches only those.
+  static WorkingCopy of_shards(const Context& context, const std::vector<Shard>& lent);
   /// A new one with the same names, ties, dtypes, shapes and device, as for gradients.
   WorkingCopy zeros_like() const;
 
   Device device() const noexcept;
   /// Every name, in the order given.
   const std::vector<NamedArray>& arrays() const noexcept;
-  /// Throws if there is no such name.
+  /// Throws if there is no such name. Of several shards, it gives the first.
   const Array& operator[](std::string_view name) const;
+  bool is_sharded() const noexcept;
 
   /// False after a pull or a reduction has failed halfway, until the next pull or zero. Calls that
   /// would read an invalid working copy throw.
@@ -81,9 +84,10 @@ class REPLIQ_API WorkingCopy {
   std::uint64_t pull(const Snapshot& snapshot, Stream stream = {}, const PullOptions& options = {});
   /// Starts the same, and leaves the arrays free for use until apply.
   StagedPull stage(const Snapshot& snapshot, const PullOptions& options = {});
-  /// A transaction that sets every array. Returns the new version.
+  /// A transaction that sets every array, or if it is sharded, Store::commit_shards. Returns the
+  /// new version.
   /// A store keeps the values of a working copy in host memory, until they are read on a GPU.
-  std::uint64_t commit(Store& store, Stream stream = {}) const;
+  std::uint64_t commit(Store& store, Stream stream = {}, const CommitOptions& options = {}) const;
   /// Collective. Commits the arrays of `root` as Store::broadcast does, and pulls that version on
   /// every other rank. Where the working copies are alike, NCCL writes them directly, and a
   /// FatalError halfway leaves them invalid.

@@ -54,6 +54,7 @@ std::shared_ptr<const void> lease_out(const Pools& pools, const Array& array, St
 /// A view through which no write can reach a host replica. Null if a copy should serve instead.
 std::shared_ptr<const std::byte> map_replica(const ContextState& state, const Array& replica,
                                              const ExportOptions& options) {
+  if (!replica.contiguous()) return nullptr;
   const ConstBytes bytes(bytes_of(replica), replica.bytes());
   const bool may_copy = options.copy != false;
   constexpr std::size_t quicker_to_copy = 64 * kib;

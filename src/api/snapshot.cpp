@@ -3,6 +3,7 @@
 #include <repliq/snapshot.hpp>
 
 #include "model/version.hpp"
+#include "replication/portions.hpp"
 #include "replication/residency.hpp"
 #include "replication/service.hpp"
 
@@ -22,12 +23,36 @@ std::vector<ArrayInfo> list_of(const detail::Catalog& catalog, bool unsaved) {
   return arrays;
 }
 
+detail::Portions portions_in(const detail::Replicator& replicator, const detail::Revision& array,
+                             const Box& box) {
+  detail::require_fit(array.name, box, array.shape);
+  return portions_of(replicator, array, &box);
+}
+
+Array read_box(const detail::Replicator& replicator, const detail::VersionRef& version,
+               std::string_view name, const Box& box, const Device& device, const Stream* stream) {
+  const detail::LocalState& local = *replicator.local;
+  const std::size_t replica = local.replica_of(device);
+  const detail::Revision& array = version->at(name);
+  const detail::Portions portions = portions_in(replicator, array, box);
+  // What is only to be copied from waits in host memory.
+  const bool is_one_value = portions.size() == 1 && !portions[0].window;
+  detail::Revisions wanted = values_of(portions);
+  std::erase_if(
+      wanted, [&](const auto* values) { return !is_one_value && values->pack->filled_replica(); });
+  wait_for_order(replicator, order_replicas(replicator, version, wanted,
+                                            {is_one_value ? replica : local.host_replica()}, true));
+  return read_portions(local, portions, array.dtype, box.shape, device, stream);
+}
+
 }  // namespace
 
 Snapshot::Snapshot(std::shared_ptr<detail::Replicator> replicator, detail::VersionRef version)
     : replicator_(std::move(replicator)), version_(std::move(version)) {}
 
 std::uint64_t Snapshot::version() const noexcept { return version_->number(); }
+
+std::uint64_t Snapshot::id() const noexcept { return version_->id; }
 
 std::size_t Snapshot::size() const noexcept {
   return version_->arrays.size() - version_->arrays.unsaved();
@@ -60,6 +85,9 @@ Array Snapshot::read(std::string_view name, const Device& device, const Stream* 
   const auto [revision, keeper] = version_->arrays.find_with_keeper(name);
   if (revision == nullptr) version_->fail_to_find(name);
   if (!revision->pack->replicas[replica].filled) {
+    if (is_sharded(*revision))
+      return read_box(*replicator_, version_, name, detail::whole_box(revision->shape), device,
+                      stream);
     wait_for_order(*replicator_,
                    order_replicas(*replicator_, version_, {revision}, {replica}, true));
   }
@@ -67,9 +95,27 @@ Array Snapshot::read(std::string_view name, const Device& device, const Stream* 
                        stream);
 }
 
+Array Snapshot::get_box(std::string_view name, const Box& box) const {
+  return get_box(name, box, replicator_->local->current_device());
+}
+
+Array Snapshot::get_box(std::string_view name, const Box& box, Device device) const {
+  return read_box(*replicator_, version_, name, box, device, nullptr);
+}
+
+Array Snapshot::get_box(std::string_view name, const Box& box, Device device, Stream stream) const {
+  return read_box(*replicator_, version_, name, box, device, &stream);
+}
+
 bool Snapshot::is_resident(std::string_view name, Device device) const {
-  const detail::Pack& pack = *version_->at(name).pack;
-  return pack.replicas[replicator_->local->replica_of(device)].filled || pack.bytes == 0;
+  return is_resident(name, detail::whole_box(version_->at(name).shape), device);
+}
+
+bool Snapshot::is_resident(std::string_view name, const Box& box, Device device) const {
+  const std::size_t replica = replicator_->local->replica_of(device);
+  return std::ranges::all_of(
+      portions_in(*replicator_, version_->at(name), box),
+      [&](const auto& portion) { return portion.values->pack->replicas[replica].filled.load(); });
 }
 
 Prefetch Snapshot::prefetch() const { return prefetch(replicator_->local->current_device()); }
@@ -85,6 +131,16 @@ Prefetch Snapshot::prefetch(const std::vector<std::string>& names) const {
 
 Prefetch Snapshot::prefetch(const std::vector<std::string>& names, Device device) const {
   return {replicator_, order_replicas(*replicator_, version_, revisions_of(*version_, names),
+                                      {replicator_->local->replica_of(device)}, false)};
+}
+
+Prefetch Snapshot::prefetch_boxes(const std::vector<NamedBox>& boxes, Device device) const {
+  detail::Revisions wanted;
+  for (const auto& [name, box] : boxes) {
+    for (const detail::Portion& portion : portions_in(*replicator_, version_->at(name), box))
+      wanted.push_back(portion.values);
+  }
+  return {replicator_, order_replicas(*replicator_, version_, wanted,
                                       {replicator_->local->replica_of(device)}, false)};
 }
 

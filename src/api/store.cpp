@@ -11,6 +11,7 @@
 #include "api/newest.hpp"
 #include "replication/broadcast.hpp"
 #include "replication/residency.hpp"
+#include "replication/shard_commit.hpp"
 #include "replication/store_state.hpp"
 #include "replication/verify.hpp"
 
@@ -151,6 +152,11 @@ SyncReport Store::sync(const std::vector<std::string>& names) {
 
 SyncReport Store::broadcast(const std::vector<NamedArray>& arrays, int root, Stream stream) {
   return broadcast_arrays(*state_, "broadcast", arrays, root, stream);
+}
+
+std::uint64_t Store::commit_shards(const std::vector<Shard>& shards, Stream stream,
+                                   const CommitOptions& options) {
+  return detail::commit_shards(*state_, shards, stream, options, [] {});
 }
 
 void Store::hand_over(int rank) {

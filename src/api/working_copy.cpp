@@ -7,6 +7,7 @@
 #include "api/context_state.hpp"
 #include "api/newest.hpp"
 #include "memory/array_copy.hpp"
+#include "replication/shard_commit.hpp"
 #include "replication/store_state.hpp"
 #include "working/lent_broadcast.hpp"
 #include "working/pending_pull.hpp"
@@ -47,28 +48,35 @@ void require_lendable(const NamedArray& lent, Device device) {
     reject("cannot lend array {}: its strides repeat elements", quote(name));
 }
 
-Buffers tie_together(const std::vector<NamedArray>& lent) {
+using Placement = std::shared_ptr<const WorkingState::Placement>;
+
+/// `placements` has one for each array if they are shards.
+Buffers tie_together(const std::vector<NamedArray>& lent,
+                     const std::vector<Placement>& placements) {
   Buffers buffers;
   std::multimap<const void*, std::size_t> by_address;
-  for (const auto& [name, array] : lent) {
+  for (std::size_t index = 0; const auto& [name, array] : lent) {
+    const Placement place = placements.empty() ? nullptr : placements[index++];
     const auto [first, last] = by_address.equal_range(array.data());
     const auto twin = std::find_if(first, last, [&, &array = array](const auto& entry) {
-      const Array& other = buffers[entry.second].array;
-      return other.dtype() == array.dtype() && other.shape() == array.shape() &&
-             other.strides() == array.strides();
+      const WorkingState::Buffer& other = buffers[entry.second];
+      return detail::are_tied(other.array, array) &&
+             (!place ||
+              (place->whole == other.placement->whole && place->box == other.placement->box));
     });
     if (twin != last) {
       buffers[twin->second].names.push_back(name);
       continue;
     }
     if (array.bytes() > 0) by_address.emplace(array.data(), buffers.size());
-    buffers.push_back({{name}, array.dtype(), array.shape(), 0, 0, array});
+    buffers.push_back({{name}, array.dtype(), array.shape(), 0, 0, array, place});
   }
   return buffers;
 }
 
 std::shared_ptr<WorkingState> borrow_state(const Context& context,
-                                           const std::vector<NamedArray>& lent) {
+                                           const std::vector<NamedArray>& lent,
+                                           const std::vector<Placement>& placements = {}) {
   const Device device = lent.empty() ? context.current_device() : lent.front().value.device();
   for (const NamedArray& array : lent) require_lendable(array, device);
   if (device.is_host() && !context.device(0).is_host()) {
@@ -76,7 +84,8 @@ std::shared_ptr<WorkingState> borrow_state(const Context& context,
            quote(lent.front().name));
   }
   return std::make_shared<WorkingState>(detail::Access::state(context)->local, device,
-                                        tie_together(lent), lent);
+                                        tie_together(lent, placements),
+                                        placements.empty() ? lent : std::vector<NamedArray>());
 }
 
 }  // namespace
@@ -93,13 +102,32 @@ WorkingCopy::WorkingCopy(const Context& context, Device device,
 WorkingCopy::WorkingCopy(const Context& context, const std::vector<NamedArray>& lent)
     : context_(detail::Access::state(context)), state_(borrow_state(context, lent)) {}
 
+WorkingCopy WorkingCopy::of_shards(const Context& context, const std::vector<Shard>& lent) {
+  std::vector<NamedArray> arrays;
+  std::vector<Placement> placements;
+  for (const auto& [name, value, whole, start] : lent) {
+    arrays.push_back({name, value});
+    placements.push_back(std::make_shared<WorkingState::Placement>(
+        WorkingState::Placement{whole, {start, value.shape()}}));
+    if (value) detail::require_fit(name, placements.back()->box, whole);
+  }
+  WorkingCopy copy(detail::Access::state(context), borrow_state(context, arrays, placements));
+  copy.state_->is_sharded = true;
+  return copy;
+}
+
 WorkingCopy WorkingCopy::zeros_like() const {
   Buffers buffers;
   for (const auto& buffer : state_->buffers)
-    buffers.push_back({buffer.names, buffer.dtype, buffer.shape});
-  return {context_,
-          std::make_shared<WorkingState>(state_->local, device(), std::move(buffers), arrays())};
+    buffers.push_back({buffer.names, buffer.dtype, buffer.shape, 0, 0, {}, buffer.placement});
+  WorkingCopy copy(context_, std::make_shared<WorkingState>(
+                                 state_->local, device(), std::move(buffers),
+                                 is_sharded() ? std::vector<NamedArray>() : arrays()));
+  copy.state_->is_sharded = is_sharded();
+  return copy;
 }
+
+bool WorkingCopy::is_sharded() const noexcept { return state_->is_sharded; }
 
 Device WorkingCopy::device() const noexcept { return state_->device; }
 
@@ -134,10 +162,22 @@ StagedPull WorkingCopy::stage(const Snapshot& snapshot, const PullOptions& optio
       state_, replicator, detail::Access::version(snapshot), options));
 }
 
-std::uint64_t WorkingCopy::commit(Store& store, Stream stream) const {
-  Transaction change = store.begin();
-  change.set(*this, stream);
-  return change.commit();
+std::uint64_t WorkingCopy::commit(Store& store, Stream stream, const CommitOptions& options) const {
+  if (!is_sharded()) {
+    Transaction change = store.begin();
+    change.set(*this, stream, options);
+    return change.commit();
+  }
+  detail::StoreState& target = detail::Access::state(store);
+  const std::uint64_t version = commit_shards(target, state_->shards(), stream, options, [&] {
+    state_->require_context(target.local());
+    state_->require_idle();
+    target.group().synchronize();
+    state_->require_valid();
+  });
+  state_->forget_origins();
+  ++state_->exchanges;
+  return version;
 }
 
 SyncReport WorkingCopy::broadcast(Store& store, int root, Stream stream) {
@@ -166,10 +206,10 @@ WorkingCopy Store::checkout(Device device) const {
   });
 }
 
-void Transaction::set(const WorkingCopy& copy, Stream stream) {
+void Transaction::set(const WorkingCopy& copy, Stream stream, const CommitOptions& options) {
   detail::Draft& changes = draft();
   WorkingState::of(copy)->require_context(store_->local());
-  WorkingState::of(copy)->write_to(changes, stream);
+  WorkingState::of(copy)->write_to(changes, stream, options);
 }
 
 }  // namespace repliq

@@ -12,6 +12,7 @@
 #include "io/shard_index.hpp"
 #include "memory/staging.hpp"
 #include "model/version.hpp"
+#include "replication/portions.hpp"
 #include "replication/replicator.hpp"
 
 namespace repliq::detail {
@@ -132,6 +133,12 @@ void StagedCheckpoint::write_file(const Path& path, std::span<const ArrayInfo> a
   const LocalState& local = *Access::replicator(snapshot_)->local;
   for (const ArrayInfo& array : ordered) {
     const Revision& revision = Access::version(snapshot_)->at(array.name);
+    if (is_sharded(revision)) {
+      const Portions parts = portions_of(*Access::replicator(snapshot_), revision, nullptr);
+      const Array whole = read_portions(local, parts, array.dtype, array.shape, {}, nullptr);
+      write({bytes_of(whole), whole.bytes()});
+      continue;
+    }
     const Pack& pack = *revision.pack;
     const std::size_t replica = pack.filled_replica(pack.host_replica()).value();
     const Device device = pack.device_of(replica);

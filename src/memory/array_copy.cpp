@@ -90,6 +90,20 @@ void require_local(const Backend& backend, const Array& array) {
   if (array.device() != Device{}) backend.index_of(array.device());
 }
 
+void require_value(const Backend& backend, std::string_view name, const Array& value) {
+  if (!value) reject("no value was given for array {}", quote(name));
+  try {
+    require_local(backend, value);
+  } catch (const Error& error) {
+    fail(error.code(), "cannot set array {}: {}", quote(name), error.what());
+  }
+}
+
+bool are_tied(const Array& a, const Array& b) {
+  return a.data() == b.data() && a.device() == b.device() && a.dtype() == b.dtype() &&
+         a.shape() == b.shape() && a.strides() == b.strides();
+}
+
 std::pair<const std::byte*, const std::byte*> bounds_of(const Array& array) {
   const ByteLayout layout = byte_layout(array);
   std::pair bounds(bytes_of(array), bytes_of(array) + layout.run_bytes);

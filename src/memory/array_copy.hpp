@@ -13,7 +13,11 @@ namespace repliq::detail {
 
 /// Throws unless `array` is a valid array, in host memory or on one of the backend's devices.
 void require_local(const Backend& backend, const Array& array);
+/// The same for the new value of the array with that name.
+void require_value(const Backend& backend, std::string_view name, const Array& value);
 
+/// Whether they are the very same elements of the same memory.
+bool are_tied(const Array& a, const Array& b);
 /// The lowest byte of an array, and the one after its highest.
 std::pair<const std::byte*, const std::byte*> bounds_of(const Array& array);
 /// Whether the bytes that two arrays span have any in common.

@@ -44,4 +44,26 @@ std::uint64_t digest_values(Pools& pools, const Array& array, Stream stream) {
                                 : PendingDigests(pools, {&run, 1}, queue).get()[0];
 }
 
+std::vector<std::uint64_t> digest_values(Pools& pools, std::span<const Array> arrays,
+                                         Stream stream) {
+  std::vector<std::uint64_t> digests(arrays.size());
+  std::vector<ConstBytes> runs;
+  std::vector<std::size_t> positions;
+  for (std::size_t index = 0; index < arrays.size(); ++index) {
+    const Array& array = arrays[index];
+    if (array.contiguous() && array.device() == arrays[0].device() &&
+        reinterpret_cast<std::uintptr_t>(array.data()) % vector_bytes == 0) {
+      runs.emplace_back(bytes_of(array), array.bytes());
+      positions.push_back(index);
+    } else {
+      digests[index] = digest_values(pools, array, stream);
+    }
+  }
+  if (runs.empty()) return digests;
+  PendingDigests together(pools, runs, {arrays[0].device(), stream});
+  for (std::size_t run = 0; const std::uint64_t digest : together.get())
+    digests[positions[run++]] = digest;
+  return digests;
+}
+
 }  // namespace repliq::detail

@@ -29,5 +29,8 @@ class PendingDigests {
 
 /// Of an array's logical values, after the work on `stream`. Blocks.
 std::uint64_t digest_values(Pools& pools, const Array& array, Stream stream);
+/// The same for several, of which those that a kernel can read in place share one launch.
+std::vector<std::uint64_t> digest_values(Pools& pools, std::span<const Array> arrays,
+                                         Stream stream);
 
 }  // namespace repliq::detail

@@ -9,6 +9,8 @@ Proposal Draft::apply_to(const Version& base, Compactor& compactor) const {
   Proposal proposal{next};
   Catalog& arrays = next->arrays;
   std::optional<Metadata> metadata;
+  next->id = packer_.local().next_id();
+  next->bytes_written += written_elsewhere_;
   for (const auto& pack : packer_.packs()) next->bytes_written += pack->bytes;
 
   std::size_t applied = 0;

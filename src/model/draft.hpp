@@ -26,12 +26,14 @@ class Draft {
   Draft(LocalState& local, const Packing& packing) : packer_(local, packing) {}
 
   Packer& packer() noexcept { return packer_; }
-  /// Takes a revision from packer().
+  /// Takes a revision from packer(), or one whose pack outlives apply_to.
   void set(const Revision& revision) { sets_.push_back(&revision); }
   /// Gives such a revision's bytes another name too.
   void set_tied(std::string_view name, const Revision& twin) {
     set(twin.pack->add_revision(name, twin.shape, twin.dtype, twin.offset, twin.bytes));
   }
+  /// Counts packs that another draft has written for this version.
+  void count_written(std::uint64_t bytes) noexcept { written_elsewhere_ += bytes; }
   void erase(std::string_view name) { edit(Edit::Kind::erase, name); }
   void rename(std::string_view from, std::string_view to) { edit(Edit::Kind::rename, from, to); }
   void set_metadata(std::string_view key, std::string_view value) {
@@ -70,6 +72,7 @@ class Draft {
   Packer packer_;
   std::vector<const Revision*> sets_;
   std::vector<Edit> edits_;
+  std::uint64_t written_elsewhere_ = 0;
   std::vector<std::function<void()>> after_commit_;
 };
 

@@ -1,20 +1,35 @@
 #include "model/intake.hpp"
 
+#include <array>
+
 #include "core/parallel_for.hpp"
 #include "device/host/kernels.hpp"
 #include "memory/array_copy.hpp"
+#include "memory/elementwise.hpp"
+#include "memory/new_array.hpp"
 #include "memory/parallel_copy.hpp"
+#include "model/cast.hpp"
 
 namespace repliq::detail {
+namespace {
+
+/// Appends views of at most `most` elements, which have the array's values in order.
+void split_into_stretches(const Array& array, std::int64_t most, std::vector<Array>& stretches) {
+  if (array.elements() <= most) return stretches.push_back(array);
+  const std::int64_t rows = array.shape()[0];
+  const std::int64_t step = most / (array.elements() / rows);
+  for (std::int64_t row = 0; row < rows; row += std::max<std::int64_t>(step, 1)) {
+    split_into_stretches(
+        step > 0 ? array.slice(0, row, std::min(rows, row + step)) : array.select(0, row), most,
+        stretches);
+  }
+}
+
+}  // namespace
 
 const Revision& Intake::copy_in(std::string_view name, const Array& value, bool on_host) {
   Backend& backend = local_.backend();
-  if (!value) reject("no value was given for array {}", quote(name));
-  try {
-    require_local(backend, value);
-  } catch (const Error& error) {
-    fail(error.code(), "cannot set array {}: {}", quote(name), error.what());
-  }
+  require_value(local_.backend(), name, value);
   const bool from_host = value.device().is_host();
   const bool uploads = from_host && !backend.is_host() && !on_host;
   Queue queue;
@@ -32,12 +47,87 @@ const Revision& Intake::copy_in(std::string_view name, const Array& value, bool 
   } else {
     collect(line, revision, value);
   }
-  // With an event for each stretch, sending can start before all the copies are done.
-  if (line.closed_bytes >= local_.settings.bucket_bytes / 2) {
-    finish();
-    packer_.mark_written(line);
-  }
+  flush_if_full(line);
   return revision;
+}
+
+/// With an event for each stretch, sending can start before all the copies are done.
+void Intake::flush_if_full(Packer::Line& line) {
+  if (line.closed_bytes < local_.settings.bucket_bytes / 2) return;
+  finish();
+  packer_.mark_written(line);
+}
+
+const Revision& Intake::cast_in(std::string_view name, const Array& value, DType dtype) {
+  if (dtype == value.dtype()) return copy_in(name, value, true);
+  require_value(local_.backend(), name, value);
+  const bool from_host = value.device().is_host();
+  Packer::Line& line =
+      packer_.line_for(from_host ? Queue{} : Queue{value.device(), stream_}, Pack::host_home);
+  const Revision& revision =
+      packer_.place(line, name, dtype, value.shape(), byte_size(dtype, value.shape()));
+  if (revision.bytes > 0)
+    from_host ? cast_on_host(revision, value) : cast_on_gpu(line, revision, value);
+  flush_if_full(line);
+  return revision;
+}
+
+/// Each block is cast into the processor's cache, and goes on from there with its digest taken.
+void Intake::cast_on_host(const Revision& revision, const Array& value) const {
+  const std::size_t width = element_bytes(value.dtype());
+  if (!value.contiguous() || reinterpret_cast<std::uintptr_t>(value.data()) % width != 0) {
+    const Array packed = allocate_array(*local_.pools, value.dtype(), value.shape(), {}, {});
+    copy_array(*local_.pools, packed, value, {});
+    return cast_on_host(revision, packed);
+  }
+  constexpr std::size_t block = 2048;
+  constexpr std::size_t piece = 128 * block;
+  const auto elements = static_cast<std::size_t>(value.elements());
+  const DType step = first_cast_step(value.dtype(), revision.dtype);
+  std::byte* const target = revision.pack->bytes_in(revision.pack->home, revision).data();
+  std::atomic<std::uint64_t> digest = 0;
+  parallel_for(ceil_div(elements, piece), elements > 2 * piece ? local_.settings.threads : 1,
+               [&](std::size_t index) {
+                 alignas(64) std::array<std::array<std::byte, block * sizeof(double)>, 2>
+                     cast;  // NOLINT(*-member-init)
+                 std::uint64_t sum = 0;
+                 for (std::size_t at = index * piece; at < std::min(elements, (index + 1) * piece);
+                      at += block) {
+                   const auto count = static_cast<std::int64_t>(std::min(block, elements - at));
+                   const bool has_stop = step != revision.dtype;
+                   convert_on_host({cast[has_stop ? 1 : 0].data(), step,
+                                    bytes_of(value) + at * width, value.dtype(), count});
+                   if (has_stop)
+                     convert_on_host({cast[0].data(), revision.dtype, cast[1].data(), step, count});
+                   const std::size_t offset = at * element_bytes(revision.dtype);
+                   sum += copy_and_digest(target + offset,
+                                          {cast[0].data(), count * element_bytes(revision.dtype)},
+                                          offset);
+                 }
+                 digest += sum;
+               });
+  if (packer_.packing().is_lazy) revision.pack->values.back().digest = digest;
+}
+
+/// A quarter of a bucket at a time is cast on the GPU, and is then copied like any other value.
+void Intake::cast_on_gpu(Packer::Line& line, const Revision& revision, const Array& value) {
+  const auto cast = [&](const Array& given, DType dtype) {
+    if (given.dtype() == dtype) return given;
+    Array result = allocate_array(*local_.pools, dtype, given.shape(), line.queue.value(), {});
+    convert_array(*local_.pools, result, given, stream_);
+    return result;
+  };
+  const std::size_t width = std::max(element_bytes(value.dtype()), element_bytes(revision.dtype));
+  std::vector<Array> stretches;
+  split_into_stretches(value, static_cast<std::int64_t>(local_.settings.bucket_bytes / 4 / width),
+                       stretches);
+  for (std::size_t first = 0; const Array& stretch : stretches) {
+    const Array values =
+        cast(cast(stretch, first_cast_step(value.dtype(), revision.dtype)), revision.dtype);
+    collect(line, revision, values, first);
+    first += values.bytes();
+    if (stretches.size() > 1) finish();
+  }
 }
 
 void Intake::copy_on_host(const Revision& revision, const Array& value) const {
@@ -61,14 +151,15 @@ void Intake::copy_on_host(const Revision& revision, const Array& value) const {
   }
 }
 
-void Intake::collect(Packer::Line& line, const Revision& revision, const Array& value) {
+void Intake::collect(Packer::Line& line, const Revision& revision, const Array& value,
+                     std::size_t first) {
   if (line_ != &line) finish();
   if (!batch_) batch_.emplace(*local_.pools, BatchCopy::Direction::pack);
   line_ = &line;
   const Pack& pack = *revision.pack;
-  const Bytes target = pack.bytes_in(pack.home, revision);
+  const Bytes target = pack.bytes_in(pack.home, revision).subspan(first, value.bytes());
   batch_->add(value, 0, pack.on_host ? batch_->on_host(target) : target);
-  if (!pack.on_host || !packer_.packing().is_lazy) return;
+  if (!pack.on_host || !packer_.packing().is_lazy || value.bytes() < revision.bytes) return;
   if (const auto source = digest_source(revision, value)) digests_.push_back(*source);
 }
 

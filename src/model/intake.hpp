@@ -24,11 +24,18 @@ class Intake {
     return copy_in(name, value, ArrayAccess::is_of_working_copy(value));
   }
   const Revision& copy_in(std::string_view name, const Array& value, bool on_host);
+  /// Into host memory, as `dtype`. Unless that is the value's own, both must be castable.
+  const Revision& cast_in(std::string_view name, const Array& value, DType dtype);
   void finish();
 
  private:
+  void cast_on_host(const Revision& revision, const Array& value) const;
+  void cast_on_gpu(Packer::Line& line, const Revision& revision, const Array& value);
+  void flush_if_full(Packer::Line& line);
   void copy_on_host(const Revision& revision, const Array& value) const;
-  void collect(Packer::Line& line, const Revision& revision, const Array& value);
+  /// `value` has the revision's bytes from the `first` on.
+  void collect(Packer::Line& line, const Revision& revision, const Array& value,
+               std::size_t first = 0);
 
   Packer& packer_;
   LocalState& local_;

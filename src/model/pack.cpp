@@ -114,6 +114,32 @@ std::shared_ptr<Pack> Pack::stand_in(int home_device) const {
   return twin;
 }
 
+std::shared_ptr<Pack> Pack::slice(const Revision& array, const Box& box) {
+  Cut cut = Cut::of(array.dtype, array.shape, box);
+  const std::uint64_t key = cut.key();
+  const std::lock_guard lock(slices_mutex_);
+  if (const auto known = slices_.find(key); known != slices_.end()) return known->second;
+  auto slice = std::make_shared<Pack>(pools_, id + key, host_home);
+  slice->owner = owner;
+  slice->store = store;
+  slice->type = type;
+  slice->bytes = cut.bytes();
+  slice->footprint = round_up(slice->bytes, block_alignment);
+  slice->knows_values = false;
+  const Revision& record = slice->add_revision(array_name, box.shape, array.dtype, 0, slice->bytes);
+  slice->slicing = std::make_unique<Slicing>(Slicing{box, std::move(cut), key, bytes, &record});
+  return slices_[key] = std::move(slice);
+}
+
+Packs Pack::filled_slices() const {
+  const std::lock_guard lock(slices_mutex_);
+  Packs filled;
+  for (const auto& [key, slice] : slices_) {
+    if (slice->filled_replica()) filled.push_back(slice);
+  }
+  return filled;
+}
+
 std::optional<std::uint64_t> Pack::Value::final_digest() const {
   return queued ? queued->get()[position] : digest;
 }
@@ -180,6 +206,15 @@ void Pack::copy_between(std::size_t from, Replica& target, std::size_t to) {
   }
   backend.copy(target.data(), queue.device, {source.data(), bytes}, device_of(from), queue);
   target.finish_writing(backend.record(queue));
+}
+
+Revisions stored_values(Revisions arrays) {
+  if (std::ranges::none_of(arrays, [](const Revision* array) { return is_sharded(*array); }))
+    return arrays;
+  Revisions values;
+  for (const Revision* array : arrays)
+    for_each_stored(*array, [&](const Revision& stored) { values.push_back(&stored); });
+  return values;
 }
 
 void sort_as_allocated(Packs& packs) {

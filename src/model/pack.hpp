@@ -6,6 +6,7 @@
 #include <map>
 #include <memory>
 #include <memory_resource>
+#include <mutex>
 #include <optional>
 #include <span>
 #include <string_view>
@@ -15,6 +16,8 @@
 #include <repliq/array.hpp>
 
 #include "core/array_access.hpp"
+#include "core/boxes.hpp"
+#include "core/function_ref.hpp"
 #include "core/spin_lock.hpp"
 #include "memory/pools.hpp"
 #include "memory/storage.hpp"
@@ -35,6 +38,8 @@ struct Revision {
   Pack* pack;
 };
 
+using Revisions = std::vector<const Revision*>;
+
 /// Names one value in a context's stores: the pack that it was written to, and its place there.
 using ValueId = std::pair<std::uint64_t, std::size_t>;
 
@@ -47,11 +52,28 @@ inline std::size_t element_bytes(DType dtype) { return std::max<std::size_t>(bit
 /// Keeps a revision's record alive, and its pack.
 using Keeper = std::shared_ptr<Pack>;
 
+/// One box of an array that was committed in shards.
+struct Part {
+  Box box;
+  /// They are named by name_of_part.
+  const Revision* values;
+  Keeper keeper;
+};
+
+/// Such as "w[0:4, 0:8]". Different arrays and boxes have different names.
+inline std::string name_of_part(std::string_view array, const Box& box) {
+  return std::string(array) + to_string(box);
+}
+
 /// The unit that is allocated, sent and freed: one large array, or several small ones. It has a
 /// replica for each of the rank's GPUs, and last one in host memory, which all host devices read.
 ///
 /// In an immediate store a push fills the host's replica, if the pack lives `on_host`, and
 /// otherwise those of the devices. Any other replica is filled when it is needed.
+///
+/// Two kinds are special. The pack of an array that was committed in shards only lists its `parts`,
+/// and is never filled. A *slice* is a box of a large array's pack, for a reader that needs no
+/// more.
 ///
 /// One thread builds it. Once it is in a version, a replica that is filled never changes.
 class Pack final : public Storage, public std::enable_shared_from_this<Pack> {
@@ -96,6 +118,15 @@ class Pack final : public Storage, public std::enable_shared_from_this<Pack> {
     std::optional<std::uint64_t> final_digest() const;
   };
 
+  /// What a slice was cut from. Its id is that of the whole plus `key`, in every process.
+  struct Slicing {
+    Box box;
+    Cut cut;
+    std::uint64_t key;
+    std::size_t whole_bytes;
+    const Revision* values;
+  };
+
   /// In place of a device, for a pack that lives in host memory.
   static constexpr int host_home = -1;
 
@@ -133,7 +164,15 @@ class Pack final : public Storage, public std::enable_shared_from_this<Pack> {
   std::vector<Value> values;
   std::atomic<bool> knows_values = true;
 
-  Lineage lineage() const { return {store, std::hash<std::string_view>()(array_name)}; }
+  /// They do not overlap, and cover the array.
+  std::vector<Part> parts;
+  /// Null unless it is a slice. Its one value then has the digest that it arrived with.
+  std::unique_ptr<const Slicing> slicing;
+
+  std::uint64_t slice_key() const noexcept { return slicing ? slicing->key : 0; }
+  Lineage lineage() const {
+    return {store, std::hash<std::string_view>()(array_name) + slice_key()};
+  }
   /// None unless the value is a lazy store's, and this rank knows it. Its copies are made from each
   /// other, at any time, so a vote cannot say which are right.
   std::optional<std::uint64_t> digest_at_commit(const Revision& revision) const;
@@ -163,8 +202,11 @@ class Pack final : public Storage, public std::enable_shared_from_this<Pack> {
   /// An empty twin that no other thread knows, to receive the bytes in its place.
   std::shared_ptr<Pack> stand_in(int home_device) const;
 
-  // Any thread may call these three.
+  // Any thread may call these five.
 
+  /// The slice for a box of `array`, which is all of this pack. It may be new, and lives as long.
+  std::shared_ptr<Pack> slice(const Revision& array, const Box& box);
+  std::vector<std::shared_ptr<Pack>> filled_slices() const;
   /// That one if it is filled, or else one on the same GPU, or on another, or the host's.
   std::optional<std::size_t> filled_replica(std::size_t preferred = 0) const noexcept;
   /// Takes the memory of `whole` for that replica, unless it is filled already.
@@ -187,7 +229,20 @@ class Pack final : public Storage, public std::enable_shared_from_this<Pack> {
   Holds holds_;
   std::uint64_t forks_before_ = 0;
   SpinLock offers_;
+  mutable std::mutex slices_mutex_;
+  std::map<std::uint64_t, std::shared_ptr<Pack>> slices_;
 };
+
+inline bool is_sharded(const Revision& array) { return !array.pack->parts.empty(); }
+
+/// Calls `visit` with the revisions that have an array's bytes: those of its parts, or itself.
+template <class Visit>
+void for_each_stored(const Revision& array, Visit visit) {
+  if (!is_sharded(array)) visit(array);
+  for (const Part& part : array.pack->parts) visit(*part.values);
+}
+/// The same for several arrays, as a list.
+Revisions stored_values(Revisions arrays);
 
 inline ValueId id_of(const Revision& revision) {
   const auto moved = revision.pack->moved_values.find(revision.offset);

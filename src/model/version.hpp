@@ -19,6 +19,8 @@ struct Version {
   std::shared_ptr<const std::string> store_name{};
   /// The size of every pack that was ever written, up to this version.
   std::uint64_t bytes_written = 0;
+  /// As Snapshot::id.
+  std::uint64_t id = 0;
 
   std::uint64_t number() const noexcept { return arrays.version(); }
   std::int64_t bytes_written_since(const Version& base) const noexcept {
@@ -27,7 +29,7 @@ struct Version {
   /// A copy to edit.
   std::shared_ptr<Version> successor(std::uint64_t number) const {
     return std::make_shared<Version>(
-        Version{{arrays, number}, metadata, metadata_version, store_name, bytes_written});
+        Version{{arrays, number}, metadata, metadata_version, store_name, bytes_written, id});
   }
   /// Version 0 of the same store.
   std::shared_ptr<Version> emptied() const {

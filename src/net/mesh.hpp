@@ -52,6 +52,9 @@ class Mesh : public Endpoint {
   virtual const Card& card() const noexcept = 0;
   /// Takes followers at HOST:PORT, where the port may be 0. Returns the address to give them.
   virtual std::string listen(std::string_view address) = 0;
+  /// Takes followers that fetch from this process, on any port, as widely as a server that listens
+  /// at `host` does. Its card then has the address.
+  virtual void listen_like(const std::string& host) = 0;
   /// Opens a link to a server, or with its `nonce` to a relay. What is sent meanwhile waits for it.
   virtual void connect(int peer, std::string_view address, std::uint64_t nonce = 0) = 0;
   virtual void disconnect(int peer, std::string cause) = 0;
@@ -68,6 +71,8 @@ inline constexpr std::chrono::milliseconds default_lease = std::chrono::seconds(
 
 std::unique_ptr<Mesh> make_mesh(Mesh::Setup setup);
 
+/// The HOST of HOST:PORT, where the port may be 0.
+std::string host_of(std::string_view address);
 /// HOST:PORT, or nothing if the card's process does not listen.
 std::string address_on(const Card& card);
 /// Whether only processes on the same node can reach that address.

@@ -60,8 +60,26 @@ const Bases::Held* Bases::held_as(Lineage lineage, std::uint64_t id) const {
   return held != all.end() ? &*held : nullptr;
 }
 
+/// A reader that asks for other boxes at each version must not pile up more than the whole.
+void Bases::note_slice(const std::shared_ptr<Pack>& slice) {
+  const Lineage lineage = slice->lineage();
+  const auto whole = kept_.find({lineage.first, lineage.second - slice->slice_key()});
+  if (whole == kept_.end()) return;
+  auto& slices = whole->second.slices;
+  std::erase_if(slices, [&](const auto& each) { return each.first == lineage; });
+  std::size_t bytes = slice->bytes;
+  for (const auto& [other, size] : slices) bytes += size;
+  for (; bytes > slice->slicing->whole_bytes; slices.erase(slices.begin())) {
+    bytes -= slices.front().second;
+    kept_.erase(slices.front().first);
+  }
+  slices.emplace_back(lineage, slice->bytes);
+  move_rank(kept_[lineage], rank_, slice);
+}
+
 void Bases::note(int rank, const std::shared_ptr<Pack>& pack) {
   const std::lock_guard lock(mutex_);
+  if (pack->slicing) return note_slice(pack);
   if (const auto found = kept_.find(pack->lineage()); found != kept_.end())
     move_rank(found->second, rank, pack);
 }
@@ -97,8 +115,12 @@ void Bases::note_dropped(Pack& pack, FunctionRef<std::size_t()> held_elsewhere) 
   const auto found = kept_.find(pack.lineage());
   if (found == kept_.end()) return;
   Kept& kept = found->second;
-  if (!local_.backend().is_host()) retired_[pack.id] = {pack.lineage(), pack.weak_from_this()};
+  if (!local_.backend().is_host()) {
+    retired_[pack.id] = {pack.lineage(), pack.weak_from_this()};
+    for (const auto& slice : pack.filled_slices()) retired_[slice->id] = {slice->lineage(), slice};
+  }
   if (--kept.names == 0) {
+    for (const auto& [lineage, bytes] : kept.slices) kept_.erase(lineage);
     kept_.erase(found);
     return;
   }

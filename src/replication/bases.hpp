@@ -55,11 +55,14 @@ class Bases final : public Reclaimable {
     int writer = 0;
     /// The oldest first.
     std::vector<Held> held{};
+    /// The lineages of the array's slices that this rank keeps, with their sizes, the oldest first.
+    std::vector<std::pair<Lineage, std::size_t>> slices{};
   };
 
   static constexpr std::size_t most_per_array = 4;
 
-  // The caller of these four holds the mutex.
+  // The caller of these five holds the mutex.
+  void note_slice(const std::shared_ptr<Pack>& slice);
   static void drop_readers(Kept& kept, FunctionRef<bool(int)> is_meant);
   static void drop_least_needed(Kept& kept, FunctionRef<bool(const Held&)> may_go);
   static void move_rank(Kept& kept, int rank, const std::shared_ptr<Pack>& pack);

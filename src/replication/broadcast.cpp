@@ -5,6 +5,7 @@
 
 #include "core/array_access.hpp"
 #include "device/host/kernels.hpp"
+#include "memory/array_copy.hpp"
 #include "model/intake.hpp"
 
 namespace repliq::detail {
@@ -17,11 +18,6 @@ class HostMemory final : public Origin {
     copy_bytes(out.data(), {source, out.size()});
   }
 };
-
-bool are_tied(const Array& a, const Array& b) {
-  return a.device() == b.device() && a.dtype() == b.dtype() && a.shape() == b.shape() &&
-         a.strides() == b.strides();
-}
 
 void write_arrays(Draft& draft, std::span<const NamedArray> arrays, Stream stream) {
   static const HostMemory host_memory;

@@ -37,7 +37,7 @@ bool GroupService::before_messages() {
     engine_->server.drop_requests();
     refuse_orders(context_has_gone());
   }
-  return !lacking.empty();
+  return shard_servers_.step(engine_->service, engine_->histories) || !lacking.empty();
 }
 
 void GroupService::deliver(int from, const Message& message) {
@@ -54,6 +54,7 @@ void GroupService::deliver(int from, const Message& message) {
   };
   if (const auto* announcement = body.AsAnnouncement()) return hear(*announcement);
   if (const auto* report = body.AsReport()) return hear(*report);
+  if (shard_servers_.hear(service, engine_->histories, from, body)) return;
   if (!digests_.hear(from, body)) dispatch(from, body);
 }
 
@@ -97,6 +98,7 @@ void GroupService::drain(Call& call) {
 
 bool GroupService::wind_up() noexcept {
   liveness_.report_failure();
+  shard_servers_.close_all();
   engine_->service.nccl.abort();
   return drained_;
 }

@@ -6,6 +6,7 @@
 #include "group/call.hpp"
 #include "group/liveness.hpp"
 #include "replication/fetch/digest_exchange.hpp"
+#include "replication/follow/shard_servers.hpp"
 #include "replication/service.hpp"
 
 namespace repliq::detail {
@@ -20,6 +21,7 @@ class GroupService final : public ReplicationService {
 
   void ask_after(int rank) noexcept override { liveness_.ask_after(rank); }
   void ask_for_digests(const Packs& packs) override;
+  ShardServers* shard_servers() noexcept override { return &shard_servers_; }
   /// Collective. Fails what is on order, waits until no message is on its way to any rank, and
   /// stops. Without that, what the endpoint may still use is never freed.
   void drain(Call& call);
@@ -52,6 +54,7 @@ class GroupService final : public ReplicationService {
 
   LivenessMonitor liveness_{group_};
   DigestExchange digests_;
+  ShardServers shard_servers_{[this] { wake(); }};
   bool drained_ = false;
 
   std::mutex mutex_;

@@ -56,6 +56,11 @@ class Members {
   virtual std::optional<Holders::Place> place_of(int /*peer*/) const { return std::nullopt; }
   /// Whether readers that no relay can serve come here for the pack.
   virtual bool answers_for(const Pack& /*pack*/) const { return false; }
+  /// A peer that has the pack from its commit on, and sends it to `reader` in place of this
+  /// process.
+  virtual std::optional<int> origin_of(const Pack& /*pack*/, int /*reader*/) const {
+    return std::nullopt;
+  }
   /// The number under which the bases know a reader.
   virtual int reader_number(int peer) const { return peer; }
   /// Adds what `reader` needs to reach the sources that it has been assigned.

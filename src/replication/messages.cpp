@@ -19,9 +19,12 @@ bool has_aligned_lists(const schema::Envelope& stored) {
     return is_aligned(body->pins()) && is_aligned(body->served()) && is_aligned(body->fetching());
   if (const auto* body = stored.body_as_Locate()) return is_aligned(body->queries());
   if (const auto* body = stored.body_as_Sources()) return is_aligned(body->assignments());
-  if (const auto* body = stored.body_as_FetchRequest()) return is_aligned(body->parts());
+  if (const auto* body = stored.body_as_FetchRequest())
+    return is_aligned(body->parts()) && is_aligned(body->cuts()) && is_aligned(body->axes());
+  if (const auto* body = stored.body_as_FollowerBases()) return is_aligned(body->packs());
   if (const auto* body = stored.body_as_FetchReply())
-    return is_aligned(body->parts()) && is_aligned(body->pieces());
+    return is_aligned(body->parts()) && is_aligned(body->pieces()) &&
+           is_aligned(body->slice_digests());
   if (const auto* body = stored.body_as_Received()) return is_aligned(body->packs());
   if (const auto* body = stored.body_as_DigestQuery()) return is_aligned(body->packs());
   if (const auto* body = stored.body_as_Digests())
@@ -49,6 +52,12 @@ void check_request(const FetchRequest& request, const PeerLimits& limits) {
     require_field(part.offset() <= unlimited / 2 && part.offset() % block_alignment == 0, "offset");
     room -= std::min(room, round_up(part.bytes(), block_alignment));
   }
+  std::size_t axes = 0;
+  for (const schema::CutRecord& cut : request.cuts) {
+    require_field(cut.part() < request.parts.size(), "cut");
+    axes += cut.axes();
+  }
+  require_field(axes == request.axes.size(), "number of axes");
 }
 
 }  // namespace
@@ -86,6 +95,23 @@ Announcement from_message(const schema::AnnouncementT& message) {
   return announcement;
 }
 
+void add_cut(FetchRequest& request, const Cut& cut) {
+  request.cuts.emplace_back(request.parts.size() - 1, cut.layout.axes.size(), cut.offset,
+                            cut.layout.run_bytes);
+  for (const auto [count, stride] : cut.layout.axes) request.axes.emplace_back(count, stride);
+}
+
+std::map<std::size_t, Cut> cuts_of(const FetchRequest& request) {
+  std::map<std::size_t, Cut> cuts;
+  auto axis = request.axes.begin();
+  for (const schema::CutRecord& record : request.cuts) {
+    Cut& cut = cuts[record.part()] = {record.offset(), {record.run_bytes(), {}}};
+    for (; cut.layout.axes.size() < record.axes(); ++axis)
+      cut.layout.axes.push_back({axis->count(), axis->stride()});
+  }
+  return cuts;
+}
+
 MessageBody read_message(const Message& message, const PeerLimits& limits) {
   const auto* stored = verified<schema::Envelope>(message);
   require_field(
@@ -111,6 +137,8 @@ MessageBody read_message(const Message& message, const PeerLimits& limits) {
 
 void check_reply(const FetchReply& reply, const FetchRequest& request) {
   require_field(reply.parts.size() == request.parts.size(), "number of parts");
+  require_field(reply.slice_digests.empty() || reply.slice_digests.size() == reply.parts.size(),
+                "number of digests");
   std::size_t exported = 0;
   for (const std::uint64_t bytes : reply.pieces) {
     require_field(bytes <= unlimited / 2 - exported, "size");

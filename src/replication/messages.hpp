@@ -1,12 +1,14 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <utility>
 #include <vector>
 
 #include <messages_generated.h>
 
 #include "codec/chunk.hpp"
+#include "core/boxes.hpp"
 #include "core/schema.hpp"
 #include "core/units.hpp"
 #include "replication/log/version_log.hpp"
@@ -58,6 +60,11 @@ Report from_message(const schema::ReportT& message);
 schema::AnnouncementT to_message(std::uint64_t store, const Announcement& announcement,
                                  Message manifest);
 Announcement from_message(const schema::AnnouncementT& message);
+
+/// Says that the request's last part is of a slice.
+void add_cut(FetchRequest& request, const Cut& cut);
+/// By the position of their parts, for a request that read_message has passed.
+std::map<std::size_t, Cut> cuts_of(const FetchRequest& request);
 
 /// What bounds the fields of one peer's messages.
 struct PeerLimits {

@@ -22,7 +22,8 @@ bool is_everywhere_here(const Pack& pack) {
 /// Collective. Those that some device of the job lacks, in one order on every rank.
 Packs stale_anywhere(Call& call, const Revisions& revisions) {
   std::map<std::uint64_t, Pack*> packs;
-  for (const Revision* revision : revisions) packs[revision->pack->id] = revision->pack;
+  for (const Revision* revision : stored_values(revisions))
+    packs[revision->pack->id] = revision->pack;
   Message bits(ceil_div(packs.size(), 8), '\0');
   std::size_t at = 0;
   for (const auto& [id, pack] : packs) {
@@ -85,7 +86,7 @@ std::shared_ptr<FetchOrder> order_replicas(const Replicator& replicator, const V
                                            const Revisions& revisions,
                                            const std::vector<std::size_t>& replicas, bool urgent) {
   Packs absent;
-  for (const Revision* revision : revisions) {
+  for (const Revision* revision : stored_values(revisions)) {
     Pack& pack = *revision->pack;
     if (!pack.filled_replica()) {
       if (absent.empty() || absent.back().get() != &pack) absent.push_back(pack.shared_from_this());
@@ -100,7 +101,7 @@ std::shared_ptr<FetchOrder> order_replicas(const Replicator& replicator, const V
 }
 
 std::shared_ptr<FetchOrder> order_absent(const Replicator& replicator, const VersionRef& version) {
-  Revisions absent = version->arrays.set_after(0);
+  Revisions absent = stored_values(version->arrays.set_after(0));
   std::erase_if(absent,
                 [](const Revision* array) { return array->pack->filled_replica().has_value(); });
   return order_replicas(replicator, version, absent, {replicator.local->host_replica()}, false);
@@ -127,8 +128,11 @@ SyncReport make_resident_everywhere(const Replicator& replicator, Call& call,
   for (const auto& pack : stale) moving.insert(pack.get());
   std::map<ValueId, std::size_t> sizes;
   for (const Revision* revision : revisions) {
-    if (revision->bytes > 0 && moving.contains(revision->pack))
-      sizes[id_of(*revision)] = revision->bytes;
+    std::size_t bytes = 0;
+    for_each_stored(*revision, [&](const Revision& stored) {
+      bytes += moving.contains(stored.pack) ? stored.bytes : 0;
+    });
+    if (bytes > 0) sizes[id_of(*revision)] = bytes;
   }
   SyncReport report{version->number(), sizes.size(), 0, {}};
   for (const auto& [value, bytes] : sizes) report.bytes += bytes;

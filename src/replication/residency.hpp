@@ -13,8 +13,6 @@
 // Getting the arrays of a version onto this rank's devices, or into its host memory.
 namespace repliq::detail {
 
-using Revisions = std::vector<const Revision*>;
-
 /// Throws if there is no such array.
 Revisions revisions_of(const Version& version, std::span<const std::string> names);
 

@@ -16,6 +16,7 @@
 namespace repliq::detail {
 
 class History;
+class ShardServers;
 
 /// The event loop that announces versions, fetches and serves, on a thread of its own. Any thread
 /// may call it. Its subclasses say who the peers are, and what it means to lose one.
@@ -37,6 +38,8 @@ class ReplicationService : protected Members {
   virtual void ask_after(int /*rank*/) noexcept {}
   /// Has the packs' owners tell their digests.
   virtual void ask_for_digests(const Packs& /*packs*/) {}
+  /// Null unless the peers are a group's ranks.
+  virtual ShardServers* shard_servers() noexcept { return nullptr; }
   /// Waits for the version that a follower's server has now.
   virtual void sync() {}
   /// Ends the thread, and fails what is on order. A subclass's destructor must call it.

@@ -93,6 +93,7 @@ void StoreState::join(const std::shared_ptr<Replicator>& replicator, int writer)
   replicator_ = replicator;
   writer_ = writer;
   keeps_bases_ = false;
+  last_shards_ = {};
 }
 
 void StoreState::refuse_if_follower() const {
@@ -272,7 +273,7 @@ SyncReport StoreState::spread(Call& call, const Publication& publication, const 
   if (!is_lazy()) replicator_->bases->forget_store(key_);
   keeps_bases_ = !is_lazy() && pushes_steps(local_, group());
   writer_ = root;
-  history_->hand_over(root, std::move(update.version));
+  history_->hand_over(root, std::move(update.version), publication.owners);
   if (!is_lazy() || publication.lend) tidy_after_push(call, root);
   return report;
 }

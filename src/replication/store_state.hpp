@@ -5,6 +5,7 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <string>
 #include <string_view>
 
@@ -20,6 +21,7 @@ namespace repliq::detail {
 
 class History;
 class Publisher;
+struct ShardPlan;
 
 /// A collective change, which moves the writer's role to its root.
 struct Publication {
@@ -34,6 +36,8 @@ struct Publication {
   /// Runs on every rank, on the version to come. With it, the values that `write` has reserved
   /// travel at once, in either mode, from the root's arrays into the other ranks'.
   std::function<LentArrays(const Version&)> lend{};
+  /// The ranks that keep packs of the version, for a commit of shards.
+  std::set<int> owners{};
 };
 
 /// One rank's side of a store: its newest version, and how that changes. The modes differ in when
@@ -99,6 +103,13 @@ class StoreState {
   SyncReport publish(Call& call, const Publication& publication);
   void hand_over(Call& call, int rank);
 
+  /// The last commit of shards: this rank's description of its own, and the plan for all.
+  struct LastShards {
+    Message description{};
+    std::shared_ptr<const ShardPlan> plan{};
+  };
+  LastShards& last_shards() noexcept { return last_shards_; }
+
  private:
   bool is_lazy() const noexcept { return options_.mode == Sync::lazy; }
   /// Makes the root's `proposal` every rank's head, and the root the writer. `packs` are those of
@@ -126,6 +137,7 @@ class StoreState {
   std::recursive_mutex write_mutex_;
   bool in_call_ = false;
   Compactor compactor_;
+  LastShards last_shards_;
   /// Whether commits keep the pushed values that they replace, for the steps of the next push.
   bool keeps_bases_ = false;
   /// The rank whose arena got the last push for this rank's domain.

@@ -5,6 +5,7 @@
 #include <span>
 
 #include "core/array_access.hpp"
+#include "device/host/kernels.hpp"
 #include "memory/array_copy.hpp"
 #include "memory/digests.hpp"
 #include "replication/digest_vote.hpp"
@@ -44,18 +45,57 @@ Digests digest_replicas(Call& call, LocalState& local,
   return digests;
 }
 
+/// A replica of a slice that is no longer as it arrived.
+struct DamagedSlice {
+  std::uint64_t array;
+  std::shared_ptr<Pack> slice;
+  std::size_t replica;
+};
+
+std::vector<DamagedSlice> find_damaged_slices(Call& call, LocalState& local,
+                                              const Revisions& revisions) {
+  Revisions slices;
+  std::vector<std::uint64_t> arrays;
+  for (std::size_t array = 0; array < revisions.size(); ++array) {
+    for (const auto& slice : revisions[array]->pack->filled_slices()) {
+      slices.push_back(slice->slicing->values);
+      arrays.push_back(array);
+    }
+  }
+  const Digests digests = digest_replicas(call, local, slices);
+  std::vector<DamagedSlice> damaged;
+  for (std::size_t replica = 0; replica < digests.size(); ++replica) {
+    for (std::size_t index = 0; index < slices.size(); ++index) {
+      Pack& slice = *slices[index]->pack;
+      if (digests[replica][index] && digests[replica][index] != slice.values.at(0).digest)
+        damaged.push_back({arrays[index], slice.shared_from_this(), replica});
+    }
+  }
+  return damaged;
+}
+
+/// It compares stored values: whole arrays, and the parts of those that were committed in shards.
 class Comparison {
  public:
   Comparison(Call& call, LocalState& local, const Version& version, std::optional<int> writer)
       : call_(call), local_(local), writer_(writer) {
-    call.attempt([&] { revisions_ = version.arrays.sorted(); });
+    call.attempt([&] {
+      arrays_ = version.arrays.sorted();
+      revisions_ = stored_values(arrays_);
+      for (const Revision* array : arrays_)
+        for_each_stored(*array, [&](const Revision& /*values*/) { names_.push_back(array->name); });
+    });
   }
 
   /// Collective. Returns the ballots that differ from what is taken for right.
   std::vector<Ballot> find_outliers() {
-    call_.attempt([&] { digests_ = digest_replicas(call_, local_, revisions_); });
+    call_.attempt([&] {
+      digests_ = digest_replicas(call_, local_, revisions_);
+      damaged_ = find_damaged_slices(call_, local_, revisions_);
+    });
     call_.agree();
-    return vote_.emplace(call_, share_references(), own_ballots()).outliers();
+    const std::vector<std::uint64_t> references = share_references();
+    return vote_.emplace(call_, references, own_ballots(references)).outliers();
   }
 
   /// Collective. Sends the array from a good replica, and writes it over this rank's bad ones.
@@ -86,25 +126,69 @@ class Comparison {
         if (bad && !revision.pack->replicas[replica].loan)
           copy(part_of(replica), in_message(), replica);
       }
+      for (const DamagedSlice& damaged : damaged_) {
+        if (damaged.array == array) restore_slice(damaged, at, std::as_bytes(std::span(bytes)));
+      }
+    }
+    for (const auto& [its_array, slice, replica] : damaged_) {
+      if (its_array != array || replica == slice->host_replica()) continue;
+      const auto on = [&, &slice = *slice](std::size_t index) {
+        return Array::borrow(slice.replicas[index].data(), DType::u8,
+                             {static_cast<std::int64_t>(slice.bytes)}, slice.device_of(index));
+      };
+      const Queue queue = local_.backend().queue(slice->device_of(replica), Lane::peer);
+      call_.attempt([&, to = replica] {
+        copy_array(*local_.pools, on(to), on(local_.host_replica()), queue.stream);
+      });
     }
     call_.agree();
   }
 
   VerifyReport report(std::uint64_t version, const std::vector<Ballot>& outliers) const {
     VerifyReport report{version, 0, devices_, {}};
-    for (std::size_t i = 0; i < revisions_.size(); ++i) {
-      const Revision& revision = *revisions_[i];
-      report.digest +=
-          digest_term_of_array(revision.name, revision.dtype, revision.shape, vote_->winner(i));
+    for (std::size_t index = 0; const Revision* array : arrays_) {
+      if (!is_sharded(*array))
+        report.digest +=
+            digest_term_of_array(array->name, array->dtype, array->shape, vote_->winner(index++));
+      for (const Part& part : array->pack->parts) {
+        report.digest += digest_term_of_array(name_of_part(array->name, part.box), array->dtype,
+                                              part.box.shape, vote_->winner(index++));
+      }
     }
+    std::set<Replica> named;
     for (const Ballot& ballot : outliers) {
-      report.mismatches.push_back(
-          {std::string(revisions_[ballot.array]->name), ballot.rank, ballot.device});
+      if (named.insert(replica_of(ballot)).second)
+        report.mismatches.push_back(
+            {std::string(names_[ballot.array]), ballot.rank, ballot.device});
     }
     return report;
   }
 
+  /// An array's name, a rank and a device.
+  using Replica = std::tuple<std::string_view, int, int>;
+  Replica replica_of(const Ballot& ballot) const {
+    return {names_[ballot.array], ballot.rank, ballot.device};
+  }
+
  private:
+  /// Writes what a slice in host memory has of the `good` bytes, which start at `first` of its
+  /// whole.
+  static void restore_slice(const DamagedSlice& damaged, std::size_t first, ConstBytes good) {
+    const Pack::Replica& replica = damaged.slice->replicas[damaged.replica];
+    if (damaged.replica != damaged.slice->host_replica() || replica.loan) return;
+    const Cut& cut = damaged.slice->slicing->cut;
+    std::byte* run = replica.data();
+    for_each_run_in(cut.layout, 0, damaged.slice->bytes,
+                    [&](std::int64_t offset, std::size_t bytes) {
+                      const std::size_t start = cut.offset + offset;
+                      const std::size_t from = std::max(start, first);
+                      const std::size_t to = std::min(start + bytes, first + good.size());
+                      if (from < to)
+                        std::memcpy(run + (from - start), good.data() + (from - first), to - from);
+                      run += bytes;
+                    });
+  }
+
   int reference_rank(const Revision& revision) const {
     // A follower is alone, and has its server's digests.
     return call_.ranks() == 1 ? 0 : writer_.value_or(revision.pack->owner);
@@ -139,7 +223,7 @@ class Comparison {
 
   /// A digest from the commit always stands. Without one, the writer's copy only breaks a tie, as
   /// it can go bad too.
-  std::vector<Ballot> own_ballots() const {
+  std::vector<Ballot> own_ballots(const std::vector<std::uint64_t>& references) const {
     std::vector<Ballot> ballots;
     const int first = local_.backend().is_host() ? 0 : VerifyReport::host_memory;
     for (int device = first; device < std::ssize(local_.backend().devices()); ++device) {
@@ -155,6 +239,11 @@ class Comparison {
             {array, *digests_[replica][array], call_.rank(), static_cast<std::int16_t>(device),
              static_cast<std::int16_t>(writer_ && own_memory && !is_derived ? 1 : 0)});
       }
+      for (const DamagedSlice& damaged : damaged_) {
+        if (damaged.replica == replica)
+          ballots.push_back({damaged.array, ~references[damaged.array], call_.rank(),
+                             static_cast<std::int16_t>(device), 0});
+      }
     }
     return ballots;
   }
@@ -162,8 +251,12 @@ class Comparison {
   Call& call_;
   LocalState& local_;
   std::optional<int> writer_;
-  std::vector<const Revision*> revisions_;
+  Revisions arrays_;
+  Revisions revisions_;
+  /// For each of those, the name of its array.
+  std::vector<std::string_view> names_;
   Digests digests_;
+  std::vector<DamagedSlice> damaged_;
   std::size_t devices_ = 0;
   std::optional<DigestVote> vote_;
 };
@@ -180,13 +273,11 @@ VerifyReport verify_replicas(Call& call, LocalState& local, const Version& versi
   std::set<std::uint64_t> arrays;
   for (const Ballot& ballot : outliers) arrays.insert(ballot.array);
   for (const std::uint64_t array : arrays) comparison.restore(array);
-  std::set<std::tuple<std::uint64_t, int, int>> still_bad;
+  std::set<Comparison::Replica> still_bad;
   for (const Ballot& ballot : comparison.find_outliers())
-    still_bad.emplace(ballot.array, ballot.rank, ballot.device);
-  for (std::size_t i = 0; i < outliers.size(); ++i) {
-    report.mismatches[i].repaired =
-        !still_bad.contains({outliers[i].array, outliers[i].rank, outliers[i].device});
-  }
+    still_bad.insert(comparison.replica_of(ballot));
+  for (VerifyReport::Mismatch& mismatch : report.mismatches)
+    mismatch.repaired = !still_bad.contains({mismatch.name, mismatch.rank, mismatch.device});
   return report;
 }
 

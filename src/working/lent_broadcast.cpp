@@ -59,6 +59,7 @@ SyncReport broadcast_working_copy(StoreState& store, const std::shared_ptr<Worki
     });
     call.attempt([&] {
       copy->require_context(store.local());
+      copy->require_whole("broadcast");
       copy->require_idle();
       store.group().synchronize();
       copy->local->backend().refuse_capture({copy->device, stream});

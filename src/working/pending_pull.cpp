@@ -3,10 +3,8 @@
 #include <algorithm>
 
 #include "memory/array_copy.hpp"
-#include "memory/batch_copy.hpp"
 #include "memory/digests.hpp"
 #include "memory/new_array.hpp"
-#include "memory/parallel_copy.hpp"
 #include "replication/service.hpp"
 
 namespace repliq::detail {
@@ -22,7 +20,7 @@ PendingPull::PendingPull(std::shared_ptr<WorkingState> copy, std::shared_ptr<Rep
       exchanges_(copy_->exchanges) {
   copy_->require_idle();
   for (const WorkingState::Buffer& buffer : copy_->buffers) values_.push_back(values_for(buffer));
-  const Revisions wanted = values_of(find_stale());
+  const Revisions wanted = sources_of(find_stale());
   std::size_t pinned_bytes = 0;
   for (const Revision* value : wanted) {
     if (source_of(*value) != local_.host_replica()) continue;
@@ -34,18 +32,21 @@ PendingPull::PendingPull(std::shared_ptr<WorkingState> copy, std::shared_ptr<Rep
     background_.emplace([this, wanted] { pin_when_fetched(wanted); }).start();
 }
 
-Revisions PendingPull::values_for(const WorkingState::Buffer& buffer) const {
-  Revisions values;
+PendingPull::Values PendingPull::values_for(const WorkingState::Buffer& buffer) const {
+  Values values;
+  const Shape& shape = buffer.placement ? buffer.placement->whole : buffer.shape;
   for (const std::string& name : buffer.names) {
-    const Revision* value = version_->arrays.find(name);
-    if (value == nullptr) continue;
-    if (value->dtype != buffer.dtype || Shape(value->shape) != buffer.shape) {
+    const Revision* array = version_->arrays.find(name);
+    if (array == nullptr) continue;
+    if (array->dtype != buffer.dtype || Shape(array->shape) != shape) {
       reject("cannot pull array {}: it is {} in version {} of store {}, and {} in the working copy",
-             quote(name), describe(value->dtype, value->shape), version_->number(),
-             quote(*version_->store_name), describe(buffer.dtype, buffer.shape));
+             quote(name), describe(array->dtype, array->shape), version_->number(),
+             quote(*version_->store_name), describe(buffer.dtype, shape));
     }
-    const auto same = [&](const Revision* other) { return id_of(*other) == id_of(*value); };
-    if (std::ranges::none_of(values, same)) values.push_back(value);
+    const auto same = [&](const Value& other) { return id_of(*other.array) == id_of(*array); };
+    if (std::ranges::any_of(values, same)) continue;
+    values.push_back({array, portions_of(*replicator_, *array,
+                                         buffer.placement ? &buffer.placement->box : nullptr)});
   }
   const auto required = std::ranges::find_if_not(buffer.names, is_unsaved);
   if (values.empty() && required != buffer.names.end()) version_->fail_to_find(*required);
@@ -55,10 +56,10 @@ Revisions PendingPull::values_for(const WorkingState::Buffer& buffer) const {
 std::vector<bool> PendingPull::find_stale() const {
   std::vector<bool> stale(values_.size());
   for (std::size_t buffer = 0; buffer < values_.size(); ++buffer) {
-    const Revisions& values = values_[buffer];
+    const Values& values = values_[buffer];
     stale[buffer] =
         !values.empty() && (options_.everything || !*copy_->valid || values.size() > 1 ||
-                            copy_->buffers[buffer].holds != id_of(*values[0]));
+                            copy_->buffers[buffer].holds != id_of(*values[0].array));
   }
   for (const Overlap& overlap : copy_->overlaps) {
     if (std::ranges::none_of(overlap.members,
@@ -69,28 +70,26 @@ std::vector<bool> PendingPull::find_stale() const {
   return stale;
 }
 
-Revisions PendingPull::values_of(const std::vector<bool>& buffers) const {
-  Revisions values;
+Revisions PendingPull::sources_of(const std::vector<bool>& buffers) const {
+  Revisions sources;
   for (std::size_t buffer = 0; buffer < values_.size(); ++buffer) {
-    if (buffers[buffer])
-      values.insert(values.end(), values_[buffer].begin(), values_[buffer].end());
+    if (!buffers[buffer]) continue;
+    for (const Value& value : values_[buffer]) {
+      for (const Portion& portion : value.portions) sources.push_back(portion.values);
+    }
   }
-  return values;
+  return sources;
 }
 
 std::size_t PendingPull::source_of(const Revision& value) const {
-  const Pack& pack = *value.pack;
-  if (!options_.stage_on_host || value.bytes == 0) return replica_;
-  const std::size_t nearest = pack.filled_replica(replica_).value_or(pack.host_replica());
-  const bool is_on_this_gpu = pack.device_of(nearest).ordinal() == copy_->device.ordinal();
-  return is_on_this_gpu ? nearest : pack.host_replica();
+  return options_.stage_on_host ? replica_near(*value.pack, copy_->device) : replica_;
 }
 
 std::shared_ptr<FetchOrder> PendingPull::order(const Revisions& values, bool urgent) const {
   const std::size_t target = options_.stage_on_host ? local_.host_replica() : replica_;
   Revisions missing = values;
   std::erase_if(missing, [&](const Revision* value) {
-    return value->bytes == 0 || value->pack->replicas[source_of(*value)].filled;
+    return value->pack->replicas[source_of(*value)].filled.load();
   });
   return order_replicas(*replicator_, version_, missing, {target}, urgent);
 }
@@ -129,27 +128,27 @@ void PendingPull::wait_for_values(const Revisions& values) {
   });
 }
 
-Array PendingPull::staged(const Revision& revision, Stream stream) const {
-  Pack& pack = *revision.pack;
-  if (revision.bytes == 0)
-    return Array::borrow(static_cast<const void*>(nullptr), revision.dtype, revision.shape);
-  const Device device = pack.device_of(source_of(revision));
-  if (device.is_host()) wait(pack.replicas.back().ready);
-  return read_revision(*local_.pools, revision, pack.shared_from_this(), device, &stream);
+Array PendingPull::staged(std::size_t buffer, const Value& value, Stream stream) const {
+  // A single portion is looked at where it lies, and several are put together in host memory.
+  const Revision* only = value.portions.size() == 1 ? value.portions[0].values : nullptr;
+  const Device device = only != nullptr ? only->pack->device_of(source_of(*only)) : Device{};
+  return read_portions(local_, value.portions, value.array->dtype, copy_->buffers[buffer].shape,
+                       device, &stream);
 }
 
-void PendingPull::require_equal(const Revisions& tied) const {
+void PendingPull::require_equal(std::size_t tied_buffer) const {
+  const Values& tied = values_[tied_buffer];
   const Queue queue = local_.backend().queue(copy_->device, Lane::download);
-  const auto digest = [&](const Revision* value) {
-    return digest_values(*local_.pools, staged(*value, queue.stream), queue.stream);
+  const auto digest = [&](const Value& value) {
+    return digest_values(*local_.pools, staged(tied_buffer, value, queue.stream), queue.stream);
   };
   const std::uint64_t first = digest(tied.front());
-  for (const Revision* other : std::span(tied).subspan(1)) {
+  for (const Value& other : std::span(tied).subspan(1)) {
     if (digest(other) == first) continue;
     reject(
         "cannot pull arrays {} and {}: they are tied in the working copy, and differ in version {} "
         "of store {}",
-        quote(tied.front()->name), quote(other->name), version_->number(),
+        quote(tied.front().array->name), quote(other.array->name), version_->number(),
         quote(*version_->store_name));
   }
 }
@@ -162,7 +161,7 @@ void PendingPull::require_consistent(const Overlap& overlap) const {
   std::erase_if(members, [&](std::size_t buffer) { return values_[buffer].empty(); });
   if (members.size() < 2) return;
   const auto value_of = [&](std::size_t buffer) {
-    return staged(*values_[buffer][0], queue.stream);
+    return staged(buffer, values_[buffer][0], queue.stream);
   };
 
   const Array& first = copy_->buffers[members[0]].array;
@@ -192,8 +191,8 @@ void PendingPull::require_consistent(const Overlap& overlap) const {
     reject(
         "cannot pull arrays {} and {}: they overlap in the working copy, and differ there in "
         "version {} of store {}",
-        quote(values_[*other][0]->name), quote(values_[buffer][0]->name), version_->number(),
-        quote(*version_->store_name));
+        quote(values_[*other][0].array->name), quote(values_[buffer][0].array->name),
+        version_->number(), quote(*version_->store_name));
   }
 }
 
@@ -211,9 +210,9 @@ std::uint64_t PendingPull::apply(Stream stream) {
     copy_->buffers[buffer].array.require_valid();
     stale.push_back(buffer);
   }
-  wait_for_values(values_of(is_stale));
+  wait_for_values(sources_of(is_stale));
   for (const std::size_t buffer : stale) {
-    if (values_[buffer].size() > 1) require_equal(values_[buffer]);
+    if (values_[buffer].size() > 1) require_equal(buffer);
   }
   for (const Overlap& overlap : copy_->overlaps) {
     if (std::ranges::any_of(overlap.members,
@@ -221,48 +220,25 @@ std::uint64_t PendingPull::apply(Stream stream) {
       require_consistent(overlap);
   }
 
-  copy_->device.is_host() ? write_on_host(stale) : write_on_gpu(stale, stream);
-  for (const std::size_t index : stale) copy_->buffers[index].holds = id_of(*values_[index][0]);
+  write(stale, stream);
+  for (const std::size_t index : stale)
+    copy_->buffers[index].holds = id_of(*values_[index][0].array);
   ++copy_->exchanges;
   *copy_->valid = true;
   local_.pools->give_back_freed();
   return version_->number();
 }
 
-void PendingPull::write_on_host(const std::vector<std::size_t>& stale) try {
-  ParallelCopy contiguous;
+void PendingPull::write(const std::vector<std::size_t>& stale, Stream stream) {
+  PortionCopy copy(local_, copy_->device);
   for (const std::size_t index : stale) {
     const WorkingState::Buffer& buffer = copy_->buffers[index];
-    const Array value = staged(*values_[index][0], {});
-    if (buffer.array.contiguous() && !buffer.overlap) {
-      contiguous.add(static_cast<std::byte*>(buffer.array.mutable_data()),
-                     {bytes_of(value), value.bytes()});
-    } else {
-      copy_array(*local_.pools, buffer.array, value, {});
-    }
+    for (const Portion& portion : values_[index][0].portions)
+      copy.add(buffer.array, portion, source_of(*portion.values), buffer.overlap.has_value());
   }
-  contiguous.run(local_.settings.threads);
-} catch (...) {
-  copy_->invalidate();
-  throw;
-}
-
-void PendingPull::write_on_gpu(const std::vector<std::size_t>& stale, Stream stream) {
-  BatchCopy from_host(*local_.pools, BatchCopy::Direction::unpack);
-  BatchCopy from_gpu(*local_.pools, BatchCopy::Direction::unpack);
-  for (const std::size_t index : stale) {
-    const Revision& value = *values_[index][0];
-    if (value.bytes == 0) continue;
-    const std::size_t source = source_of(value);
-    const Bytes bytes = value.pack->bytes_in(source, value);
-    BatchCopy& batch = source == local_.host_replica() ? from_host : from_gpu;
-    batch.add(copy_->buffers[index].array, 0, &batch == &from_host ? batch.on_host(bytes) : bytes);
-    batch.follow(value.pack->replicas[source].ready);
-    batch.hold(value.pack->shared_from_this());
-  }
-  for (BatchCopy* batch : {&from_host, &from_gpu}) batch->prepare();
+  copy.prepare();
   try {
-    for (BatchCopy* batch : {&from_host, &from_gpu}) batch->launch({copy_->device, stream});
+    copy.run(stream);
   } catch (...) {
     copy_->invalidate();
     throw;

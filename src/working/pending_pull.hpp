@@ -7,6 +7,7 @@
 
 #include <repliq/working_copy.hpp>
 
+#include "replication/portions.hpp"
 #include "replication/residency.hpp"
 #include "working/state.hpp"
 
@@ -24,13 +25,21 @@ class PendingPull {
   std::uint64_t apply(Stream stream);
 
  private:
+  /// An array of the version, and where a buffer's elements of it lie.
+  struct Value {
+    const Revision* array;
+    Portions portions;
+  };
+  using Values = std::vector<Value>;
+
   /// A buffer's distinct values in the version. There are several only under tied names, and none
   /// only under unsaved ones.
-  Revisions values_for(const WorkingState::Buffer& buffer) const;
+  Values values_for(const WorkingState::Buffer& buffer) const;
   /// For each buffer, whether it is to be written.
   std::vector<bool> find_stale() const;
-  Revisions values_of(const std::vector<bool>& buffers) const;
-  /// The replica that a value is copied from. A kernel cannot count on reaching another GPU's.
+  /// What their portions are of.
+  Revisions sources_of(const std::vector<bool>& buffers) const;
+  /// The replica that a value is copied from.
   std::size_t source_of(const Revision& value) const;
   /// Starts filling those replicas.
   std::shared_ptr<FetchOrder> order(const Revisions& values, bool urgent) const;
@@ -38,10 +47,9 @@ class PendingPull {
   void pin_when_fetched(const Revisions& values);
   void wait_for_values(const Revisions& values);
   /// Work on `stream` will find it ready, and so will the host if it lies there.
-  Array staged(const Revision& revision, Stream stream) const;
-  void write_on_host(const std::vector<std::size_t>& stale);
-  void write_on_gpu(const std::vector<std::size_t>& stale, Stream stream);
-  void require_equal(const Revisions& tied) const;
+  Array staged(std::size_t buffer, const Value& value, Stream stream) const;
+  void write(const std::vector<std::size_t>& stale, Stream stream);
+  void require_equal(std::size_t tied_buffer) const;
   void require_consistent(const Overlap& overlap) const;
 
   std::shared_ptr<WorkingState> copy_;
@@ -52,7 +60,7 @@ class PendingPull {
   std::size_t replica_;
   std::uint64_t exchanges_;
   /// For each buffer.
-  std::vector<Revisions> values_;
+  std::vector<Values> values_;
   std::shared_ptr<FetchOrder> order_;
   /// The size of what that brings into host memory.
   std::size_t host_bytes_ = 0;

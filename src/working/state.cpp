@@ -7,6 +7,7 @@
 
 #include "core/array_access.hpp"
 #include "memory/array_copy.hpp"
+#include "model/cast.hpp"
 #include "model/draft.hpp"
 #include "model/intake.hpp"
 #include "working/arithmetic.hpp"
@@ -40,7 +41,7 @@ WorkingState::WorkingState(std::shared_ptr<LocalState> owner, Device place,
   local->backend().index_of(device);
   for (std::size_t index = 0; index < buffers.size(); ++index) {
     for (const std::string& name : buffers[index].names) {
-      if (!index_.emplace(name, index).second)
+      if (!index_.emplace(name, index).second && !buffers[index].placement)
         reject("a working copy cannot have two arrays named {}", quote(name));
     }
   }
@@ -51,6 +52,7 @@ WorkingState::WorkingState(std::shared_ptr<LocalState> owner, Device place,
     memory_->push_back(buffer.array);
   }
   for (auto& [name, value] : arrays) value = buffers[buffer_of(name)].array;
+  for (Shard& shard : shards()) arrays.push_back({std::move(shard.name), std::move(shard.value)});
   if (flat() == nullptr) overlaps = find_overlaps(*memory_);
   for (const Overlap& overlap : overlaps) share_out(overlap);
 
@@ -64,7 +66,7 @@ WorkingState::WorkingState(std::shared_ptr<LocalState> owner, Device place,
           quote(buffer.names.front()), to_string(buffer.dtype));
     }
     whole.put(buffer.names.size()).put_text(detail::describe(buffer.dtype, buffer.shape));
-    whole.put_text(describe_overlap(buffer));
+    whole.put_text(describe_place(buffer));
     for (const std::string& name : buffer.names) whole.put_text(name);
   }
   description_hash_ = std::hash<std::string>()(whole.take());
@@ -104,9 +106,13 @@ void WorkingState::share_out(const Overlap& overlap) {
 }
 
 /// Replicas must overlap alike, as a reduction takes their shares in the order of their addresses.
-std::string WorkingState::describe_overlap(const Buffer& buffer) const {
-  if (!buffer.overlap) return {};
-  return fmt::format(", a view at byte {} with strides {}",
+std::string WorkingState::describe_place(const Buffer& buffer) const {
+  std::string text;
+  if (buffer.placement)
+    text = fmt::format(", box {} of {}", to_string(buffer.placement->box),
+                       to_string(buffer.placement->whole));
+  if (!buffer.overlap) return text;
+  return fmt::format("{}, a view at byte {} with strides {}", text,
                      bytes_of(buffer.array) - overlaps[*buffer.overlap].extent.data(),
                      to_string(buffer.array.strides()));
 }
@@ -166,7 +172,7 @@ std::vector<std::string> WorkingState::describe() const {
     std::ranges::transform(buffer.names, std::back_inserter(names), quote);
     texts.push_back(fmt::format("{} as {}{}", fmt::join(names, " tied to "),
                                 detail::describe(buffer.dtype, buffer.shape),
-                                describe_overlap(buffer)));
+                                describe_place(buffer)));
   }
   return texts;
 }
@@ -225,9 +231,29 @@ void WorkingState::zero(Stream stream) {
   *valid = true;
 }
 
-void WorkingState::write_to(Draft& draft, Stream stream) {
+std::vector<Shard> WorkingState::shards() const {
+  std::vector<Shard> all;
+  for (const Buffer& buffer : buffers) {
+    if (!buffer.placement) break;
+    for (const std::string& name : buffer.names)
+      all.push_back({name, buffer.array, buffer.placement->whole, buffer.placement->box.start});
+  }
+  return all;
+}
+
+void WorkingState::require_whole(std::string_view action) const {
+  if (is_sharded)
+    reject("cannot {} a sharded working copy; every rank must call its `commit`", action);
+}
+
+void WorkingState::write_to(Draft& draft, Stream stream, const CommitOptions& options) {
+  require_whole("give a transaction");
   require_idle();
   require_valid();
+  require_castable(options);
+  for (const std::string& name : options.keep_dtype) {
+    if (!index_.contains(name)) fail_to_keep_dtype(name);
+  }
   // No change is listed until all are copied, so that a failure leaves the draft as it was.
   std::vector<const Revision*> revisions;
   revisions.reserve(buffers.size());
@@ -235,8 +261,10 @@ void WorkingState::write_to(Draft& draft, Stream stream) {
   for (const Buffer& buffer : buffers) bytes += buffer.bytes;
   taking_host_memory(bytes, [&] {
     Intake intake(draft.packer(), stream);
-    for (const Buffer& buffer : buffers)
-      revisions.push_back(&intake.copy_in(buffer.names.front(), buffer.array));
+    for (const Buffer& buffer : buffers) {
+      revisions.push_back(&intake.cast_in(buffer.names.front(), buffer.array,
+                                          stored_dtype(options, buffer.names, buffer.dtype)));
+    }
     intake.finish();
   });
   for (std::size_t index = 0; index < buffers.size(); ++index) {
@@ -245,6 +273,7 @@ void WorkingState::write_to(Draft& draft, Stream stream) {
     for (const std::string& name : std::span(buffers[index].names).subspan(1))
       draft.set_tied(name, first);
   }
+  for (const auto& [key, value] : options.metadata) draft.set_metadata(key, value);
   draft.when_committed(
       [weak = weak_from_this(), revisions, then = std::pair(exchanges, times_forgotten_)] {
         const std::shared_ptr<WorkingState> self = weak.lock();

@@ -24,6 +24,11 @@ class Draft;
 /// What a WorkingCopy is made of.
 class WorkingState : public std::enable_shared_from_this<WorkingState> {
  public:
+  /// Where a shard lies.
+  struct Placement {
+    Shape whole;
+    Box box;
+  };
   /// An array under all its names.
   struct Buffer {
     std::vector<std::string> names;
@@ -34,6 +39,8 @@ class WorkingState : public std::enable_shared_from_this<WorkingState> {
     /// lie together there, in their order.
     std::size_t offset = 0;
     Array array{};
+    /// Null unless the working copy is sharded. Several buffers may then have one name.
+    std::shared_ptr<const Placement> placement{};
     /// The value that it was last pulled or committed as.
     std::optional<ValueId> holds{};
     /// Its position in `overlaps`, if it shares elements with other buffers.
@@ -42,7 +49,8 @@ class WorkingState : public std::enable_shared_from_this<WorkingState> {
     Bytes share{};
   };
 
-  /// `arrays` gives the order of the names. Without lent values, it allocates the flat layout.
+  /// `arrays` gives the order of the names, and is empty for shards. Without lent values, it
+  /// allocates the flat layout.
   WorkingState(std::shared_ptr<LocalState> local, Device device, std::vector<Buffer> buffers,
                std::vector<NamedArray> arrays);
   ~WorkingState();
@@ -58,6 +66,7 @@ class WorkingState : public std::enable_shared_from_this<WorkingState> {
   std::vector<Overlap> overlaps;
   /// Shared with the watchdog of a queued reduction, which must not keep the arrays alive.
   const std::shared_ptr<std::atomic<bool>> valid = std::make_shared<std::atomic<bool>>(true);
+  bool is_sharded = false;
   /// Whether another thread is reducing it.
   bool busy = false;
   /// Counts the calls that have pulled or committed it.
@@ -83,7 +92,10 @@ class WorkingState : public std::enable_shared_from_this<WorkingState> {
   void forget_origins() noexcept;
 
   void zero(Stream stream);
-  void write_to(Draft& draft, Stream stream);
+  void write_to(Draft& draft, Stream stream, const CommitOptions& options);
+  std::vector<Shard> shards() const;
+  /// Throws if it is sharded. `action` completes "cannot".
+  void require_whole(std::string_view action) const;
 
   /// Keeps the arrays' memory from reuse until then.
   void hold_until(const Event& event) const noexcept;
@@ -102,7 +114,7 @@ class WorkingState : public std::enable_shared_from_this<WorkingState> {
   std::size_t lay_out();
   void allocate(std::size_t bytes);
   void share_out(const Overlap& overlap);
-  std::string describe_overlap(const Buffer& buffer) const;
+  std::string describe_place(const Buffer& buffer) const;
 
   std::map<std::string, std::size_t, std::less<>> index_;
   std::uint64_t description_hash_ = 0;

@@ -40,7 +40,7 @@ class HostBackend final : public Backend {
     fill_bytes(target, layout, pattern);
   }
   void convert(const Conversion& conversion, Queue /*queue*/) override {
-    convert_elements(conversion, 0, 1);
+    convert_on_host(conversion);
   }
   void combine(const Combination& job, Queue /*queue*/) override { combine_on_host(job); }
   std::size_t digest_scratch_bytes(std::size_t /*bytes*/, std::size_t /*runs*/) const override {

@@ -7,6 +7,8 @@
 
 #include "core/byte_layout.hpp"
 #include "core/combination.hpp"
+#include "core/conversion.hpp"
+#include "core/function_ref.hpp"
 #include "core/step_format.hpp"
 
 // The host's inner loops. They pick their vector instructions at run time.
@@ -19,9 +21,14 @@ void copy_bytes(std::byte* target, std::span<const std::byte> source);
 void gather_bytes(std::byte* target, const std::byte* source, const ByteLayout& layout);
 /// The reverse.
 void scatter_bytes(std::byte* target, const ByteLayout& layout, const std::byte* source);
+/// For the `bytes` of a strided array's values that come after its `first`: calls `visit` with the
+/// offset and the size of each run, in order.
+void for_each_run_in(const ByteLayout& layout, std::size_t first, std::size_t bytes,
+                     FunctionRef<void(std::int64_t, std::size_t)> visit);
 /// Repeats the bytes of `pattern` over each run of a strided array.
 void fill_bytes(std::byte* target, const ByteLayout& layout, std::uint64_t pattern);
 
+void convert_on_host(const Conversion& job);
 /// Its bound must not be Bound::finite.
 void combine_on_host(const Combination& job);
 

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cstring>
 
 #include "device/host/kernels.hpp"
@@ -58,6 +59,20 @@ void scatter_bytes(std::byte* target, const ByteLayout& layout, const std::byte*
     std::memcpy(target + offset, source, bytes);
     source += bytes;
   });
+}
+
+void for_each_run_in(const ByteLayout& layout, std::size_t first, std::size_t bytes,
+                     FunctionRef<void(std::int64_t, std::size_t)> visit) {
+  for (const std::size_t end = first + bytes; first < end;) {
+    std::uint64_t run = first;
+    const std::size_t skipped = divide(run, layout.run_bytes);
+    auto offset = static_cast<std::int64_t>(skipped);
+    for (const auto [count, stride] : layout.axes)
+      offset += static_cast<std::int64_t>(divide(run, count)) * stride;
+    const std::size_t length = std::min(layout.run_bytes - skipped, end - first);
+    visit(offset, length);
+    first += length;
+  }
 }
 
 void fill_bytes(std::byte* target, const ByteLayout& layout, std::uint64_t pattern) {

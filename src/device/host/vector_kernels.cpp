@@ -80,6 +80,19 @@ void merge_elements(ElementType type, const std::byte* planes, std::size_t bytes
   });
 }
 
+template <class Short>
+void narrow_to(const Conversion& job) {
+  const auto* __restrict from = reinterpret_cast<const float*>(job.source);
+  auto* __restrict to = reinterpret_cast<std::uint16_t*>(job.target);
+  const std::int64_t count = job.count;
+  for (std::int64_t at = 0; at < count; ++at) to[at] = narrow<Short>(from[at]).bits;
+}
+
+/// From F32 to F16 or BF16.
+[[gnu::flatten]] void narrow_floats(const Conversion& job) {
+  job.target_dtype == DType::f16 ? narrow_to<Half>(job) : narrow_to<BFloat>(job);
+}
+
 /// combine_lanes with Bound::sources, for 256 bytes of floats or doubles. Left to itself, the
 /// compiler keeps the sums and their bounds in memory, and takes half as long again. These are the
 /// compiler's own vectors, since Highway's cannot form arrays on every instruction set.
@@ -156,6 +169,7 @@ HWY_EXPORT(stream_copy);
 HWY_EXPORT(digest_words);
 HWY_EXPORT(split_elements);
 HWY_EXPORT(merge_elements);
+HWY_EXPORT(narrow_floats);
 HWY_EXPORT(combine_elements);
 
 constexpr std::size_t widest_vector = 256;
@@ -180,6 +194,12 @@ void split_planes(ElementType type, std::span<const std::byte> values, std::byte
 
 void merge_planes(ElementType type, std::span<const std::byte> planes, std::byte* values) {
   HWY_DYNAMIC_DISPATCH(merge_elements)(type, planes.data(), planes.size(), values);
+}
+
+void convert_on_host(const Conversion& job) {
+  const bool narrows = job.source_dtype == DType::f32 &&
+                       (job.target_dtype == DType::f16 || job.target_dtype == DType::bf16);
+  narrows ? HWY_DYNAMIC_DISPATCH(narrow_floats)(job) : convert_elements(job, 0, 1);
 }
 
 void combine_on_host(const Combination& job) { HWY_DYNAMIC_DISPATCH(combine_elements)(job); }

@@ -40,6 +40,15 @@ void require_accepted(const Reply& reply) {
   }
 }
 
+/// With a numeric address to advertise. A machine that has only a loopback advertises that.
+Binding binding_like(const std::string& host) try {
+  const Binding binding = bind_towards(host);
+  return binding.local.is_unspecified() ? Binding{binding.local, bind_to_interface("").advertised}
+                                        : binding;
+} catch (const Error&) {
+  return bind_towards("127.0.0.1");
+}
+
 class TcpMesh final : public Mesh, private Link::Listener {
  public:
   explicit TcpMesh(Setup setup)
@@ -63,6 +72,16 @@ class TcpMesh final : public Mesh, private Link::Listener {
     return Address{binding.advertised, start_listening(binding.local, address.port)}.to_string();
   } catch (const std::system_error& error) {
     fail(ErrorCode::transport, "cannot listen at {}: {}", quote(text), error.code().message());
+  }
+
+  void listen_like(const std::string& host) override try {
+    const auto [local, advertised] = binding_like(host);
+    card_.address = advertised;
+    card_.port = network_.listen(local, 0);
+    accept_callers();
+  } catch (const std::system_error& error) {
+    fail(ErrorCode::transport, "cannot listen on the way to {}: {}", quote(host),
+         error.code().message());
   }
 
   void connect(int peer, std::string_view address, std::uint64_t nonce) override {
@@ -165,10 +184,14 @@ class TcpMesh final : public Mesh, private Link::Listener {
 
   std::uint16_t start_listening(const asio::ip::address& local, std::uint16_t port) {
     port = network_.listen(local, port);
+    accept_callers();
+    return port;
+  }
+
+  void accept_callers() {
     network_.accept([this](ConnectionRef connection, Hello hello) {
       return answer(std::move(connection), std::move(hello));
     });
-    return port;
   }
 
   // The rest runs on the network's thread.
@@ -335,6 +358,8 @@ class TcpMesh final : public Mesh, private Link::Listener {
 std::unique_ptr<Mesh> make_mesh(Mesh::Setup setup) {
   return std::make_unique<TcpMesh>(std::move(setup));
 }
+
+std::string host_of(std::string_view address) { return Address::parse(address, 0).host; }
 
 std::string address_on(const Card& card) {
   std::error_code is_no_address;

@@ -1,7 +1,10 @@
 #include "replication/fetch/departures.hpp"
 
 #include <algorithm>
+#include <cstring>
 #include <utility>
+
+#include "device/host/kernels.hpp"
 
 namespace repliq::detail {
 
@@ -9,13 +12,40 @@ void Departures::add(int to, const FetchRequest& request, const Finds& finds, Fe
   Departure departure{std::move(reply), finds, std::make_shared<Load>(loads_, to)};
   departure.encodings.resize(finds->size());
   const bool codes = request.coded && service_.local.settings.deltas != Deltas::off;
-  for (std::size_t index = 0; codes && index < finds->size(); ++index) {
+  for (std::size_t index = 0; index < finds->size(); ++index) {
     Found& found = (*finds)[index];
-    if (!found.pack || found.bytes.size() < least_coded_bytes) continue;
+    if (found.cut) {
+      found.memory = gather(found.pack, *found.cut, request.parts[index]);
+      found.bytes = {found.memory.get(), request.parts[index].bytes()};
+    }
+    if (!codes || !found.pack || found.bytes.size() < least_coded_bytes) continue;
     departure.encodings[index] = encoding_for(to, request.parts[index], found);
     if (!found.pack) departure.reply.parts[index] = unserved(Outcome::missing);
   }
   by_reader_[to].push_back(std::move(departure));
+}
+
+std::shared_ptr<std::byte> Departures::gather(const std::shared_ptr<Pack>& whole, const Cut& cut,
+                                              const WantedPart& part) const {
+  std::byte* const start = whole->replicas.back().data() + cut.offset;
+  if (cut.layout.axes.empty() && cut.offset % block_alignment == 0)
+    return {whole, start + part.offset()};
+  const auto block = std::make_shared<Block>(service_.local.pools->pinned().allocate(part.bytes()));
+  std::byte* next = block->data();
+  for_each_run_in(cut.layout, part.offset(), part.bytes(),
+                  [&](std::int64_t offset, std::size_t bytes) {
+                    std::memcpy(std::exchange(next, next + bytes), start + offset, bytes);
+                  });
+  return {block, block->data()};
+}
+
+Base Departures::base_for(const WantedPart& part, const Found& found, Device device) const {
+  if (part.base() == no_pack) return {};
+  const auto older =
+      service_.bases->find_for(*found.pack, part.base() - (found.cut ? found.cut->key() : 0));
+  const Base base = as_base(older, device);
+  if (!found.cut) return base.from(part.offset());
+  return base.start && done(base.ready) ? Base{gather(older, *found.cut, part)} : Base{};
 }
 
 std::shared_ptr<Departures::Encoding> Departures::encoding_for(int to, const WantedPart& part,
@@ -24,7 +54,7 @@ std::shared_ptr<Departures::Encoding> Departures::encoding_for(int to, const Wan
   const Device device = found.pack->device_of(found.replica);
   auto encoding = std::make_shared<Encoding>();
   std::optional<CodedChunk> known = service_.coded->find(key);
-  const Base base = as_base(service_.bases->find_for(*found.pack, part.base()), device);
+  const Base base = known ? Base{} : base_for(part, found, device);
   if (!known && !base.start && part.base() != no_pack) {
     // The owner named this relay because it had the base, and has that itself.
     if (!service_.members.answers_for(*found.pack) && !service_.members.on_this_node(to)) {
@@ -48,8 +78,7 @@ std::shared_ptr<Departures::Encoding> Departures::encoding_for(int to, const Wan
   encoding->key = key;
   encoding->values = found;
   // On a GPU it follows the upload of values that are still arriving, on the same lane.
-  encoding->job.emplace(service_.fabric.coders,
-                        Chunk{found.bytes, device, found.pack->type, base.from(part.offset())},
+  encoding->job.emplace(service_.fabric.coders, Chunk{found.bytes, device, found.pack->type, base},
                         nullptr, encoding->out.bytes());
   under_way_[key] = encoding;
   return encoding;

@@ -19,6 +19,10 @@ struct Found {
   std::size_t replica = 0;
   Bytes bytes{};
   bool ready = true;
+  /// If set, the part is of this slice of `pack`. Its bytes are gathered as they depart, into
+  /// `memory`.
+  std::optional<Cut> cut{};
+  std::shared_ptr<std::byte> memory{};
 };
 using Finds = std::shared_ptr<std::vector<Found>>;
 
@@ -86,6 +90,11 @@ class Departures {
     std::shared_ptr<const void> memory{};
   };
 
+  /// A part of a slice, from the host replica of its whole pack.
+  std::shared_ptr<std::byte> gather(const std::shared_ptr<Pack>& whole, const Cut& cut,
+                                    const WantedPart& part) const;
+  /// The older values of the part, or none.
+  Base base_for(const WantedPart& part, const Found& found, Device device) const;
   /// Clears `found` if the reader should rather turn to the owner.
   std::shared_ptr<Encoding> encoding_for(int to, const WantedPart& part, Found& found);
   bool poll(Encoding& encoding);

@@ -50,6 +50,8 @@ struct Fetch {
   bool network_only = false;
   /// Whether any of its bytes have come from a relay.
   bool is_relayed = false;
+  /// For a slice, the digest that its relay says it has, or 0.
+  std::uint64_t relayed_digest = 0;
   bool ended = false;
 };
 

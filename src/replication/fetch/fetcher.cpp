@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "device/host/kernels.hpp"
 #include "model/commit_digests.hpp"
 
 namespace repliq::detail {
@@ -33,6 +34,7 @@ void Fetcher::add(const std::shared_ptr<FetchOrder>& order, const std::shared_pt
     fetch->orders = {order};
     fetch->urgent = order->urgent;
     fetch->base = base_for(*fetch);
+    if (pack->slicing) ++slices_under_way_[pack->id - pack->slice_key()];
     locate(fetch, no_rank);
   }
 }
@@ -48,7 +50,8 @@ void Fetcher::locate(const std::shared_ptr<Fetch>& fetch, int avoid) {
   if (service_.members.maps_gpus_of(owner)) return queue_for(owner).take_on(fetch);
   fetch->source = no_rank;
   fetch->start_afresh();
-  queries_[owner].queries.emplace_back(fetch->pack->id, fetch->base, avoid);
+  queries_[owner].queries.emplace_back(fetch->pack->id, fetch->base, avoid,
+                                       fetch->pack->slice_key());
 }
 
 void Fetcher::hear(int from, MessageBody& body) {
@@ -165,14 +168,25 @@ bool Fetcher::is_sound(const Fetch& fetch) const try {
   return false;
 }
 
+bool Fetcher::take_slice_digest(const Fetch& fetch) {
+  Pack& slice = *fetch.pack;
+  const std::uint64_t digest =
+      digest_bytes({fetch.arrival.loan ? fetch.arrival.loan.get() : fetch.data, slice.bytes});
+  if (fetch.relayed_digest != 0 && fetch.relayed_digest != digest) return false;
+  slice.values = {{0, slice.bytes, digest}};
+  slice.knows_values = true;
+  return true;
+}
+
 void Fetcher::on_arrival(const std::shared_ptr<Fetch>& fetch) {
   Pack& pack = *fetch->pack;
-  if (fetch->is_relayed && !is_sound(*fetch)) {
+  if (pack.slicing ? !take_slice_digest(*fetch) : fetch->is_relayed && !is_sound(*fetch)) {
     service_.members.pass_over(
         fetch->source, fmt::format("it sent wrong bytes of array {}", quote(pack.array_name)));
     fetch->arrived = 0;
     fetch->arrival.loan = nullptr;
     fetch->is_relayed = false;
+    fetch->relayed_digest = 0;
     return queue_for(pack.owner).take_on(fetch);
   }
   service_.local.traffic().unfetched_bytes -= static_cast<std::int64_t>(pack.bytes);
@@ -180,7 +194,10 @@ void Fetcher::on_arrival(const std::shared_ptr<Fetch>& fetch) {
   // Whichever rank of a node asks first gets the next value, so each keeps its base.
   if (queue_for(pack.owner).wants_bases() && !service_.borrows_from(pack.owner, fetch->replica)) {
     service_.bases->note(service_.group.rank(), fetch->pack);
-    receipts_[pack.owner].packs.push_back(pack.id);
+    // With the receipt the owner lets go of the old base, which other slices may still need.
+    const std::uint64_t whole = pack.id - pack.slice_key();
+    if (!pack.slicing || slices_under_way_[whole] == 1)
+      receipts_[pack.owner].packs.push_back(whole);
   }
   on_end(fetch, nullptr);
 }
@@ -203,6 +220,8 @@ void Fetcher::on_refusal(const std::shared_ptr<Fetch>& fetch, std::exception_ptr
 void Fetcher::on_end(const std::shared_ptr<Fetch>& fetch, std::exception_ptr error) {
   if (std::exchange(fetch->ended, true)) return;
   ended_.emplace_back(fetch, std::move(error));
+  const std::uint64_t whole = fetch->pack->id - fetch->pack->slice_key();
+  if (fetch->pack->slicing && --slices_under_way_[whole] == 0) slices_under_way_.erase(whole);
   fetches_.erase(fetch->pack->id);
 }
 

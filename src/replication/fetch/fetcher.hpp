@@ -46,6 +46,8 @@ class Fetcher final : private FetchQueue::Listener {
   void locate(const std::shared_ptr<Fetch>& fetch, int avoid);
   /// Whether what has come has the digests of the commit, where those are known.
   bool is_sound(const Fetch& fetch) const;
+  /// A slice has none, and so gets one now. Says whether that is its relay's.
+  static bool take_slice_digest(const Fetch& fetch);
   void settle(Pack& pack, FetchOrder& order, std::exception_ptr error) const;
   void send_messages();
   void settle_ended();
@@ -55,6 +57,8 @@ class Fetcher final : private FetchQueue::Listener {
   std::unordered_map<std::uint64_t, std::shared_ptr<Fetch>> fetches_;
   /// A pack and its stand-in have one id, and so are fetched one after the other.
   std::vector<std::pair<std::shared_ptr<FetchOrder>, std::shared_ptr<Pack>>> deferred_;
+  /// By the id of a pack, how many of its slices are being fetched.
+  std::unordered_map<std::uint64_t, int> slices_under_way_;
   std::map<int, FetchQueue> queues_;
   /// For each owner, what this step has to ask it and to tell it.
   std::map<int, schema::LocateT> queries_;

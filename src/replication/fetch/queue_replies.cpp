@@ -164,6 +164,8 @@ bool FetchQueue::place(PendingRequest& pending, std::size_t index) {
 
   const Queue queue = service_.queue(fetch->replica);
   fetch->is_relayed |= source_ != fetch->pack->owner;
+  if (!pending.reply.slice_digests.empty())
+    fetch->relayed_digest = pending.reply.slice_digests[index];
   if (is_loan(path)) {
     fetch->arrival.loan = std::move(loan);
     service_.local.traffic().shared_memory.count({1, 0, part.bytes()});

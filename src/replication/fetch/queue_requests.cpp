@@ -178,10 +178,12 @@ bool FetchQueue::add_part(PendingRequest& pending, const std::shared_ptr<Fetch>&
   const std::size_t bytes =
       is_loan(path) ? left : std::min(left, largest - (coded ? fetch->asked % largest : 0));
   pending.request.parts.emplace_back(pack.id, fetch->asked, bytes, coded ? fetch->base : no_pack);
+  if (pack.slicing) add_cut(pending.request, pack.slicing->cut);
   pending.fetches.emplace_back(fetch, fetch->attempt);
   pending.footprint += pack.footprint;
   fetch->asked += bytes;
-  return whole &&
+  // With more axes, a follower's message could be over its limit.
+  return whole && pending.request.cuts.size() + pending.request.axes.size() < most_parts / 2 &&
          pending.fetches.size() < (path == Path::nccl || path == Path::exported ? 64 : most_parts);
 }
 

@@ -34,23 +34,35 @@ bool Server::hear(int from, MessageBody& body) {
   return true;
 }
 
-Holders& Server::holders_of(const std::shared_ptr<Pack>& pack) {
+Holders* Server::holders_of(const std::shared_ptr<Pack>& pack, std::uint64_t slice_key) {
   if (holders_.size() >= next_sweep_) {
     std::erase_if(holders_, [](const auto& entry) { return entry.second.first.expired(); });
     next_sweep_ = 2 * holders_.size() + 64;
   }
-  return holders_.try_emplace(pack->id, pack, Holders()).first->second.second;
+  constexpr std::size_t most_slices = 256;
+  auto& [known, by_key] = holders_[pack->id];
+  known = pack;
+  return by_key.size() < most_slices || slice_key == 0 || by_key.contains(slice_key)
+             ? &by_key[slice_key]
+             : nullptr;
 }
 
 schema::Assignment Server::assign(int reader, const Query& query) {
   const int self = service_.terms.self;
-  const std::shared_ptr<Pack> pack = service_.find_pack(query.pack());
+  const std::shared_ptr<Pack> pack = service_.find_pack(query.pack() - query.slice_key());
   if (!pack) return {query.pack(), self, false};
-  Holders& holders = holders_of(pack);
-  holders.forget(query.avoid());
-  const bool has_base = service_.bases->find_for(*pack, query.base()) != nullptr;
-  const int source = holders.source_for(reader, has_base ? query.base() : no_pack, self,
-                                        [&](int peer) { return service_.members.place_of(peer); });
+  int origin = service_.members.origin_of(*pack, reader).value_or(self);
+  if (origin == query.avoid()) origin = self;
+  // Another origin sends the values without their base if it turns out to lack that.
+  const bool has_base =
+      query.base() != no_pack &&
+      (origin != self || service_.bases->find_for(*pack, query.base() - query.slice_key()));
+  int source = origin;
+  if (Holders* holders = holders_of(pack, query.slice_key())) {
+    holders->forget(query.avoid());
+    source = holders->source_for(reader, has_base ? query.base() : no_pack, origin,
+                                 [&](int peer) { return service_.members.place_of(peer); });
+  }
   try {
     if (source == self && !pack->filled_replica()) service_.members.obtain(pack);
   } catch (const std::exception&) {
@@ -112,13 +124,30 @@ Found Server::find(const FetchRequest& request, const WantedPart& part) {
             done(replica.ready)};
   }
   std::shared_ptr<Fetch> fetch = fetcher_.fetch_of(part.pack());
-  if (!fetch) return service_.members.obtain(pack) ? Found{.pack = pack, .ready = false} : Found{};
+  if (!fetch)
+    return !pack->slicing && service_.members.obtain(pack) ? Found{.pack = pack, .ready = false}
+                                                           : Found{};
   if (request.urgent) fetcher_.hurry(fetch);
   // What goes to the network follows the upload on the same lane.
   const bool ready = fetch->arrived >= part.offset() + part.bytes() &&
                      (request.path == Path::network || done(fetch->arrival.ready));
   const Bytes bytes = ready ? Bytes(fetch->data + part.offset(), part.bytes()) : Bytes();
   return {std::move(pack), fetch, fetch->replica, bytes, ready};
+}
+
+Found Server::find_in_whole(const WantedPart& part, const Cut& cut) {
+  const std::shared_ptr<Pack> whole = service_.find_pack(part.pack() - cut.key());
+  if (!whole || !cut.is_sound(whole->bytes) || part.offset() + part.bytes() > cut.bytes())
+    return {};
+  if (!whole->filled_replica()) {
+    const bool is_coming = fetcher_.fetch_of(whole->id) || service_.members.obtain(whole);
+    return is_coming ? Found{.pack = whole, .ready = false} : Found{};
+  }
+  whole->copy_to(whole->host_replica());
+  return {.pack = whole,
+          .replica = whole->host_replica(),
+          .ready = done(whole->replicas.back().ready),
+          .cut = cut};
 }
 
 bool Server::answer(const Waiting& waiting) {
@@ -129,10 +158,17 @@ bool Server::answer(const Waiting& waiting) {
   if (request.path == Path::network && !departures_.has_room_for(waiting.from)) return false;
   try {
     for (const WantedPart& part : request.parts) {
-      const Found& found = finds->emplace_back(find(request, part));
+      const auto cut = waiting.cuts.find(finds->size());
+      Found& found = finds->emplace_back(find(request, part));
+      if (!found.pack && cut != waiting.cuts.end()) found = find_in_whole(part, cut->second);
       // A reader that waits for NCCL holds its turn, and so is not kept waiting.
       if (!found.ready && request.path != Path::nccl) return false;
       reply.parts.push_back(unserved(found.pack ? Outcome::declined : Outcome::missing));
+      if (found.pack && found.pack->slicing && found.pack->knows_values) {
+        reply.slice_digests.resize(request.parts.size());
+        reply.slice_digests[finds->size() - 1] = found.pack->values.at(0).digest.value();
+      }
+      if (found.cut && request.path != Path::network) found = {};
     }
     if (request.path == Path::network) departures_.add(waiting.from, request, finds, reply);
     if (request.path == Path::nccl) send_by_nccl(waiting, finds, reply);

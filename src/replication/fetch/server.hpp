@@ -34,11 +34,15 @@ class Server {
     FetchRequest request;
     Clock::time_point since;
     Clock::time_point reassured;
+    std::map<std::size_t, Cut> cuts = cuts_of(request);
   };
 
-  Holders& holders_of(const std::shared_ptr<Pack>& pack);
+  /// Those of a pack, or of one of its slices. Null if readers have asked for too many of those.
+  Holders* holders_of(const std::shared_ptr<Pack>& pack, std::uint64_t slice_key);
   schema::Assignment assign(int reader, const Query& query);
   Found find(const FetchRequest& request, const WantedPart& part);
+  /// For a part of a slice that this rank lacks.
+  Found find_in_whole(const WantedPart& part, const Cut& cut);
   /// Says whether it has answered.
   bool answer(const Waiting& waiting);
   void lend(const Finds& finds, FetchReply& reply);
@@ -50,8 +54,10 @@ class Server {
   Fetcher& fetcher_;
   std::list<Waiting> waiting_;
   std::map<int, std::size_t> requests_of_;
-  /// By the id of their pack.
-  std::unordered_map<std::uint64_t, std::pair<std::weak_ptr<Pack>, Holders>> holders_;
+  /// By the id of their pack, and by the key of a slice or 0.
+  std::unordered_map<std::uint64_t,
+                     std::pair<std::weak_ptr<Pack>, std::map<std::uint64_t, Holders>>>
+      holders_;
   std::size_t next_sweep_ = 64;
   Departures departures_{service_};
   /// What readers have mapped, by their rank and ticket.

@@ -14,7 +14,7 @@ FollowerService::FollowerService(LocalState& local, Group& group, std::shared_pt
                   {.token = token,
                    .name = options.name,
                    .relays = options.relay,
-                   .first_caller = first_follower + Mesh::most_peers}),
+                   .first_caller = first_reader}),
       address_(std::move(address)),
       reconnection_patience_(std::min<Clock::duration>(group.timeout(), 5s)) {
   // Here, where a bad address is the caller's error.
@@ -36,6 +36,8 @@ History* FollowerService::history() const {
 
 std::string FollowerService::name_of(int peer) const {
   if (peer == server_peer) return "the server at " + address_;
+  if (peer >= first_shard_server)
+    return fmt::format("rank {} of the server's job", peer - first_shard_server);
   const Card* card = card_of(peer);
   return card != nullptr ? "follower " + quote(card->name) : "another follower";
 }
@@ -64,7 +66,7 @@ void FollowerService::pass_over(int relay, std::string_view cause) {
 }
 
 void FollowerService::on_opening(int peer, const Card& /*card*/) {
-  if (peer < first_follower + Mesh::most_peers) return;
+  if (peer < first_reader || peer >= first_shard_server) return;
   readers_.insert(peer);
   if (!shared_.is_connected) disconnect(peer, "this follower is cut off");
 }
@@ -159,7 +161,8 @@ bool FollowerService::hear(int from, MessageBody& body) {
     publish([&] { shared_.version = version; });
   } else if (const auto* sources = body.AsSources()) {
     for (const auto& relay : sources->relays) {
-      if (relay->peer >= first_follower && relay->peer < first_follower + Mesh::most_peers)
+      if ((relay->peer >= first_follower && relay->peer < first_reader) ||
+          relay->peer >= first_shard_server)
         relays_.learn(*relay, Clock::now());
     }
     return false;

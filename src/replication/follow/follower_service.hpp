@@ -22,8 +22,8 @@ namespace repliq::detail {
 /// Its links to other followers end with the server's, whose numbers they bear.
 class FollowerService final : public MeshService {
  public:
-  FollowerService(LocalState& local, Group& group, std::shared_ptr<Bases> bases, std::string address,
-                  const std::string& token, const FollowOptions& options);
+  FollowerService(LocalState& local, Group& group, std::shared_ptr<Bases> bases,
+                  std::string address, const std::string& token, const FollowOptions& options);
   ~FollowerService() override { stop(); }
 
   // Any thread may call these.
@@ -55,7 +55,9 @@ class FollowerService final : public MeshService {
 
   std::string name_of(int peer) const override;
   bool on_this_node(int peer) const override;
-  bool maps_gpus_of(int peer) const override { return peer != server_peer && on_this_node(peer); }
+  bool maps_gpus_of(int peer) const override {
+    return peer != server_peer && peer < first_shard_server && on_this_node(peer);
+  }
   bool maps_host_of(int peer) const override {
     return local_.pools->arena() != nullptr && maps_gpus_of(peer);
   }
@@ -82,7 +84,8 @@ class FollowerService final : public MeshService {
   void report_progress();
   Error cut_off_error(std::string_view action) const;
   /// `done` runs under the mutex.
-  void wait_until(FunctionRef<bool()> done, std::chrono::milliseconds timeout, std::string_view action);
+  void wait_until(FunctionRef<bool()> done, std::chrono::milliseconds timeout,
+                  std::string_view action);
   template <class Change>
   void publish(Change change);
 

@@ -15,6 +15,10 @@ class MeshService : public ReplicationService {
  protected:
   /// Followers are numbered from here on, by their server.
   static constexpr int first_follower = 2;
+  /// A follower numbers those that fetch from it from here on.
+  static constexpr int first_reader = first_follower + Mesh::most_peers;
+  /// The shard server of rank r of the job has this number plus r.
+  static constexpr int first_shard_server = first_reader + Mesh::most_peers;
   /// How long a relay may be silent.
   static constexpr std::chrono::seconds relay_patience{2};
   /// For how long one that has failed a reader is not tried again.
@@ -25,6 +29,7 @@ class MeshService : public ReplicationService {
   void start_with(std::shared_ptr<Bases> bases, int self, std::set<Path> paths,
                   std::optional<std::uint64_t> store);
 
+  static std::uint64_t node_of(const Card& card) { return std::hash<std::string>()(card.node_key); }
   /// Null unless its link is open.
   const Card* card_of(int peer) const;
   bool shares_node_with(int peer) const;

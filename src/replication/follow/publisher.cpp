@@ -8,11 +8,6 @@
 #include "replication/follow/status.hpp"
 
 namespace repliq::detail {
-namespace {
-
-std::uint64_t node_of(const Card& card) { return std::hash<std::string>()(card.node_key); }
-
-}  // namespace
 
 Publisher::Publisher(const Replicator& replicator, std::shared_ptr<History> history,
                      std::uint64_t key, std::string_view address, const std::string& token,
@@ -24,7 +19,15 @@ Publisher::Publisher(const Replicator& replicator, std::shared_ptr<History> hist
       replicator_(replicator),
       history_(std::move(history)),
       lease_(options.lease),
-      own_node_(node_of(mesh_->card())) {
+      own_node_(node_of(mesh_->card())),
+      shard_owners_(replicator.service ? replicator.service->shard_servers() : nullptr,
+                    group_.rank(),
+                    {{},
+                     history_->id(),
+                     unique_number(),
+                     token,
+                     host_of(address),
+                     static_cast<std::uint32_t>(lease_.count())}) {
   mesh_->set_lease(lease_);
   try {
     history_->open_to_followers(options.pin_limit, [this] { wake(); });
@@ -45,21 +48,36 @@ std::string Publisher::name_of(int peer) const {
 
 std::optional<Holders::Place> Publisher::place_of(int peer) const {
   if (peer == server_peer) return Holders::Place{own_node_};
+  if (peer >= first_shard_server)
+    return Holders::Place{shard_owners_.server_of(peer - first_shard_server)->node};
   const auto found = followers_.find(peer);
   if (found == followers_.end()) return std::nullopt;
   const Follower& follower = found->second;
-  return follower.passed_over_until ? Holders::Place{follower.place.node, false, false} : follower.place;
+  return follower.passed_over_until ? Holders::Place{follower.place.node, false, false}
+                                    : follower.place;
+}
+
+std::optional<int> Publisher::origin_of(const Pack& pack, int reader) const {
+  const schema::ShardServerAddressT* server = shard_owners_.server_of(pack.owner);
+  if (server == nullptr ||
+      (server->is_on_loopback && server->node != followers_.at(reader).place.node))
+    return std::nullopt;
+  return first_shard_server + pack.owner;
 }
 
 void Publisher::introduce(int reader, schema::SourcesT& sources) const {
   std::set<int> named;
-  for (const schema::Assignment& assignment : sources.assignments) named.insert(assignment.source());
+  for (const schema::Assignment& assignment : sources.assignments)
+    named.insert(assignment.source());
   for (const int peer : named) {
     const Card* card = card_of(peer);
-    if (card == nullptr) continue;
-    const bool is_near = followers_.at(peer).place.node == followers_.at(reader).place.node;
-    sources.relays.push_back(
-        std::make_unique<schema::RelayT>(schema::RelayT{{}, peer, card->nonce, address_on(*card), is_near}));
+    const auto* server =
+        peer >= first_shard_server ? shard_owners_.server_of(peer - first_shard_server) : nullptr;
+    if (card == nullptr && server == nullptr) continue;
+    const bool is_near = place_of(peer).value().node == followers_.at(reader).place.node;
+    sources.relays.push_back(std::make_unique<schema::RelayT>(
+        card != nullptr ? schema::RelayT{{}, peer, card->nonce, address_on(*card), is_near}
+                        : schema::RelayT{{}, peer, server->nonce, server->address, is_near}));
   }
 }
 
@@ -67,7 +85,8 @@ bool Publisher::obtain(const std::shared_ptr<Pack>& pack) try {
   if (!replicator_.service) return false;
   auto entry = orders_.find(pack->id);
   if (entry == orders_.end()) {
-    auto order = std::make_shared<FetchOrder>(nullptr, Packs{pack}, std::vector{pack->host_replica()}, false);
+    auto order = std::make_shared<FetchOrder>(nullptr, Packs{pack},
+                                              std::vector{pack->host_replica()}, false);
     replicator_.service->submit(order);
     entry = orders_.emplace(pack->id, std::move(order)).first;
   }
@@ -90,7 +109,10 @@ void Publisher::on_opening(int peer, const Card& card) {
 
 void Publisher::welcome(int peer, std::uint64_t serial) {
   history_->with_audience([&](const Audience& audience) {
-    engine_->service.send(peer, schema::WelcomeT{{}, serial, *audience.head()->store_name, history_->name(),
+    engine_->service.send(peer, schema::WelcomeT{{},
+                                                 serial,
+                                                 *audience.head()->store_name,
+                                                 history_->name(),
                                                  audience.head()->number(),
                                                  static_cast<std::uint32_t>(lease_.count())});
   });
@@ -103,6 +125,7 @@ void Publisher::on_ending(const Mesh::Change& ending, bool /*was_needed*/) {
                                  ending.outstayed_lease ? "is evicted" : "has left", ending.cause));
   history_->with_audience([&](Audience& audience) { audience.remove(ending.peer); });
   history_->forget_follower(reader_number(ending.peer));
+  shard_owners_.forget_follower(reader_number(ending.peer));
   const std::lock_guard lock(status_mutex_);
   followers_.erase(ending.peer);
   evictions_ += ending.outstayed_lease ? 1 : 0;
@@ -110,7 +133,8 @@ void Publisher::on_ending(const Mesh::Change& ending, bool /*was_needed*/) {
 
 bool Publisher::hear(int from, MessageBody& body) {
   if (const auto* report = body.AsReport()) {
-    history_->with_audience([&](Audience& audience) { audience.hear(from, from_message(*report)); });
+    history_->with_audience(
+        [&](Audience& audience) { audience.hear(from, from_message(*report)); });
   } else if (const auto* hail = body.AsHail()) {
     welcome(from, hail->serial);
   } else if (const auto* progress = body.AsProgress()) {
@@ -120,6 +144,13 @@ bool Publisher::hear(int from, MessageBody& body) {
     const std::lock_guard lock(status_mutex_);
     if (const auto relay = followers_.find(complaint->peer); relay != followers_.end())
       relay->second.passed_over_until = Clock::now() + time_out_of_favour;
+  } else if (const auto* received = body.AsReceived()) {
+    Packs packs;
+    for (const std::uint64_t id : received->packs) {
+      if (auto pack = engine_->service.find_pack(id)) packs.push_back(std::move(pack));
+    }
+    shard_owners_.note_bases(reader_number(from), packs);
+    return false;
   } else {
     return false;
   }
@@ -128,10 +159,11 @@ bool Publisher::hear(int from, MessageBody& body) {
 
 void Publisher::note_eviction(const Audience::Eviction& eviction) {
   const std::size_t others = std::max<std::size_t>(eviction.followers.size(), 1) - 1;
-  local_.log().warn(fmt::format(
-      "version {} is evicted, as followers may pin no more than {}; {}{} held it", eviction.version,
-      format_size(eviction.limit), name_of(eviction.followers.empty() ? no_rank : eviction.followers[0]),
-      others > 0 ? fmt::format(" and {} more", others) : ""));
+  local_.log().warn(
+      fmt::format("version {} is evicted, as followers may pin no more than {}; {}{} held it",
+                  eviction.version, format_size(eviction.limit),
+                  name_of(eviction.followers.empty() ? no_rank : eviction.followers[0]),
+                  others > 0 ? fmt::format(" and {} more", others) : ""));
   const std::lock_guard lock(status_mutex_);
   evictions_ += others + 1;
 }
@@ -155,7 +187,9 @@ bool Publisher::announce() {
     if (outgoing.manifest.empty()) {
       // After a failure of the job no more digests will come, and what is here can still be served.
       const auto is_ready = [](const auto& pack) { return has_digests(*pack); };
-      if (!group_.failed() && !std::ranges::all_of(outgoing.update.packs, is_ready)) continue;
+      const bool must_wait =
+          shard_owners_.is_waiting() || !std::ranges::all_of(outgoing.update.packs, is_ready);
+      if (must_wait && !group_.failed()) continue;
       outgoing.manifest = write_manifest(std::exchange(outgoing.update, {}));
       outgoing.base = nullptr;
     }
@@ -176,6 +210,7 @@ bool Publisher::attend() {
   });
   for (const Audience::Eviction& eviction : evictions) note_eviction(eviction);
   for (const Audience::News& news : all_news) queue(news);
+  if (!outgoing_.empty()) shard_owners_.keep_open(history_->shard_owners());
 
   for (const auto& [peer, bytes] : std::exchange(engine_->service.bytes_sent, {})) {
     const std::lock_guard lock(status_mutex_);
@@ -209,6 +244,7 @@ std::exception_ptr Publisher::on_failure(ErrorCode code, const std::string& mess
 
 void Publisher::on_close() noexcept {
   history_->close_to_followers();
+  shard_owners_.close();
   outgoing_.clear();
   orders_.clear();
   for (const auto& [peer, follower] : followers_) history_->forget_follower(reader_number(peer));

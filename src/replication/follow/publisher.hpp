@@ -10,12 +10,15 @@
 #include <repliq/serving.hpp>
 
 #include "replication/follow/mesh_service.hpp"
+#include "replication/follow/shard_owners.hpp"
 #include "replication/log/history.hpp"
 
 namespace repliq::detail {
 
-/// Serves one store to followers, from one of its ranks. That rank answers for every pack, and first
-/// fetches from its job those that it lacks. So the followers know nothing of ranks or writers.
+/// Serves one store to followers, from one of its ranks. That rank answers for every pack, and
+/// first fetches from its job those that it lacks. So the followers know nothing of ranks or
+/// writers. For shards, it names their owner's ShardServer as the source, and fetches only if that
+/// fails.
 ///
 /// It lends no memory, so that no follower can hold or touch the job's.
 class Publisher final : public MeshService {
@@ -51,6 +54,7 @@ class Publisher final : public MeshService {
   bool on_this_node(int peer) const override { return shares_node_with(peer); }
   std::optional<Holders::Place> place_of(int peer) const override;
   bool answers_for(const Pack& /*pack*/) const override { return true; }
+  std::optional<int> origin_of(const Pack& pack, int reader) const override;
   int reader_number(int peer) const override { return -peer; }
   void introduce(int reader, schema::SourcesT& sources) const override;
   bool obtain(const std::shared_ptr<Pack>& pack) override;
@@ -75,6 +79,7 @@ class Publisher final : public MeshService {
   const std::chrono::milliseconds lease_;
   const std::uint64_t own_node_;
   std::string address_;
+  ShardOwners shard_owners_;
 
   /// By their versions and their bases.
   std::map<std::pair<std::uint64_t, std::uint64_t>, Outgoing> outgoing_;

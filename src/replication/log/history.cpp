@@ -41,11 +41,9 @@ void History::start() {
 
 void History::resume(const VersionRef& version, const std::set<int>& owners) {
   const Lock lock(mutex_);
-  const int writer = log_.writer();
-  // As former writers, they keep their packs for as long as other ranks may ask.
-  for (const int owner : owners) log_.hand_over(owner, version->number(), version);
+  log_.add_keepers(owners);
   log_.unpin(0);
-  hand_over(writer, version);
+  hand_over(log_.writer(), version);
 }
 
 std::uint64_t History::epoch_start() const {
@@ -76,7 +74,7 @@ Message History::manifest_between(std::uint64_t base, std::uint64_t version) con
 }
 
 void History::note_bases(const Version& previous) {
-  for (const Revision* added : newest_->arrays.set_after(previous.number()))
+  for (const Revision* added : stored_values(newest_->arrays.set_after(previous.number())))
     bases_->note_added(*added->pack);
   std::vector<VersionRef> held_for_idle;
   for (const VersionLog* log : {&std::as_const(log_), audience_ ? &audience_->log() : nullptr}) {
@@ -85,12 +83,15 @@ void History::note_bases(const Version& previous) {
       held_for_idle.push_back(as_version(log->kept().at(version)));
   }
   for (const Revision* dropped : newest_->arrays.dropped_from(previous.arrays)) {
-    bases_->note_dropped(*dropped->pack, [&] {
+    const auto held_elsewhere = [&] {
       std::set<const Pack*> values{dropped->pack};
       for (const VersionRef& version : held_for_idle) {
         if (const Revision* old = version->arrays.find(dropped->name)) values.insert(old->pack);
       }
       return values.size();
+    };
+    for_each_stored(*dropped, [&](const Revision& stored) {
+      bases_->note_dropped(*stored.pack, held_elsewhere);
     });
   }
 }
@@ -191,8 +192,10 @@ void History::commit(Proposal proposal) {
   notify();
 }
 
-void History::hand_over(int writer, VersionRef version) {
+void History::hand_over(int writer, VersionRef version, const std::set<int>& owners) {
   const Lock lock(mutex_);
+  log_.add_keepers(owners);
+  shard_owners_.insert(owners.begin(), owners.end());
   erased_.clear();
   const VersionRef& next = version ? version : newest_;
   log_.hand_over(writer, next->number(), next);

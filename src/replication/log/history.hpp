@@ -33,6 +33,7 @@ class History : public std::enable_shared_from_this<History> {
 
   /// The store's number in the group.
   std::uint64_t id() const noexcept { return id_; }
+  std::uint64_t key() const noexcept { return key_; }
   /// The version that the last hand-over left on every rank.
   std::uint64_t epoch_start() const;
   /// For a collective call: what `proposal` changes for the ranks that have version `base`.
@@ -42,8 +43,9 @@ class History : public std::enable_shared_from_this<History> {
   /// On the writer. Throws if, with `next` as the head, snapshots would pin more than `limit`.
   void check_pins(const Version& next, std::size_t limit) const;
   void commit(Proposal proposal);
-  /// As VersionLog::hand_over, with a null `version` if the head stays.
-  void hand_over(int writer, VersionRef version);
+  /// As VersionLog::hand_over, with a null `version` if the head stays. `owners` have
+  /// committed shards of it.
+  void hand_over(int writer, VersionRef version, const std::set<int>& owners = {});
   void leave() noexcept;
   /// A snapshot has just been taken, which the writer should hear of if it lasts.
   void watch_head();
@@ -55,6 +57,10 @@ class History : public std::enable_shared_from_this<History> {
   /// From now on each version goes to an audience too, and `wake` is called.
   void open_to_followers(std::optional<std::size_t> pin_limit, std::function<void()> wake);
   void close_to_followers() noexcept;
+  /// Makes this rank keep the bases that followers have, as they now fetch from it.
+  void keep_bases_for_followers();
+  /// The ranks that have committed shards.
+  std::set<int> shard_owners() const;
   /// Does nothing once it is closed to them.
   void with_audience(FunctionRef<void(Audience&)> use);
   void forget_follower(int number_for_bases) { bases_->forget_reader(key_, number_for_bases); }
@@ -122,6 +128,7 @@ class History : public std::enable_shared_from_this<History> {
   /// A reader that takes snapshots in a loop must not report each.
   Clock::time_point next_release_;
 
+  std::set<int> shard_owners_;
   std::optional<Audience> audience_;
   std::function<void()> wake_publisher_;
 

@@ -10,8 +10,18 @@ void History::open_to_followers(std::optional<std::size_t> pin_limit, std::funct
   audience_.emplace(newest_, pin_limit);
   wake_publisher_ = std::move(wake);
   keep_for_followers();
-  if (local_.settings.deltas != Deltas::off && !std::exchange(keeps_bases_, true))
+  keep_bases_for_followers();
+}
+
+void History::keep_bases_for_followers() {
+  const Lock lock(mutex_);
+  if (newest_ && local_.settings.deltas != Deltas::off && !std::exchange(keeps_bases_, true))
     note_bases(*newest_->emptied());
+}
+
+std::set<int> History::shard_owners() const {
+  const Lock lock(mutex_);
+  return shard_owners_;
 }
 
 void History::close_to_followers() noexcept {

@@ -16,11 +16,13 @@ class PinnedBytes {
 
   std::size_t total() const noexcept { return total_; }
   void add(const Version& pinned) {
-    const std::vector<const Revision*> dropped = newest_.arrays.dropped_from(pinned.arrays);
+    const std::vector<const Revision*> dropped =
+        stored_values(newest_.arrays.dropped_from(pinned.arrays));
     // A pack lives on under a new name, and one of small arrays with any of them.
     const bool any_small = std::ranges::any_of(
         dropped, [](const Revision* array) { return array->bytes < array->pack->bytes; });
-    for (const Revision* kept : newest_.arrays.set_after(any_small ? 0 : pinned.number()))
+    for (const Revision* kept :
+         stored_values(newest_.arrays.set_after(any_small ? 0 : pinned.number())))
       counted_.insert(kept->pack);
     for (const Revision* array : dropped) {
       if (counted_.insert(array->pack).second) total_ += array->pack->bytes;

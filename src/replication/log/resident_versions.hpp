@@ -23,7 +23,7 @@ class ResidentVersions {
     const VersionRef version = found != versions_.end() ? found->second.version.lock() : nullptr;
     if (!version) return false;
     auto& unseen = found->second.unseen;
-    if (!unseen) unseen = version->arrays.set_after(0);
+    if (!unseen) unseen = stored_values(version->arrays.set_after(0));
     while (!unseen->empty() && unseen->back()->pack->filled_replica()) unseen->pop_back();
     return unseen->empty();
   }

@@ -102,6 +102,9 @@ class VersionLog {
   /// Every rank calls this in a collective call that leaves them all with `version`. The writer may
   /// stay the same.
   void hand_over(int writer, std::uint64_t version, Contents contents);
+  /// Just before such a call, whose version has bytes of those ranks. They keep them from then on,
+  /// as former writers do.
+  void add_keepers(const std::set<int>& ranks) { keepers_.insert(ranks.begin(), ranks.end()); }
   void unpin(std::uint64_t version);
   void leave();
   const Uses& uses() const noexcept { return uses_; }
@@ -175,7 +178,7 @@ class VersionLog {
   bool left_ = false;
   std::set<std::uint64_t> pins_{0};
   Uses uses_;
-  /// The ranks that have been the writer.
+  /// The ranks that have been the writer, or have committed shards.
   std::set<int> keepers_;
   std::map<std::uint64_t, Contents> kept_;
   bool changed_ = false;
