@@ -26,6 +26,8 @@ struct CheckpointInfo {
   Metadata metadata;
   /// Where an index and its shards disagree in ways that do not stop a load.
   std::vector<std::string> warnings;
+  /// Empty unless the files are shards.
+  std::filesystem::path index{};
 };
 
 /// Reads and checks every header, and no array. Needs no context.

@@ -24,6 +24,7 @@ struct FollowOptions {
 
 /// A follower's link to its server.
 struct ConnectionStatus {
+  /// Whether new versions can come. They cannot through a server whose own source has failed.
   bool connected = false;
   /// While it is not: why, and for how long.
   std::string cause{};

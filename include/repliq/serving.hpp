@@ -32,8 +32,9 @@ struct FollowerStatus {
   /// New for each connection.
   std::uint64_t id = 0;
   std::string name{};
-  /// The newest version that it has heard of, and how many that is behind.
+  /// The newest version that it has heard of.
   std::uint64_t version = 0;
+  /// How many versions `fetched_version` is behind the server's.
   std::uint64_t lag = 0;
   /// The newest that it has fetched from, or has in full. 0 if there is none.
   std::uint64_t fetched_version = 0;
@@ -63,6 +64,9 @@ struct ServerStatus {
   std::uint64_t bytes_sent = 0;
   std::uint64_t evictions = 0;
   std::vector<FollowerStatus> followers{};
+  /// Why the server gets no new versions, or empty: its job has failed, or it is a follower that is
+  /// cut off.
+  std::string fault{};
 };
 
 /// Asks the server at HOST:PORT, with `token` or else that of the variables. Needs no context.

@@ -80,8 +80,8 @@ def to_bytes(size: Size) -> int:
 
 
 def to_duration(seconds: float) -> datetime.timedelta:
-    if not seconds >= 0:
-        raise ArgumentError(f"{seconds} is not a number of seconds")
+    if isinstance(seconds, str) or not seconds >= 0:
+        raise ArgumentError(f"{seconds!r} is not a number of seconds")
     return datetime.timedelta(seconds=min(seconds, _LONGEST.total_seconds()))
 
 
@@ -101,9 +101,9 @@ def to_shape(shape: int | Sequence[int]) -> list[int]:
     ]
 
 
-def to_name(name: object) -> str:
+def to_name(name: object, what: str = "an array's name") -> str:
     if not isinstance(name, str):
-        raise ArgumentError(f"an array's name is a str, not {name!r}")
+        raise ArgumentError(f"{what} is a str, not {name!r}")
     try:
         name.encode()
     except UnicodeEncodeError as error:

@@ -103,7 +103,7 @@ def follow(address: str, *, name: str = "", relay: bool = True, **options: Any) 
     other followers, and opens no port. The other keywords are those of a `Context`, such as
     `token`, `devices` and `start_timeout`.
     """
-    address, name = to_name(address), to_name(name)
+    address, name = to_name(address, "an address"), to_name(name, "a follower's name")
     context = _FollowerContext(lambda core: _core.follow(address, core, name, relay), **options)
     # The context must not keep the store, and through it a version on the server.
     return Follower(context, vars(context).pop("_follower"))

@@ -27,6 +27,7 @@ class FollowerStatus:
 class ServerStatus:
     store: str
     address: str
+    fault: str
     version: int
     arrays: int
     bytes: int

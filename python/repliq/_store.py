@@ -172,7 +172,7 @@ class Store(MutableMapping[str, Any]):
         pin more than `pin_limit`, which by default is four times the store's size.
         """
         limit = None if pin_limit is None else to_bytes(pin_limit)
-        address = self._core.serve(to_name(address), token, to_duration(lease), limit)
+        address = self._core.serve(to_name(address, "an address"), token, to_duration(lease), limit)
         # A destructor would wait with the GIL for a thread that may need it to log.
         self._stop_serving = weakref.finalize(self, self._core.stop_serving)
         self._stop_serving.atexit = False

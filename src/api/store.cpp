@@ -68,6 +68,7 @@ bool Store::wait_for(std::uint64_t version, std::chrono::milliseconds timeout) c
   for (auto left = timeout; !state_->head().wait_for(version, std::clamp(left, 0ms, 100ms));) {
     state_->ask_after_writer();
     group.require_sound();
+    group.require_open("the wait for a version");
     group.stop_if_interrupted("the wait for a version");
     if (left <= 100ms) return false;
     left -= 100ms;

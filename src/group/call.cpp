@@ -161,6 +161,8 @@ void Call::keep_alive() {
 }
 
 void Call::stop_if_interrupted() {
+  // A rank that is alone has nobody to wait for as it closes.
+  if (ranks() == 1 && group_.is_closing_) return;
   if (group_.interrupted()) throw group_.fail_for_interrupt(description_);
 }
 

@@ -142,6 +142,7 @@ void Group::close(std::chrono::milliseconds patience, FunctionRef<void(Call&)> l
     background_.wait();
   }
   const std::lock_guard lock(mutex_);
+  is_closing_ = true;
   service_is_progress_ = patience >= timeout();
   call_limits_.timeout = std::min(timeout(), patience);
   const Clock::time_point give_up = Clock::now() + call_limits_.timeout;

@@ -145,6 +145,7 @@ class Group {
   Log log_;
   std::unique_ptr<Fabric> fabric_;
   std::function<bool()> interrupt_;
+  bool is_closing_ = false;
   Timeline timeline_{telemetry_->trace, peers_, log_};
   TimeLimits limits_{Settings{}.timeout, Settings{}.stall_warning};
   /// Those of collective calls, which a hasty close shortens.

@@ -137,6 +137,7 @@ OpenCheckpoint open_checkpoint(const Path& path) try {
 repliq::CheckpointInfo repliq::inspect(const std::filesystem::path& checkpoint) {
   detail::OpenCheckpoint opened = detail::open_checkpoint(checkpoint);
   CheckpointInfo info{{}, {}, std::move(opened.metadata), std::move(opened.warnings)};
+  if (opened.index) info.index = opened.index->path();
   for (auto& shard : opened.shards) {
     info.files.push_back(shard.file.path());
     for (auto& entry : shard.entries) info.arrays.push_back(std::move(entry.info));

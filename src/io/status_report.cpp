@@ -40,7 +40,7 @@ using Each = FollowerStatus;
 constexpr std::array<Figure<Each>, 8> follower_figures{{
     {"version", "follower_version", "The newest version that it has heard of.",
      read_member<&Each::version>},
-    {"lag", "follower_lag_versions", "How far that is behind.", read_member<&Each::lag>},
+    {"lag", "follower_lag_versions", "How far the version that it has fetched from is behind.", read_member<&Each::lag>},
     {"fetched_version", "follower_fetched_version", "The newest version that it has fetched from.",
      read_member<&Each::fetched_version>},
     {"pins", "follower_pins", "The versions that it pins.", read_member<&Each::pins>},
@@ -88,6 +88,7 @@ std::string to_json(const ServerStatus& status) {
   json.StartObject();
   add_text("store", status.store);
   add_text("address", status.address);
+  add_text("fault", status.fault);
   add_figures(server_figures, status);
   json.Key("followers");
   json.StartArray();
@@ -111,6 +112,8 @@ std::string to_prometheus(const ServerStatus& status) {
     text += metric_heading(figure.metric, figure.help);
     text += fmt::format("repliq_{}{{{}}} {}\n", figure.metric, store, figure.value(status));
   }
+  text += metric_heading("fault", "1 if the server gets no new versions.");
+  text += fmt::format("repliq_fault{{{}}} {}\n", store, status.fault.empty() ? 0 : 1);
   text += metric_heading("followers", "The followers that are connected.");
   text += fmt::format("repliq_followers{{{}}} {}\n", store, status.followers.size());
   for (const auto& figure : follower_figures) {

@@ -40,6 +40,8 @@ class ReplicationService : protected Members {
   virtual void ask_for_digests(const Packs& /*packs*/) {}
   /// Null unless the peers are a group's ranks.
   virtual ShardServers* shard_servers() noexcept { return nullptr; }
+  /// Why a follower hears of no new versions, or empty.
+  virtual std::string why_cut_off() const { return {}; }
   /// Waits for the version that a follower's server has now.
   virtual void sync() {}
   /// Ends the thread, and fails what is on order. A subclass's destructor must call it.

@@ -93,9 +93,28 @@ def test_watch_publishes_only_whole_checkpoints(start, tmp_path):
     assert "version 3" in follower.line() and saved_values(copy) == {"a": 2, "b": 3}
 
 
+def test_watch_that_starts_in_the_middle_of_a_save_waits_for_its_end(start, tmp_path):
+    index, shards = tmp_path / "model.safetensors.index.json", [tmp_path / f"{n}.safetensors" for n in "ab"]
+    index.write_text(json.dumps({"weight_map": {shard.stem: shard.name for shard in shards}}))
+    write(shards[0], a=2)
+    write(shards[1], b=1)
+    for age, path in enumerate([shards[0], index, shards[1]]):
+        os.utime(path, (1000 - age, 1000 - age))
+    server = start(Process, REPLIQ, "serve", tmp_path, "--watch", "--settle", 0)
+    eventually(lambda: server.has_logged("touch the index"))
+    write(shards[1], b=2)
+    index.touch()
+    copy = tmp_path / "copy"
+    succeeded(run(REPLIQ, "fetch", server.line().split(" at ")[1], "--save", copy, env=WITH_TOKEN))
+    assert saved_values(copy) == {"a": 2, "b": 2}
+    assert server.end(signal.SIGTERM) == 0 and not server.has_logged("[error]")
+
+
 def test_what_is_wrong_is_named(start, small_model, tmp_path):
     assert "openssl rand" in only_message(run(REPLIQ, "serve", small_model), 2)
     assert "cannot open" in only_message(run(REPLIQ, "serve", tmp_path / "none", env=WITH_TOKEN))
+    waiting = [REPLIQ, "serve", tmp_path / "none", "--watch", "--listen", 7000]
+    assert "not HOST:PORT" in only_message(run(*waiting, env=WITH_TOKEN), 2)
     server, address = serve(start, small_model)
     fetch = [REPLIQ, "fetch", address, "--save", tmp_path / "copy", "--timeout", 1]
     for command in [fetch, [REPLIQ, "status", address]]:

@@ -132,6 +132,31 @@ TEST_F(Following, AFollowerCanServeInItsTurn) {
   EXPECT_TRUE(read(last, first.get("b")) == pattern(mebibyte, 2));
   EXPECT_TRUE(holds(last.context(), last, "b", pattern(mebibyte, 6)));
   EXPECT_EQ(last.verify().digest, store().verify().digest);
+
+  store().stop_serving();
+  ASSERT_TRUE(eventually([&] { return !last.connection().connected; }));
+  EXPECT_THAT(last.connection().cause, HasSubstr("the server gets no new versions"));
+  EXPECT_THAT(message_of([&] { last.sync(); }), HasSubstr("gets no new versions"));
+  EXPECT_THAT(to_prometheus(middle.status()), HasSubstr(R"(repliq_fault{store="test"} 1)"));
+  serve();
+  EXPECT_TRUE(eventually([&] { return last.connection().connected; }));
+}
+
+TEST_F(Following, AChangeOfSignsAloneIsSeen) {
+  serve();
+  const Follower follower = follow(address, usual());
+  for (const Floats& values : {Floats{-1, 1, -1, 1, 1, 1, -1, 1, -1, -1, -1, 1},
+                               Floats{-1, 1, 1, -1, 1, 1, -1, 1, -1, -1, 1, -1}}) {
+    ASSERT_TRUE(follower.wait_for(store().set("w", Array::borrow(values)), 60s));
+    EXPECT_TRUE(holds(follower.context(), follower, "w", values));
+  }
+}
+
+TEST_F(Following, AWaitEndsWhenTheFollowerIsClosed) {
+  serve();
+  const Follower follower = follow(address, usual());
+  follower.context().close();
+  EXPECT_THAT(message_of([&] { follower.wait_for(1, 1h); }), HasSubstr("has been destroyed"));
 }
 
 TEST_F(Following, TheStatusShowsEachFollower) {

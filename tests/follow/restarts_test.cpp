@@ -108,5 +108,15 @@ TEST_F(Restarts, AnotherStoreAtTheAddressIsNotFollowed) {
   EXPECT_EQ(follower.version(), 1);
 }
 
+TEST_F(Restarts, AFollowerThatTakesItsServersPlaceDoesNotFollowItself) {
+  commit({"w"}, 10, 1);
+  serve();
+  Follower follower = follow(address, usual());
+  server.reset();
+  follower.serve(address);
+  EXPECT_TRUE(eventually([&] { return follower.connection().cause == "that is now this follower's own address"; }));
+  EXPECT_EQ(follower.version(), 1);
+}
+
 }  // namespace
 }  // namespace repliq::test

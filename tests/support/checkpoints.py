@@ -69,10 +69,9 @@ def digest(data):
     total = 0
     for position, (word,) in enumerate(struct.iter_unpack("<Q", data + bytes(-len(data) % 8))):
         x = (word + (position + 1) * 0x9E3779B97F4A7C15) & mask
-        x ^= x >> 32
-        x = (x + (x & low) * 0x85EBCA6A) & mask
-        x ^= x >> 29
-        x = (x + (x & low) * 0xC2B2AE34) & mask
+        for shift, factor in [(31, 0x85EBCA6A), (32, 0xC2B2AE34), (29, 0x27D4EB2E)]:
+            x ^= x >> shift
+            x = (x + (x & low) * factor) & mask
         total += x ^ (x >> 32)
     return total & mask
 

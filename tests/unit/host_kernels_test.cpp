@@ -53,6 +53,16 @@ TEST(Digest, GpuThreadsFollowTheDefinition) {
   }
 }
 
+TEST(Digest, TellsApartEveryChoiceOfSigns) {
+  std::set<std::uint64_t> digests;
+  std::array<float, 16> values{};
+  for (unsigned signs = 0; signs < 1U << values.size(); ++signs) {
+    for (std::size_t at = 0; at < values.size(); ++at) values[at] = (signs >> at & 1) != 0 ? -1 : 1;
+    digests.insert(digest_bytes(std::as_bytes(std::span(values))));
+  }
+  EXPECT_EQ(digests.size(), 1U << values.size());
+}
+
 TEST(Digest, TellsApartEverySingleBitInZeros) {
   Bytes bytes(1024);
   std::set<std::uint64_t> digests{digest_by_definition(bytes)};

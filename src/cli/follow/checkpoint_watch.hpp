@@ -5,7 +5,7 @@
 #include <filesystem>
 #include <map>
 #include <string>
-#include <tuple>
+#include <utility>
 
 namespace repliq::cli {
 
@@ -32,8 +32,17 @@ class CheckpointWatch {
   void note_failure(const std::string& cause);
 
  private:
-  /// A file's device, inode, size and time of change.
-  using Stamp = std::tuple<std::uint64_t, std::uint64_t, std::int64_t, std::int64_t, std::int64_t>;
+  using Time = std::pair<std::int64_t, std::int64_t>;
+  struct Stamp {
+    std::uint64_t device;
+    std::uint64_t inode;
+    std::int64_t size;
+    Time written;
+    /// Unlike the other, no program can set this one.
+    Time changed;
+
+    friend bool operator==(const Stamp&, const Stamp&) = default;
+  };
   using Files = std::map<std::filesystem::path, Stamp>;
   struct Look {
     Files files{};
@@ -44,6 +53,8 @@ class CheckpointWatch {
   };
 
   Look look() const;
+  /// Why the shards may be of different saves, or nothing.
+  std::string find_mix(const Files& shards, const std::filesystem::path& index) const;
   void warn_once(const std::string& obstacle);
 
   std::filesystem::path path_;

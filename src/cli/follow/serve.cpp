@@ -1,3 +1,4 @@
+#include <cmath>
 #include <cstdio>
 
 #include <fmt/core.h>
@@ -13,6 +14,7 @@ namespace repliq::cli {
 namespace {
 
 std::chrono::milliseconds to_duration(double seconds) {
+  if (std::isnan(seconds)) throw Error(ErrorCode::invalid_argument, "nan is not a number of seconds");
   return std::chrono::round<std::chrono::milliseconds>(std::chrono::duration<double>(seconds));
 }
 
@@ -45,8 +47,10 @@ void run_server(const ServeArguments& arguments) {
   if (arguments.pin_limit) options.pin_limit = parse_size(*arguments.pin_limit);
   Context context({.devices = "host", .interrupt = should_stop, .alone = true});
   Store store(context, arguments.name, {.mode = Sync::lazy});
-  // So that a missing token is known before a long load. No follower is to see the empty store.
-  Store(context, "probe", {.mode = Sync::lazy}).serve("127.0.0.1:0", options);
+  // So that a missing token or a bad address is known before a long load. A follower that comes
+  // meanwhile finds a store without a version, and waits.
+  store.serve(arguments.listen, options);
+  store.stop_serving();
 
   CheckpointWatch watch(arguments.checkpoint, to_duration(arguments.settle_seconds));
   std::optional<SyncReport> loaded = arguments.watch ? load_next(store, arguments.checkpoint, watch)

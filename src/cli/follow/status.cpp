@@ -18,6 +18,7 @@ void print_table(const ServerStatus& server) {
   fmt::print("version    {}: {}, {}\n", server.version, count_of(server.arrays, "array"), format_size(server.bytes));
   fmt::print("followers  {}, which pin {}; {} sent, {}\n", server.followers.size(), format_size(server.pinned_bytes),
              format_size(server.bytes_sent), count_of(server.evictions, "eviction"));
+  if (!server.fault.empty()) fmt::print("fault      {}\n", printable(server.fault));
   if (server.followers.empty()) return;
 
   std::size_t width = std::string_view("follower").size();

@@ -15,6 +15,8 @@ std::atomic<bool> was_told_to_stop = false;
 }  // namespace
 
 void catch_stop_signals() {
+  // Whoever reads the output may want only its first line.
+  static_cast<void>(std::signal(SIGPIPE, SIG_IGN));
   for (const int signal : {SIGTERM, SIGINT})
     static_cast<void>(std::signal(signal, [](int) { was_told_to_stop = true; }));
 }

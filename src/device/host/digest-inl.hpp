@@ -47,14 +47,17 @@ HWY_INLINE std::uint64_t digest_vectors([[maybe_unused]] Lanes lanes, std::size_
   const auto key_step = hn::Set(whole, width * digest_key_step);
   const auto factor_a = hn::Set(halves, digest_factor_a);
   const auto factor_b = hn::Set(halves, digest_factor_b);
+  const auto factor_c = hn::Set(halves, digest_factor_c);
 
   auto sum = hn::Zero(whole);
   body([&](auto values) HWY_ATTR {
     auto x = hn::Add(hn::BitCast(whole, values), key);
-    x = hn::Xor(x, hn::ShiftRight<32>(x));
+    x = hn::Xor(x, hn::ShiftRight<31>(x));
     x = hn::Add(x, hn::MulEven(hn::BitCast(halves, x), factor_a));
-    x = hn::Xor(x, hn::ShiftRight<29>(x));
+    x = hn::Xor(x, hn::ShiftRight<32>(x));
     x = hn::Add(x, hn::MulEven(hn::BitCast(halves, x), factor_b));
+    x = hn::Xor(x, hn::ShiftRight<29>(x));
+    x = hn::Add(x, hn::MulEven(hn::BitCast(halves, x), factor_c));
     sum = hn::Add(sum, hn::Xor(x, hn::ShiftRight<32>(x)));
     key = hn::Add(key, key_step);
   });

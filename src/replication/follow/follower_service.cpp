@@ -106,13 +106,20 @@ void FollowerService::cut_off(ErrorCode code, const std::string& cause) {
   });
 }
 
+std::string FollowerService::objection_to(const schema::WelcomeT& welcome) const {
+  if (history() != nullptr && welcome.history == history()->name()) return "that is now this follower's own address";
+  if (!shared_.welcome || shared_.welcome->store_name == welcome.store_name) return {};
+  return fmt::format("it now serves store {}, and not {}", quote(welcome.store_name), quote(shared_.welcome->store_name));
+}
+
 void FollowerService::welcome(const schema::WelcomeT& welcome) {
   const bool is_new_link = !shared_.is_connected;
-  if (shared_.welcome && shared_.welcome->store_name != welcome.store_name) {
-    return disconnect(server_peer,
-                      fmt::format("it now serves store {}, and not {}", quote(welcome.store_name),
-                                  quote(shared_.welcome->store_name)));
-  }
+  const std::string objection = objection_to(welcome);
+  if (std::exchange(last_objection_, objection) != objection && !objection.empty())
+    local_.log().warn(fmt::format("not following {}: {}", name_of(server_peer), objection));
+  if (!objection.empty()) return disconnect(server_peer, objection);
+  const bool has_new_fault = !welcome.fault.empty() && (!shared_.welcome || shared_.welcome->fault.empty());
+  if (has_new_fault) local_.log().warn(fmt::format("{} gets no new versions: {}", name_of(server_peer), welcome.fault));
   const bool has_restarted = shared_.welcome && shared_.welcome->history != welcome.history;
   if (is_new_link && shared_.welcome) {
     local_.log().warn(fmt::format("connected to {} again{}", name_of(server_peer),
@@ -120,6 +127,7 @@ void FollowerService::welcome(const schema::WelcomeT& welcome) {
   }
   publish([&] {
     if (has_restarted) shared_.version = 0;
+    if (has_new_fault) shared_.faulty_since = Clock::now();
     shared_.welcome = welcome;
     shared_.answered_hails = std::max(shared_.answered_hails, welcome.serial);
     shared_.is_connected = true;
@@ -296,6 +304,10 @@ void FollowerService::sync() {
   const auto has_version = [&] {
     if (!shared_.is_connected && Clock::now() - shared_.cut_off_at > reconnection_patience_)
       throw cut_off_error("sync");
+    if (shared_.answered_hails >= hail && !shared_.welcome.value().fault.empty()) {
+      fail(ErrorCode::transport, "cannot sync: the server at {} gets no new versions: {}", address_,
+           shared_.welcome.value().fault);
+    }
     return shared_.answered_hails >= hail && shared_.version >= shared_.welcome.value().version;
   };
   wait_until(has_version, group_.timeout(), "a sync");

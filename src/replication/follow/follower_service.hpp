@@ -35,6 +35,7 @@ class FollowerService final : public MeshService {
   /// The same for the version that the server has now. Throws once it has been cut off for a while.
   void sync() override;
   ConnectionStatus connection() const;
+  std::string why_cut_off() const override { return connection().cause; }
 
  private:
   /// What other threads see.
@@ -44,6 +45,8 @@ class FollowerService final : public MeshService {
     bool is_connected = false;
     std::uint64_t connections = 0;
     Clock::time_point cut_off_at = Clock::now();
+    /// When the server began to say that it has a fault.
+    Clock::time_point faulty_since{};
     ErrorCode code = ErrorCode::transport;
     std::string cause{};
     /// The newest version that the store has, in the server's numbers.
@@ -78,6 +81,8 @@ class FollowerService final : public MeshService {
   /// Null before the store is made, and after it has gone.
   History* history() const;
   void welcome(const schema::WelcomeT& welcome);
+  /// Why a server that says this is not to be followed, or empty.
+  std::string objection_to(const schema::WelcomeT& welcome) const;
   void meet_if_due();
   void cut_off(ErrorCode code, const std::string& cause);
   void follow_orders();
@@ -102,6 +107,7 @@ class FollowerService final : public MeshService {
   Clock::duration backoff_{};
   std::minstd_rand jitter_{static_cast<std::uint32_t>(unique_number())};
   std::uint64_t sent_hails_ = 0;
+  std::string last_objection_;
 
   Relays relays_;
   /// The followers that fetch from this one, and the relays that it has passed over.

@@ -114,8 +114,22 @@ void Publisher::welcome(int peer, std::uint64_t serial) {
                                                  *audience.head()->store_name,
                                                  history_->name(),
                                                  audience.head()->number(),
-                                                 static_cast<std::uint32_t>(lease_.count())});
+                                                 static_cast<std::uint32_t>(lease_.count()), fault_});
   });
+}
+
+void Publisher::look_for_fault() {
+  std::string fault = replicator_.service ? replicator_.service->why_cut_off() : "";
+  try {
+    group_.require_sound();
+  } catch (const Error& error) {
+    fault = error.what();
+  }
+  if (fault.empty() == fault_.empty()) return;
+  std::unique_lock lock(status_mutex_);
+  fault_ = std::move(fault);
+  lock.unlock();
+  for (const auto& [peer, follower] : followers_) welcome(peer, 0);
 }
 
 void Publisher::on_ending(const Mesh::Change& ending, bool /*was_needed*/) {
@@ -136,6 +150,7 @@ bool Publisher::hear(int from, MessageBody& body) {
     history_->with_audience(
         [&](Audience& audience) { audience.hear(from, from_message(*report)); });
   } else if (const auto* hail = body.AsHail()) {
+    look_for_fault();
     welcome(from, hail->serial);
   } else if (const auto* progress = body.AsProgress()) {
     const std::lock_guard lock(status_mutex_);
@@ -228,6 +243,7 @@ Clock::duration Publisher::time_to_rest() const {
 }
 
 void Publisher::tidy() {
+  look_for_fault();
   std::erase_if(outgoing_, [](const auto& entry) { return !entry.second.manifest.empty(); });
   std::erase_if(orders_, [](const auto& entry) { return entry.second->wait_for({}); });
   const std::lock_guard lock(status_mutex_);
@@ -254,7 +270,7 @@ void Publisher::on_close() noexcept {
 
 ServerStatus Publisher::status() const {
   std::unique_lock lock(status_mutex_);
-  ServerStatus status{.address = address_, .bytes_sent = bytes_sent_, .evictions = evictions_};
+  ServerStatus status{.address = address_, .bytes_sent = bytes_sent_, .evictions = evictions_, .fault = fault_};
   for (const auto& [peer, follower] : followers_) {
     status.followers.push_back({.id = static_cast<std::uint64_t>(peer),
                                 .name = follower.name,
@@ -277,7 +293,7 @@ ServerStatus Publisher::status() const {
         follower.pins = report->pins.size() - std::ranges::count(report->pins, report->head) +
                         (report->uses.pins_head ? 1 : 0);
       }
-      follower.lag = head->number() - std::min(head->number(), follower.version);
+      follower.lag = head->number() - std::min(head->number(), follower.fetched_version);
     }
   });
   if (!head) reject("the store is no longer served at {}", status.address);

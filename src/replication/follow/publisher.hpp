@@ -69,6 +69,8 @@ class Publisher final : public MeshService {
   void on_close() noexcept override;
 
   void welcome(int peer, std::uint64_t serial);
+  /// Tells every follower if this process has ceased to get new versions, or gets them again.
+  void look_for_fault();
   void note_eviction(const Audience::Eviction& eviction);
   void queue(const Audience::News& news);
   /// Sends the announcements whose digests are known, and says whether there were any.
@@ -91,6 +93,7 @@ class Publisher final : public MeshService {
   std::unordered_map<int, Follower> followers_;
   std::uint64_t bytes_sent_ = 0;
   std::uint64_t evictions_ = 0;
+  std::string fault_;
 };
 
 }  // namespace repliq::detail

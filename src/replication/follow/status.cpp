@@ -17,7 +17,7 @@ Message write_status(const ServerStatus& status) {
         each.bytes_received, each.bytes_relayed, each.seconds_silent));
   }
   builder.Finish(schema::CreateStatusRecord(builder, builder.CreateString(status.store), builder.CreateString(status.address), status.version, status.arrays, status.bytes,
-                               status.pinned_bytes, status.bytes_sent, status.evictions, builder.CreateVector(followers)));
+                               status.pinned_bytes, status.bytes_sent, status.evictions, builder.CreateVector(followers), builder.CreateString(status.fault)));
   return {reinterpret_cast<const char*>(builder.GetBufferPointer()), builder.GetSize()};
 }
 
@@ -28,11 +28,12 @@ ServerStatus read_status(const Message& message) {
   ServerStatus status{GetString(stored->store()), GetString(stored->address()), stored->version(),
                       stored->arrays(), stored->bytes(), stored->pinned_bytes(), stored->bytes_sent(),
                       stored->evictions()};
+  status.fault = GetString(stored->fault());
   if (stored->followers() == nullptr) return status;
   for (const schema::FollowerRecord* each : *stored->followers()) {
     status.followers.push_back(
         {each->id(), std::string(flatbuffers::GetStringView(each->name()).substr(0, longest_follower_name)),
-         each->version(), status.version - std::min(status.version, each->version()),
+         each->version(), status.version - std::min(status.version, each->fetched_version()),
          each->fetched_version(), each->pins(), each->bytes_from_server(), each->bytes_received(),
          each->bytes_relayed(), each->seconds_silent()});
   }
