@@ -3,7 +3,8 @@
 #
 # Runs one group of benchmarks, and prints a table. A ratio above 1 is in repliq's favour.
 # Groups: broadcast, memory, lazy, average (each with its GPU cases where it can), gpu (those alone),
-# steps (the end of lazy, on the Hugging Face model in STEP_MODEL), follow, scaling, tcp, torch, tracing.
+# steps (the end of lazy, on the Hugging Face model in STEP_MODEL), follow, shards, scaling, tcp,
+# torch, tracing.
 # --traces makes a case of memory from each .csv file in FOLDER.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
@@ -143,6 +144,17 @@ group_torch() {
   on_ranks 2 env GLOO_SOCKET_IFNAME=lo "${train[@]}" "$meeting-2ranks"
   YIELD_WHEN_IDLE=0 on_hosts 2 1 env GLOO_SOCKET_IFNAME=eth0 "${train[@]}" "$meeting-2hosts"
   YIELD_WHEN_IDLE=0 on_hosts 2 2 env GLOO_SOCKET_IFNAME=eth0 "${train[@]}" "$meeting-2x2hosts"
+}
+
+group_shards() {
+  local meeting python=$root/build/venv/bin/python
+  [[ -n ${ALREADY_BUILT:-} ]] || "$root/launch/python.sh"
+  meeting=$(mktemp --dry-run)
+  export OMP_NUM_THREADS=1
+  on_ranks 3 env GLOO_SOCKET_IFNAME=lo "$python" "$root/benchmarks/against_gather.py" "$meeting" export
+  # The first case has downloaded the model, which the virtual hosts cannot.
+  on_hosts 2 2 env GLOO_SOCKET_IFNAME=eth0 HF_HUB_OFFLINE=1 "$python" "$root/benchmarks/against_gather.py" \
+    "$meeting-hosts" hosts
 }
 
 group_tracing() {

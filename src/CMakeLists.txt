@@ -31,6 +31,7 @@ add_library(repliq_objects OBJECT
   memory/block.cpp
   memory/block_locks.cpp
   memory/caching_allocator.cpp
+  memory/cast.cpp
   memory/digests.cpp
   memory/elementwise.cpp
   memory/forked_children.cpp

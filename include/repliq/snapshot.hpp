@@ -53,9 +53,13 @@ class REPLIQ_API Snapshot {
   /// Names the version in every process that has it. Unlike its number, it is the same on all
   /// followers, and does not come again after a restart of their server.
   std::uint64_t id() const noexcept;
+  /// The number that its commit returned. On a follower, `version` differs after a restart.
+  std::uint64_t writer_version() const noexcept;
   /// The number of arrays that list gives.
   std::size_t size() const noexcept;
   bool contains(std::string_view name) const;
+  /// Throws if there is no such array.
+  ArrayInfo info(std::string_view name) const;
   /// Every array but the unsaved ones, sorted by name.
   std::vector<ArrayInfo> list() const;
   std::vector<ArrayInfo> list_unsaved() const;
@@ -81,6 +85,7 @@ class REPLIQ_API Snapshot {
   Prefetch prefetch(Device device) const;
   Prefetch prefetch(const std::vector<std::string>& names) const;
   Prefetch prefetch(const std::vector<std::string>& names, Device device) const;
+  /// With `Device{}` they wait in host memory, as for a pull.
   Prefetch prefetch_boxes(const std::vector<NamedBox>& boxes, Device device) const;
 
  private:

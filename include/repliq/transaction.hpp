@@ -23,7 +23,7 @@ class StoreState;
 /// For the commit of a working copy, or of shards.
 struct CommitOptions {
   /// Arrays of F16, BF16, F32 and F64 are converted to this, which is one of those, on their own
-  /// device and with the bits that PyTorch gives. Other arrays go as they are.
+  /// device and to the nearest value, as by PyTorch. Other arrays go as they are.
   std::optional<DType> dtype{};
   /// The names of arrays that go as they are too, and so do those that are tied to them.
   std::vector<std::string> keep_dtype{};

@@ -26,6 +26,9 @@ struct PullOptions {
   /// Whether what a GPU lacks waits in host memory, and streams in from there. If false it becomes
   /// resident first, which takes that much of the GPU, and makes `apply` a copy within it.
   bool stage_on_host = true;
+  /// Whether an array of F16, BF16, F32 or F64 may be pulled into another of those dtypes. It is
+  /// converted as in a commit, on the working copy's device.
+  bool cast = false;
 };
 
 /// The slow half of a pull, on its way in the background. Dropping it changes nothing.

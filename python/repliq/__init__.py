@@ -36,6 +36,7 @@ from ._reductions import sum as sum  # Not for `import *`, where it would hide t
 from ._reports import ArrayInfo, CheckpointInfo, Mismatch, SyncReport, VerifyReport
 from ._reports import inspect as inspect
 from ._serving import FollowerStatus, ServerStatus, ask_status
+from ._shards import Shard
 from ._snapshot import Snapshot
 from ._store import Store
 from ._transaction import Transaction
@@ -74,6 +75,7 @@ __all__ = [
     "Prefetch",
     "Reduction",
     "ServerStatus",
+    "Shard",
     "Snapshot",
     "StagedPull",
     "Store",

@@ -109,3 +109,7 @@ def to_name(name: object, what: str = "an array's name") -> str:
     except UnicodeEncodeError as error:
         raise ArgumentError(f"the name {name!r} is not Unicode text") from error
     return name
+
+
+def to_names(names: Iterable[str]) -> list[str]:
+    return [to_name(name) for name in ([names] if isinstance(names, str) else names)]

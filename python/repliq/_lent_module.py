@@ -1,21 +1,24 @@
 """Keeps a live PyTorch module's weights replicated through a store, in place."""
 
+import contextlib
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import torch
 
-from ._arguments import StreamLike
+from ._arguments import DTypeLike, StreamLike, to_names
 from ._context import Context
 from ._core import UNSAVED
+from ._dtensors import gather_over_mesh, is_dtensor, shards_of
 from ._errors import ArgumentError
 from ._loan import Loan, device, layout_of
 from ._module_tensors import ModuleTensors, unwrapped
 from ._reductions import VERIFY, average, verify
 from ._reports import SyncReport, VerifyReport
+from ._same_version import same_snapshot
 from ._save_guard import guard_saves
 from ._snapshot import Snapshot
-from ._store import Store
+from ._store import COMMIT_OF_SHARDS, Store
 from ._working_copy import StagedPull, WorkingCopy, name_lent_broadcast, pin, with_pin
 
 _WAS_USED = "(whether each parameter has a gradient)"
@@ -28,6 +31,8 @@ def lend(context: Context, module: torch.nn.Module, *, ignore: Iterable[str] = (
     reached is an error, unless `ignore` has its name or that of a submodule above it.
 
     They lie on one device. Move or convert the module first, not afterwards. Not collective.
+
+    A module with DTensors is *sharded*: each rank commits and pulls only its own part.
     """
     return LentModule(context, module, ignore)
 
@@ -38,7 +43,7 @@ class LentModule:
     def __init__(self, context: Context, module: torch.nn.Module, ignore: Iterable[str]) -> None:
         self.module = unwrapped(module)
         self._context = context
-        self._found = ModuleTensors(self.module, ignore)
+        self._found = ModuleTensors(self.module, ignore, in_shards=True)
         self._lend(self._found.find())
         self._gradients = Loan(context)
         self._shares = torch.empty(
@@ -46,7 +51,14 @@ class LentModule:
         )
 
     def _lend(self, tensors: dict[str, torch.Tensor]) -> None:
-        self.working_copy = WorkingCopy.lend(self._context, tensors)
+        self._is_sharded = any(map(is_dtensor, tensors.values()))
+        if self._is_sharded:
+            shards = [
+                shard for name, tensor in tensors.items() for shard in shards_of(name, tensor)
+            ]
+            self.working_copy = WorkingCopy.lend_shards(self._context, shards)
+        else:
+            self.working_copy = WorkingCopy.lend(self._context, tensors)
         self._tensors = tensors
         self._layouts = {name: layout_of(tensor) for name, tensor in tensors.items()}
         # The store's version that the tensors last had, and how often they had been written then.
@@ -56,6 +68,7 @@ class LentModule:
     def broadcast(self, store: Store, *, root: int = 0) -> SyncReport:
         """Collective. Commits `root`'s tensors as one version, and pulls it on every other rank."""
         with store._input_to(name_lent_broadcast(root)):
+            self._require_whole("broadcast")
             whole = self._with_caches()
         report = whole.broadcast(store, root=root)
         if whole is not self.working_copy:
@@ -65,38 +78,90 @@ class LentModule:
         self._note_version(store, report.version)
         return report
 
-    def commit(self, store: Store) -> int:
-        """On the writer: makes the tensors the store's next version, and returns that."""
-        self._require_unmoved()
-        return self._note_version(store, self.working_copy.commit(store))
+    def commit(
+        self,
+        store: Store,
+        *,
+        dtype: DTypeLike = None,
+        keep_dtype: Iterable[str] = (),
+        metadata: Mapping[str, str] | None = None,
+    ) -> int:
+        """Makes the tensors the store's next version, and returns that.
+
+        It is for the writer, or collective if the module is sharded. Float tensors are cast to
+        `dtype`, except those that `keep_dtype` names or lies above, and those that are not in the
+        state dict.
+        """
+        with store._input_to(COMMIT_OF_SHARDS) if self._is_sharded else contextlib.nullcontext():
+            self._require_unmoved()
+            kept = [] if dtype is None else self._names_under(keep_dtype)
+        version = self.working_copy.commit(store, dtype=dtype, keep_dtype=kept, metadata=metadata)
+        self._note_version(store, version)
+        if dtype is not None:
+            self._version = None  # The tensors have other values than that version.
+        return version
+
+    def _names_under(self, asked: Iterable[str]) -> list[str]:
+        """Those of the tensors at or below them, and of the unsaved ones."""
+        names = [name for name in self.working_copy if name.startswith(UNSAVED)]
+        for each in to_names(asked):
+            # One that this rank lacks is left to the commit, as another rank may have it.
+            names += [name for name in self.working_copy if name.startswith(each + ".")] or [each]
+        return names
 
     def pull(
-        self, source: Store | Snapshot, *, everything: bool = True, stage_on_host: bool = True
+        self,
+        source: Store | Snapshot,
+        *,
+        everything: bool = True,
+        stage_on_host: bool = True,
+        cast: bool = False,
     ) -> int:
         """Makes the tensors those of the newest version, or of a snapshot's, and returns it.
 
         With `everything=False` it writes only what the store has changed, unless PyTorch has
-        counted a write to the module since. It misses fused optimizers and `.data`.
+        counted a write to the module since. It misses fused optimizers and `.data`. With `cast`, a
+        float tensor may have another dtype in the store.
+
+        A sharded module's pull from a store is collective over its mesh, to take one version.
         """
         self._require_unmoved()
+        options = {"stage_on_host": stage_on_host, "cast": cast}
         return with_pin(
-            source, lambda pinned: self._stage(pinned, everything, stage_on_host).write(stream=None)
+            self._for_all_shards(source),
+            lambda pinned: self._stage(pinned, everything, options).write(stream=None),
         )
 
     def stage(
-        self, source: Store | Snapshot, *, everything: bool = True, stage_on_host: bool = True
+        self,
+        source: Store | Snapshot,
+        *,
+        everything: bool = True,
+        stage_on_host: bool = True,
+        cast: bool = False,
     ) -> StagedPull:
         """Starts the slow half of a pull. The module is free for use until its `apply`."""
         self._require_unmoved()
-        return self._stage(source, everything, stage_on_host)
+        options = {"stage_on_host": stage_on_host, "cast": cast}
+        return self._stage(self._for_all_shards(source), everything, options)
+
+    def _for_all_shards(self, source: Store | Snapshot) -> Store | Snapshot:
+        if not self._is_sharded or not isinstance(source, Store):
+            return source
+        source._core.require_live_writer()
+        return same_snapshot(gather_over_mesh(self._tensors), source)
+
+    def _require_whole(self, action: str) -> None:
+        if self._is_sharded:
+            raise ArgumentError(f"cannot {action} a sharded module; it can commit and pull")
 
     def _stage(
-        self, source: Store | Snapshot, everything: bool, stage_on_host: bool
+        self, source: Store | Snapshot, everything: bool, options: dict[str, bool]
     ) -> "_StagedModulePull":
         pinned = pin(source)
         rewrites = everything or self._count_writes() != self._writes
-        staged = self.working_copy.stage(pinned, everything=rewrites, stage_on_host=stage_on_host)
-        return _StagedModulePull(self, staged, pinned, rewrites)
+        staged = self.working_copy.stage(pinned, everything=rewrites, **options)
+        return _StagedModulePull(self, staged, pinned, rewrites, options)
 
     def average_gradients(self, *, weight: float = 1) -> None:
         """Collective. Replaces each `grad` by the weighted mean over the ranks, in place.
@@ -104,6 +169,7 @@ class LentModule:
         One that is None counts as zeros, and is None afterwards if no rank with weight had one.
         """
         with self._context._input_to("average"):
+            self._require_whole("average the gradients of")
             trained = {n: p for n, p in self._found.parameters().items() if p.requires_grad}
             used = [parameter.grad is not None for parameter in trained.values()]
             gradients = {
@@ -127,6 +193,7 @@ class LentModule:
     def verify(self) -> VerifyReport:
         """Collective. Names each tensor and rank that differs from most."""
         with self._context._input_to(VERIFY):
+            self._require_whole("compare the replicas of")
             whole = self._with_caches()
         report = verify(whole)
         named = (
@@ -181,19 +248,25 @@ class LentModule:
 
 class _StagedModulePull(StagedPull):
     def __init__(
-        self, lent: LentModule, staged: StagedPull, pinned: Snapshot, rewrites: bool
+        self,
+        lent: LentModule,
+        staged: StagedPull,
+        pinned: Snapshot,
+        rewrites: bool,
+        options: dict[str, bool],
     ) -> None:
         super().__init__(lent.working_copy, staged._core)
         self._lent = lent
         self._pinned = pinned
         self._rewrites = rewrites
+        self._options = options
 
     def apply(self, *, stream: StreamLike = None) -> int:
         lent = self._lent
         lent._require_unmoved()
         was_written = not self._rewrites and lent._count_writes() != lent._writes
         if was_written or self._copy is not lent.working_copy:
-            return lent._stage(self._pinned, True, True).write(stream)
+            return lent._stage(self._pinned, True, self._options).write(stream)
         return self.write(stream)
 
     def write(self, stream: StreamLike) -> int:

@@ -7,6 +7,7 @@ import torch
 from . import _core
 from ._array import borrow_all
 from ._context import Context, DeviceLike
+from ._dtensors import local_of
 from ._working_copy import WorkingCopy
 
 
@@ -17,7 +18,8 @@ def device(context: Context, device: DeviceLike = None) -> torch.device:
 
 
 def layout_of(tensor: torch.Tensor) -> tuple[object, ...]:
-    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+    local = local_of(tensor)
+    return local.data_ptr(), tensor.dtype, tensor.shape, local.stride()
 
 
 class Loan:

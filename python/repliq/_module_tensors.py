@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from ._core import UNSAVED
+from ._dtensors import is_dtensor, local_of
 from ._errors import ArgumentError
 
 # The attributes under which torch.compile, activation checkpointing and FSDP keep what they wrap.
@@ -28,8 +29,16 @@ def unwrapped(module: nn.Module) -> nn.Module:
 class ModuleTensors:
     """A module's parameters and buffers, less those that `ignore` names or lies above."""
 
-    def __init__(self, module: nn.Module, ignore: Iterable[str], *, to_fill: bool = False) -> None:
-        """A module that is yet `to_fill` may have tensors on the meta device."""
+    def __init__(
+        self,
+        module: nn.Module,
+        ignore: Iterable[str],
+        *,
+        to_fill: bool = False,
+        in_shards: bool = False,
+    ) -> None:
+        """One that is `to_fill` may have meta tensors, and one taken `in_shards` DTensors."""
+        self._in_shards = in_shards
         self._to_fill = to_fill
         self._module = module
         self._ignored = {ignore} if isinstance(ignore, str) else set(ignore)
@@ -48,6 +57,8 @@ class ModuleTensors:
 
     def find(self) -> dict[str, torch.Tensor]:
         """As they are now. Those outside the state dict have names that no checkpoint takes."""
+        # First, as it makes FSDP put its shards back in place of gathered parameters.
+        state = self._module.state_dict(keep_vars=True)
         own = {}
         for path, child in self._module.named_modules(remove_duplicate=False):
             prefix = path + "." if path else ""
@@ -62,7 +73,7 @@ class ModuleTensors:
         left_out = self._left_out(own.items())
         identities = {id(tensor) for tensor in own.values()}
         own_memory = _Memory(own.values())
-        for key, value in self._module.state_dict(keep_vars=True).items():
+        for key, value in state.items():
             if (name := self.name_of(key)) is None or key.endswith("_extra_state"):
                 continue
             if id(value) in left_out:
@@ -81,7 +92,9 @@ class ModuleTensors:
                 found[UNSAVED + name] = tensor if self._to_fill else without_repeats(tensor)
         for name, tensor in found.items():
             awaits_memory = self._to_fill and tensor.is_meta and not nn.parameter.is_lazy(tensor)
-            if not awaits_memory and not _has_plain_memory(tensor):
+            if is_dtensor(tensor) and not self._in_shards:
+                self._refuse(name.removeprefix(UNSAVED), "it is a DTensor, which only `lend` takes")
+            if not awaits_memory and not _has_plain_memory(local_of(tensor)):
                 self._refuse(name.removeprefix(UNSAVED), "it has no plain memory of its own")
         return found
 

@@ -1,12 +1,13 @@
 from collections.abc import Iterable, Iterator, Mapping
 
 from . import _core
-from ._arguments import Size, to_bytes, to_name
+from ._arguments import Size, to_bytes, to_name, to_names
 from ._array import Array
 from ._context import Context, DeviceLike
 from ._core import Prefetch
 from ._errors import ArgumentError, NotFoundError
 from ._reports import ArrayInfo, PathLike, array_infos
+from ._shards import Box, to_box
 
 
 def to_key(name: object) -> str:
@@ -15,10 +16,6 @@ def to_key(name: object) -> str:
         return to_name(name)
     except ArgumentError as error:
         raise NotFoundError(str(error)) from None
-
-
-def to_names(names: Iterable[str]) -> list[str]:
-    return [to_name(name) for name in ([names] if isinstance(names, str) else names)]
 
 
 class Snapshot(Mapping[str, Array]):
@@ -33,6 +30,10 @@ class Snapshot(Mapping[str, Array]):
         self._context = context
         self._pinned: _core.Snapshot | None = core
         self.version = core.version
+        self.id = core.id
+        """Names the version in every process that has it, through restarts of a server."""
+        self.writer_version = core.writer_version
+        """The number that its commit returned. A follower's own differs after a restart."""
 
     @property
     def _core(self) -> _core.Snapshot:
@@ -48,13 +49,28 @@ class Snapshot(Mapping[str, Array]):
         """Every array's dtype and shape, with nothing fetched."""
         return array_infos(self._core.arrays())
 
-    def read(self, name: str, device: DeviceLike = None) -> Array:
-        """The replica on `device`, fetched first if need be."""
-        core = self._core.get(to_key(name), self._context.device(device))
+    def read(self, name: str, device: DeviceLike = None, *, box: Box | None = None) -> Array:
+        """The replica on `device`, fetched first if need be. Of a `box`, no more is fetched."""
+        key, place = to_key(name), self._context.device(device)
+        if box is None:
+            return Array(self._context._core, self._core.get(key, place))
+        core = self._core.get_box(key, to_box(box, self._core.info(key)), place)
         return Array(self._context._core, core)
 
-    def is_resident(self, name: str, device: DeviceLike = None) -> bool:
-        return self._core.is_resident(to_key(name), self._context.device(device))
+    def is_resident(self, name: str, device: DeviceLike = None, *, box: Box = ()) -> bool:
+        key = to_key(name)
+        return self._core.is_resident(
+            key, to_box(box, self._core.info(key)), self._context.device(device)
+        )
+
+    def prefetch_boxes(
+        self, boxes: Iterable[tuple[str, Box]], device: DeviceLike = None, *, on_host: bool = False
+    ) -> Prefetch:
+        """Starts fetching those boxes of arrays: to `device`, or `on_host` as for a pull."""
+        named = [
+            _core.NamedBox(name, to_box(box, self._core.info(to_key(name)))) for name, box in boxes
+        ]
+        return self._core.prefetch_boxes(named, None if on_host else self._context.device(device))
 
     def prefetch(self, names: Iterable[str] | None = None, device: DeviceLike = None) -> Prefetch:
         """Starts fetching those arrays, or all."""

@@ -12,19 +12,30 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from . import _core
-from ._arguments import Size, StreamLike, stream_on, to_bytes, to_duration, to_name
+from ._arguments import (
+    DTypeLike,
+    Size,
+    StreamLike,
+    stream_on,
+    to_bytes,
+    to_duration,
+    to_name,
+    to_names,
+)
 from ._array import Array, ArrayLike, borrow_all
 from ._context import Context, DeviceLike
 from ._errors import ArgumentError, EvictedError, errors_for_all
 from ._reports import PathLike, SyncReport, VerifyReport, sync_report, verify_report
 from ._serving import ServerStatus, server_status
-from ._snapshot import Snapshot, to_key, to_names
+from ._shards import Box, Shard, borrow_shards, commit_options
+from ._snapshot import Snapshot, to_key
 from ._transaction import Transaction
 
 if TYPE_CHECKING:
     from ._working_copy import WorkingCopy
 
 _Result = TypeVar("_Result")
+COMMIT_OF_SHARDS = "commit of shards"
 
 
 class Store(MutableMapping[str, Any]):
@@ -77,8 +88,10 @@ class Store(MutableMapping[str, Any]):
 
         return WorkingCopy(self.context, self._core.checkout(self.context.device(device)))
 
-    def read(self, name: str, device: DeviceLike = None) -> Array:
-        """The replica on `device`, fetched first if need be. Its bytes never change."""
+    def read(self, name: str, device: DeviceLike = None, *, box: Box | None = None) -> Array:
+        """The replica on `device`, fetched first if need be. Of a `box`, no more is fetched."""
+        if box is not None:
+            return self._with_newest(lambda pinned: pinned.read(name, device, box=box))
         return Array(self.context._core, self._core.get(to_key(name), self.context.device(device)))
 
     def begin(self, *, stream: StreamLike = None) -> Transaction:
@@ -114,6 +127,32 @@ class Store(MutableMapping[str, Any]):
             devices = (view.value.device for view in views if view.value.device.kind == "cuda")
             order = stream_on(next(devices, self.context.device()), stream)
         return sync_report(self._core.broadcast(views, root, order))
+
+    def commit_shards(
+        self,
+        shards: Iterable[Shard] = (),
+        *,
+        dtype: DTypeLike = None,
+        keep_dtype: Iterable[str] = (),
+        metadata: Mapping[str, str] | None = None,
+        stream: StreamLike = None,
+    ) -> int:
+        """Collective, on a lazy store. Makes one version from all ranks' shards, and returns it.
+
+        Each rank keeps its own, and readers fetch from there. The shards of a name must cover its
+        array, and agree where they overlap. The keywords are those of `WorkingCopy.commit`.
+        """
+        with self._input_to(COMMIT_OF_SHARDS):
+            views = borrow_shards(self.context._core, shards, stream)
+            gpus = {view.device for view in views if view.device.kind == "cuda"}
+            if len(gpus) > 1:
+                raise ArgumentError("the shards lie on several GPUs; give each GPU a rank")
+            device = next(iter(gpus), self.context.device())
+            order, options = stream_on(device, stream), commit_options(dtype, keep_dtype, metadata)
+        version = self._core.commit_shards(views, order, options)
+        if gpus and stream is None:  # As in a transaction, they have then been read on return.
+            self.context._core.mark(device, order).wait()
+        return version
 
     def _input_to(self, action: str) -> AbstractContextManager[None]:
         return errors_for_all(lambda cause: self._core.refuse(action, cause))

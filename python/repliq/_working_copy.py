@@ -1,4 +1,5 @@
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import copy as shallow_copy
 
 from . import _core
@@ -7,8 +8,9 @@ from ._array import Array, ArrayLike, borrow_all
 from ._context import Context, DeviceLike
 from ._errors import ArgumentError, NotFoundError
 from ._reports import SyncReport, sync_report
+from ._shards import Shard, borrow_shards, commit_options
 from ._snapshot import Snapshot
-from ._store import Store
+from ._store import COMMIT_OF_SHARDS, Store
 
 
 class _LastWrite:
@@ -21,19 +23,20 @@ class _LastWrite:
 
 
 class WorkingCopy(Mapping[str, Array]):
-    """Writable arrays on one device, whose addresses never change. Only `broadcast` is collective.
+    """Writable arrays on one device, whose addresses never change.
 
-    Make one with `lend`, `allocate` or `Store.checkout`. On a GPU, a call reads and writes the
-    arrays in the order of its `stream`.
+    Make one with `lend`, `lend_shards`, `allocate` or `Store.checkout`. On a GPU, a call reads and
+    writes the arrays in the order of its `stream`. Only `broadcast` is collective, and the `commit`
+    of shards.
     """
 
     def __init__(self, context: Context, core: _core.WorkingCopy) -> None:
         self.context = context
         self._core = core
         self._written = _LastWrite()
-        self._arrays = {
-            array.name: Array(context._core, array.value, self._written) for array in core.arrays()
-        }
+        self._arrays: dict[str, Array] = {}
+        for array in core.arrays():
+            self._arrays.setdefault(array.name, Array(context._core, array.value, self._written))
 
     @staticmethod
     def lend(
@@ -51,6 +54,19 @@ class WorkingCopy(Mapping[str, Array]):
         place = None if device is None else context.device(device)
         views = borrow_all(context._core, arrays, stream, place, to_write=True)
         return WorkingCopy(context, _core.WorkingCopy.lend(context._core, views))
+
+    @staticmethod
+    def lend_shards(
+        context: Context,
+        shards: Iterable[Shard],
+        *,
+        device: DeviceLike = None,
+        stream: StreamLike = None,
+    ) -> "WorkingCopy":
+        """The same for boxes of larger arrays. A pull then fetches only those."""
+        place = None if device is None else context.device(device)
+        views = borrow_shards(context._core, shards, stream, place, to_write=True)
+        return WorkingCopy(context, _core.WorkingCopy.of_shards(context._core, views))
 
     @staticmethod
     def allocate(
@@ -91,30 +107,57 @@ class WorkingCopy(Mapping[str, Array]):
         stream: StreamLike = None,
         everything: bool = True,
         stage_on_host: bool = True,
+        cast: bool = False,
     ) -> int:
         """Gives every array its bytes in the newest version, or a snapshot's, and returns that.
 
         All is fetched and checked before anything is written. With `everything=False` it writes
-        only the arrays that the store has changed since the last pull or commit.
+        only the arrays that the store has changed since the last pull or commit. With `cast`, a
+        float array may have another dtype in the store.
         """
         order = stream_on(self.device, stream)
         version = with_pin(
-            source, lambda pinned: self._core.pull(pinned._core, order, everything, stage_on_host)
+            source,
+            lambda pinned: self._core.pull(pinned._core, order, everything, stage_on_host, cast),
         )
         self._note_write(order)
         return version
 
     def stage(
-        self, source: Store | Snapshot, *, everything: bool = True, stage_on_host: bool = True
+        self,
+        source: Store | Snapshot,
+        *,
+        everything: bool = True,
+        stage_on_host: bool = True,
+        cast: bool = False,
     ) -> "StagedPull":
         """Starts the slow half of a pull, and leaves the arrays free for use until its `apply`."""
-        return StagedPull(self, self._core.stage(pin(source)._core, everything, stage_on_host))
+        return StagedPull(
+            self, self._core.stage(pin(source)._core, everything, stage_on_host, cast)
+        )
 
-    def commit(self, store: Store, *, stream: StreamLike = None) -> int:
-        """Sets every array in one version, and returns it."""
-        change = store.begin(stream=stream)
-        change.update(self)
-        return change.commit()
+    def commit(
+        self,
+        store: Store,
+        *,
+        stream: StreamLike = None,
+        dtype: DTypeLike = None,
+        keep_dtype: Iterable[str] = (),
+        metadata: Mapping[str, str] | None = None,
+    ) -> int:
+        """Sets every array in one version, and returns it. Collective, if they are shards.
+
+        Float arrays are cast to `dtype` on their device, except those that `keep_dtype` names.
+        `metadata` is set in the same version.
+        """
+        with (
+            store._input_to(COMMIT_OF_SHARDS) if self._core.is_sharded else contextlib.nullcontext()
+        ):
+            order, options = (
+                stream_on(self.device, stream),
+                commit_options(dtype, keep_dtype, metadata),
+            )
+        return self._core.commit(store._core, order, options)
 
     def broadcast(self, store: Store, *, root: int = 0, stream: StreamLike = None) -> SyncReport:
         """Collective. Commits `root`'s arrays as one version, and pulls it on every other rank."""

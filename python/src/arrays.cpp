@@ -49,6 +49,18 @@ void bind_arrays(nb::module_& module) {
       .def(nb::init<std::string, Array>())
       .def_ro("name", &NamedArray::name)
       .def_prop_ro("value", [](const NamedArray& named) { return named.value; });
+
+  using List = const std::vector<std::int64_t>&;
+  nb::class_<Box>(module, "Box").def("__init__", [](Box* self, List start, List shape) {
+    new (self) Box{start, shape};
+  });
+  nb::class_<NamedBox>(module, "NamedBox").def(nb::init<std::string, Box>());
+  nb::class_<Shard>(module, "Shard")
+      .def("__init__",
+           [](Shard* self, std::string name, Array value, List whole, List start) {
+             new (self) Shard{std::move(name), std::move(value), whole, start};
+           })
+      .def_prop_ro("device", [](const Shard& shard) { return shard.value.device(); });
 }
 
 }  // namespace repliq::python

@@ -38,14 +38,28 @@ void bind_snapshot(nb::module_& module) {
   module.attr("UNSAVED") = unsaved_prefix;
   nb::class_<Snapshot>(module, "Snapshot")
       .def_prop_ro("version", &Snapshot::version)
+      .def_prop_ro("id", &Snapshot::id)
+      .def_prop_ro("writer_version", &Snapshot::writer_version)
       .def_prop_ro("size", &Snapshot::size)
+      .def("info", &Snapshot::info)
       .def_prop_ro("metadata", &Snapshot::metadata)
       .def("contains", &Snapshot::contains)
       .def("arrays", &Snapshot::list)
       .def("unsaved_arrays", &Snapshot::list_unsaved)
       .def("get", nb::overload_cast<std::string_view, Device>(&Snapshot::get, nb::const_),
            Blocking())
-      .def("is_resident", &Snapshot::is_resident)
+      .def("get_box",
+           nb::overload_cast<std::string_view, const Box&, Device>(&Snapshot::get_box, nb::const_),
+           Blocking())
+      .def("is_resident", nb::overload_cast<std::string_view, const Box&, Device>(
+                              &Snapshot::is_resident, nb::const_))
+      .def(
+          "prefetch_boxes",
+          [](const Snapshot& self, const std::vector<NamedBox>& boxes,
+             std::optional<Device> device) {
+            return self.prefetch_boxes(boxes, device.value_or(Device{}));
+          },
+          nb::arg(), nb::arg().none(), Blocking())
       .def("prefetch", nb::overload_cast<const Names&, Device>(&Snapshot::prefetch, nb::const_),
            Blocking())
       .def(
@@ -57,6 +71,9 @@ void bind_snapshot(nb::module_& module) {
 }
 
 void bind_transaction(nb::module_& module) {
+  nb::class_<CommitOptions>(module, "CommitOptions")
+      .def(nb::init<std::optional<DType>, Names, Metadata>(), nb::arg().none(), nb::arg(),
+           nb::arg());
   nb::class_<Transaction>(module, "Transaction")
       .def("set", nb::overload_cast<std::string_view, const Array&, Stream>(&Transaction::set),
            Blocking())
@@ -95,6 +112,7 @@ void bind_store(nb::module_& module) {
       .def("sync", nb::overload_cast<>(&Store::sync), Blocking())
       .def("sync_names", nb::overload_cast<const Names&>(&Store::sync), Blocking())
       .def("broadcast", &Store::broadcast, Blocking())
+      .def("commit_shards", &Store::commit_shards, Blocking())
       .def("hand_over", &Store::hand_over, Blocking())
       .def("verify", &Store::verify, Blocking())
       .def("repair", &Store::repair, Blocking())

@@ -73,6 +73,12 @@ void bind_working_copy(nb::module_& module) {
                     }
                     return WorkingCopy(*handle.open(), arrays);
                   })
+      .def_static("of_shards",
+                  [](const ContextHandle& handle, const std::vector<Shard>& shards) {
+                    return WorkingCopy::of_shards(*handle.open(), shards);
+                  })
+      .def_prop_ro("is_sharded", &WorkingCopy::is_sharded)
+      .def("commit", &WorkingCopy::commit, Blocking())
       .def("zeros_like", &WorkingCopy::zeros_like, Blocking())
       .def_prop_ro("device", &WorkingCopy::device)
       .def_prop_ro("valid", &WorkingCopy::valid)
@@ -82,14 +88,15 @@ void bind_working_copy(nb::module_& module) {
       .def(
           "pull",
           [](WorkingCopy& self, const Snapshot& snapshot, Stream stream, bool everything,
-             bool stage_on_host) {
-            return self.pull(snapshot, stream, {everything, stage_on_host});
+             bool stage_on_host, bool cast) {
+            return self.pull(snapshot, stream, {everything, stage_on_host, cast});
           },
           Blocking())
       .def(
           "stage",
-          [](WorkingCopy& self, const Snapshot& snapshot, bool everything, bool stage_on_host) {
-            return self.stage(snapshot, {everything, stage_on_host});
+          [](WorkingCopy& self, const Snapshot& snapshot, bool everything, bool stage_on_host,
+             bool cast) {
+            return self.stage(snapshot, {everything, stage_on_host, cast});
           },
           Blocking())
       .def("broadcast", &WorkingCopy::broadcast, Blocking())

@@ -10,6 +10,10 @@
 namespace repliq {
 namespace {
 
+ArrayInfo info_of(const detail::Revision& array) {
+  return {std::string(array.name), array.dtype, array.shape, array.bytes};
+}
+
 std::vector<ArrayInfo> list_of(const detail::Catalog& catalog, bool unsaved) {
   std::vector<ArrayInfo> arrays;
   const std::size_t count = unsaved ? catalog.unsaved() : catalog.size() - catalog.unsaved();
@@ -17,8 +21,7 @@ std::vector<ArrayInfo> list_of(const detail::Catalog& catalog, bool unsaved) {
   arrays.reserve(count);
   for (const detail::Revision* revision : catalog.sorted()) {
     if (is_unsaved(revision->name) != unsaved) continue;
-    arrays.push_back(
-        {std::string(revision->name), revision->dtype, revision->shape, revision->bytes});
+    arrays.push_back(info_of(*revision));
   }
   return arrays;
 }
@@ -53,6 +56,10 @@ Snapshot::Snapshot(std::shared_ptr<detail::Replicator> replicator, detail::Versi
 std::uint64_t Snapshot::version() const noexcept { return version_->number(); }
 
 std::uint64_t Snapshot::id() const noexcept { return version_->id; }
+
+std::uint64_t Snapshot::writer_version() const noexcept { return version_->writer_version; }
+
+ArrayInfo Snapshot::info(std::string_view name) const { return info_of(version_->at(name)); }
 
 std::size_t Snapshot::size() const noexcept {
   return version_->arrays.size() - version_->arrays.unsaved();
@@ -140,8 +147,9 @@ Prefetch Snapshot::prefetch_boxes(const std::vector<NamedBox>& boxes, Device dev
     for (const detail::Portion& portion : portions_in(*replicator_, version_->at(name), box))
       wanted.push_back(portion.values);
   }
-  return {replicator_, order_replicas(*replicator_, version_, wanted,
-                                      {replicator_->local->replica_of(device)}, false)};
+  const detail::LocalState& local = *replicator_->local;
+  const std::size_t replica = device == Device{} ? local.host_replica() : local.replica_of(device);
+  return {replicator_, order_replicas(*replicator_, version_, wanted, {replica}, false)};
 }
 
 Prefetch::Prefetch(std::shared_ptr<detail::Replicator> replicator,

@@ -7,13 +7,10 @@
 #include <repliq/transaction.hpp>
 
 #include "core/fail.hpp"
+#include "memory/cast.hpp"
 
 // Which dtype an array gets as it is committed.
 namespace repliq::detail {
-
-inline bool is_castable(DType dtype) {
-  return dtype == DType::f16 || dtype == DType::bf16 || dtype == DType::f32 || dtype == DType::f64;
-}
 
 inline void require_castable(const CommitOptions& options) {
   if (options.dtype && !is_castable(*options.dtype))
@@ -31,8 +28,5 @@ inline DType stored_dtype(const CommitOptions& options, std::span<const std::str
   const bool is_kept = std::ranges::find_first_of(names, options.keep_dtype) != names.end();
   return options.dtype && is_castable(given) && !is_kept ? *options.dtype : given;
 }
-
-/// PyTorch narrows a double by way of a float, and so rounds twice. Other casts go straight.
-inline DType first_cast_step(DType from, DType to) { return from == DType::f64 ? DType::f32 : to; }
 
 }  // namespace repliq::detail

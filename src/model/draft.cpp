@@ -10,6 +10,7 @@ Proposal Draft::apply_to(const Version& base, Compactor& compactor) const {
   Catalog& arrays = next->arrays;
   std::optional<Metadata> metadata;
   next->id = packer_.local().next_id();
+  next->writer_version = next->number();
   next->bytes_written += written_elsewhere_;
   for (const auto& pack : packer_.packs()) next->bytes_written += pack->bytes;
 

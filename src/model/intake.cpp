@@ -5,27 +5,11 @@
 #include "core/parallel_for.hpp"
 #include "device/host/kernels.hpp"
 #include "memory/array_copy.hpp"
-#include "memory/elementwise.hpp"
+#include "memory/cast.hpp"
 #include "memory/new_array.hpp"
 #include "memory/parallel_copy.hpp"
-#include "model/cast.hpp"
 
 namespace repliq::detail {
-namespace {
-
-/// Appends views of at most `most` elements, which have the array's values in order.
-void split_into_stretches(const Array& array, std::int64_t most, std::vector<Array>& stretches) {
-  if (array.elements() <= most) return stretches.push_back(array);
-  const std::int64_t rows = array.shape()[0];
-  const std::int64_t step = most / (array.elements() / rows);
-  for (std::int64_t row = 0; row < rows; row += std::max<std::int64_t>(step, 1)) {
-    split_into_stretches(
-        step > 0 ? array.slice(0, row, std::min(rows, row + step)) : array.select(0, row), most,
-        stretches);
-  }
-}
-
-}  // namespace
 
 const Revision& Intake::copy_in(std::string_view name, const Array& value, bool on_host) {
   Backend& backend = local_.backend();
@@ -80,50 +64,36 @@ void Intake::cast_on_host(const Revision& revision, const Array& value) const {
     copy_array(*local_.pools, packed, value, {});
     return cast_on_host(revision, packed);
   }
+  const std::size_t cast_width = element_bytes(revision.dtype);
   constexpr std::size_t block = 2048;
   constexpr std::size_t piece = 128 * block;
   const auto elements = static_cast<std::size_t>(value.elements());
-  const DType step = first_cast_step(value.dtype(), revision.dtype);
   std::byte* const target = revision.pack->bytes_in(revision.pack->home, revision).data();
   std::atomic<std::uint64_t> digest = 0;
-  parallel_for(ceil_div(elements, piece), elements > 2 * piece ? local_.settings.threads : 1,
-               [&](std::size_t index) {
-                 alignas(64) std::array<std::array<std::byte, block * sizeof(double)>, 2>
-                     cast;  // NOLINT(*-member-init)
-                 std::uint64_t sum = 0;
-                 for (std::size_t at = index * piece; at < std::min(elements, (index + 1) * piece);
-                      at += block) {
-                   const auto count = static_cast<std::int64_t>(std::min(block, elements - at));
-                   const bool has_stop = step != revision.dtype;
-                   convert_on_host({cast[has_stop ? 1 : 0].data(), step,
-                                    bytes_of(value) + at * width, value.dtype(), count});
-                   if (has_stop)
-                     convert_on_host({cast[0].data(), revision.dtype, cast[1].data(), step, count});
-                   const std::size_t offset = at * element_bytes(revision.dtype);
-                   sum += copy_and_digest(target + offset,
-                                          {cast[0].data(), count * element_bytes(revision.dtype)},
-                                          offset);
-                 }
-                 digest += sum;
-               });
+  parallel_for(
+      ceil_div(elements, piece), elements > 2 * piece ? local_.settings.threads : 1,
+      [&](std::size_t index) {
+        alignas(64) std::array<std::byte, block * sizeof(double)> cast;  // NOLINT(*-member-init)
+        std::uint64_t sum = 0;
+        for (std::size_t at = index * piece; at < std::min(elements, (index + 1) * piece);
+             at += block) {
+          const std::size_t count = std::min(block, elements - at);
+          convert_on_host({cast.data(), revision.dtype, bytes_of(value) + at * width, value.dtype(),
+                           static_cast<std::int64_t>(count)});
+          sum += copy_and_digest(target + at * cast_width, {cast.data(), count * cast_width},
+                                 at * cast_width);
+        }
+        digest += sum;
+      });
   if (packer_.packing().is_lazy) revision.pack->values.back().digest = digest;
 }
 
 /// A quarter of a bucket at a time is cast on the GPU, and is then copied like any other value.
 void Intake::cast_on_gpu(Packer::Line& line, const Revision& revision, const Array& value) {
-  const auto cast = [&](const Array& given, DType dtype) {
-    if (given.dtype() == dtype) return given;
-    Array result = allocate_array(*local_.pools, dtype, given.shape(), line.queue.value(), {});
-    convert_array(*local_.pools, result, given, stream_);
-    return result;
-  };
-  const std::size_t width = std::max(element_bytes(value.dtype()), element_bytes(revision.dtype));
-  std::vector<Array> stretches;
-  split_into_stretches(value, static_cast<std::int64_t>(local_.settings.bucket_bytes / 4 / width),
-                       stretches);
+  const std::vector<Array> stretches =
+      split_for_cast(value, revision.dtype, local_.settings.bucket_bytes / 4);
   for (std::size_t first = 0; const Array& stretch : stretches) {
-    const Array values =
-        cast(cast(stretch, first_cast_step(value.dtype(), revision.dtype)), revision.dtype);
+    const Array values = cast_values(*local_.pools, stretch, revision.dtype, stream_);
     collect(line, revision, values, first);
     first += values.bytes();
     if (stretches.size() > 1) finish();

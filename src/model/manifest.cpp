@@ -151,7 +151,7 @@ Message write_manifest(const Update& update) {
       builder.CreateVectorOfStructs(packs), builder.CreateVectorOfStructs(moves), records, shapes,
       metadata.size(), update.erased.size(), all_text, lengths, update.coded, is_whole,
       update.server ? builder.CreateVectorOfStructs(digests) : 0,
-      builder.CreateVectorOfStructs(parts), version.id));
+      builder.CreateVectorOfStructs(parts), version.id, version.writer_version));
 }
 
 }  // namespace repliq::detail

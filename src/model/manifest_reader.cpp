@@ -38,6 +38,7 @@ class ManifestReader {
     require_sound(next_->number() > base.number(), "its version does not follow this rank's");
     next_->bytes_written = manifest.bytes_written();
     next_->id = manifest.id();
+    next_->writer_version = manifest.writer_version();
     if (manifest.has_metadata()) {
       next_->metadata_version = number;
       auto metadata = std::make_shared<Metadata>();
@@ -158,8 +159,9 @@ class ManifestReader {
   }
 
   const schema::PartRecord* next_part_of(std::size_t array_position) const {
-    const schema::PartRecord* part =
-        parts_read_ < manifest_.parts()->size() ? manifest_.parts()->Get(parts_read_) : nullptr;
+    const schema::PartRecord* part = parts_read_ < flatbuffers::VectorLength(manifest_.parts())
+                                         ? manifest_.parts()->Get(parts_read_)
+                                         : nullptr;
     return part != nullptr && part->array_position() == array_position ? part : nullptr;
   }
 

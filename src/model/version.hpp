@@ -19,8 +19,9 @@ struct Version {
   std::shared_ptr<const std::string> store_name{};
   /// The size of every pack that was ever written, up to this version.
   std::uint64_t bytes_written = 0;
-  /// As Snapshot::id.
+  /// As Snapshot has them.
   std::uint64_t id = 0;
+  std::uint64_t writer_version = 0;
 
   std::uint64_t number() const noexcept { return arrays.version(); }
   std::int64_t bytes_written_since(const Version& base) const noexcept {
@@ -28,8 +29,13 @@ struct Version {
   }
   /// A copy to edit.
   std::shared_ptr<Version> successor(std::uint64_t number) const {
-    return std::make_shared<Version>(
-        Version{{arrays, number}, metadata, metadata_version, store_name, bytes_written, id});
+    return std::make_shared<Version>(Version{{arrays, number},
+                                             metadata,
+                                             metadata_version,
+                                             store_name,
+                                             bytes_written,
+                                             id,
+                                             writer_version});
   }
   /// Version 0 of the same store.
   std::shared_ptr<Version> emptied() const {

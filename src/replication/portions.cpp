@@ -1,6 +1,7 @@
 #include "replication/portions.hpp"
 
 #include "memory/array_copy.hpp"
+#include "memory/cast.hpp"
 #include "memory/new_array.hpp"
 #include "model/packer.hpp"
 
@@ -95,7 +96,8 @@ void PortionCopy::add(const Array& target, const Portion& portion, std::size_t r
   const Array& to =
       portion.window ? window.emplace(view_of(target, portion.window->target)) : target;
   const Bytes bytes = stretch_of(portion, replica);
-  if (bytes.empty() || (device_.is_host() && (in_turn || !to.contiguous()))) {
+  if (bytes.empty() || to.dtype() != portion.values->dtype ||
+      (device_.is_host() && (in_turn || !to.contiguous()))) {
     singles_.push_back({to, portion, replica});
   } else if (device_.is_host()) {
     wait(pack.replicas[replica].ready);
@@ -116,7 +118,12 @@ void PortionCopy::prepare() {
 void PortionCopy::run(Stream stream) {
   for (const auto& [target, portion, replica] : singles_) {
     const Device source = portion.values->pack->device_of(replica);
-    copy_array(*local_.pools, target, source_values(local_, portion, source, &stream), stream);
+    const Array values = source_values(local_, portion, source, &stream);
+    if (values.dtype() == target.dtype()) {
+      copy_array(*local_.pools, target, values, stream);
+    } else {
+      cast_into(*local_.pools, target, values, local_.settings.bucket_bytes / 4, stream);
+    }
   }
   on_host_.run(local_.settings.threads);
   for (BatchCopy* batch : {&from_host_, &from_gpu_}) batch->launch({device_, stream});

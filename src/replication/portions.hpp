@@ -39,8 +39,8 @@ class PortionCopy {
  public:
   PortionCopy(const LocalState& local, Device device) : local_(local), device_(device) {}
 
-  /// `target` has the shape of the portion's box, and `replica` is filled. `in_turn` is for a
-  /// target that shares bytes with another.
+  /// `target` has the shape of the portion's box, and its dtype or one that it is cast to.
+  /// `replica` is filled. `in_turn` is for a target that shares bytes with another.
   void add(const Array& target, const Portion& portion, std::size_t replica, bool in_turn = false);
   /// Takes most of the memory that `run` needs, so that a lack of it shows before anything is
   /// written.

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "memory/array_copy.hpp"
+#include "memory/cast.hpp"
 #include "memory/digests.hpp"
 #include "memory/new_array.hpp"
 #include "replication/service.hpp"
@@ -38,7 +39,8 @@ PendingPull::Values PendingPull::values_for(const WorkingState::Buffer& buffer) 
   for (const std::string& name : buffer.names) {
     const Revision* array = version_->arrays.find(name);
     if (array == nullptr) continue;
-    if (array->dtype != buffer.dtype || Shape(array->shape) != shape) {
+    const bool is_cast = options_.cast && is_castable(array->dtype) && is_castable(buffer.dtype);
+    if ((array->dtype != buffer.dtype && !is_cast) || Shape(array->shape) != shape) {
       reject("cannot pull array {}: it is {} in version {} of store {}, and {} in the working copy",
              quote(name), describe(array->dtype, array->shape), version_->number(),
              quote(*version_->store_name), describe(buffer.dtype, shape));
@@ -132,8 +134,11 @@ Array PendingPull::staged(std::size_t buffer, const Value& value, Stream stream)
   // A single portion is looked at where it lies, and several are put together in host memory.
   const Revision* only = value.portions.size() == 1 ? value.portions[0].values : nullptr;
   const Device device = only != nullptr ? only->pack->device_of(source_of(*only)) : Device{};
-  return read_portions(local_, value.portions, value.array->dtype, copy_->buffers[buffer].shape,
-                       device, &stream);
+  const WorkingState::Buffer& target = copy_->buffers[buffer];
+  const Array values =
+      read_portions(local_, value.portions, value.array->dtype, target.shape, device, &stream);
+  return values.dtype() == target.dtype ? values
+                                        : cast_values(*local_.pools, values, target.dtype, stream);
 }
 
 void PendingPull::require_equal(std::size_t tied_buffer) const {

@@ -280,8 +280,13 @@ void WorkingState::write_to(Draft& draft, Stream stream, const CommitOptions& op
         if (!self) return;
         // After a pull or a zero in the meantime, the arrays no longer hold what was copied here.
         if (then != std::pair(self->exchanges++, self->times_forgotten_)) return;
-        for (std::size_t index = 0; index < revisions.size(); ++index)
-          self->buffers[index].holds = id_of(*revisions[index]);
+        for (std::size_t index = 0; index < revisions.size(); ++index) {
+          Buffer& buffer = self->buffers[index];
+          // A value that was cast is not what the array holds.
+          buffer.holds = revisions[index]->dtype == buffer.dtype
+                             ? std::optional(id_of(*revisions[index]))
+                             : std::nullopt;
+        }
       });
 }
 

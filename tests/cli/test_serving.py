@@ -94,7 +94,10 @@ def test_watch_publishes_only_whole_checkpoints(start, tmp_path):
 
 
 def test_watch_that_starts_in_the_middle_of_a_save_waits_for_its_end(start, tmp_path):
-    index, shards = tmp_path / "model.safetensors.index.json", [tmp_path / f"{n}.safetensors" for n in "ab"]
+    index, shards = (
+        tmp_path / "model.safetensors.index.json",
+        [tmp_path / f"{n}.safetensors" for n in "ab"],
+    )
     index.write_text(json.dumps({"weight_map": {shard.stem: shard.name for shard in shards}}))
     write(shards[0], a=2)
     write(shards[1], b=1)

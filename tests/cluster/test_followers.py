@@ -15,7 +15,8 @@ FOLLOW = """
       $AGENT $host "$0" fetch host1:7000 --save "$1.$host" --follow >"$1.$host.log" &
       until [ -s "$1.$host.log" ]; do sleep 0.05; done
     done
-    until "$0" status host1:7000 --json >"$1.json" && ! grep -q '"fetched_version":0' "$1.json"; do sleep 0.1; done
+    until "$0" status host1:7000 --json >"$1.json" &&
+      ! grep -q '"fetched_version":0' "$1.json"; do sleep 0.1; done
     cat "$1.json"
 """
 

@@ -22,10 +22,14 @@ void check(const Version& version, const Version& base) {
     } catch (const Error&) {
       require(false, "a shape has a size");
     }
-    const Pack& pack = *array->pack;
-    require(array->offset <= pack.bytes && array->bytes <= pack.bytes - array->offset,
-            "an array lies inside its pack");
-    require(pack.bytes <= pack.footprint, "a pack fits its block");
+    for (const Part& part : array->pack->parts)
+      require(fits_in(part.box, array->shape), "a part lies inside its array");
+    for_each_stored(*array, [](const Revision& values) {
+      const Pack& pack = *values.pack;
+      require(values.offset <= pack.bytes && values.bytes <= pack.bytes - values.offset,
+              "an array lies inside its pack");
+      require(pack.bytes <= pack.footprint, "a pack fits its block");
+    });
   }
 }
 

@@ -13,6 +13,7 @@ from conftest import DEFAULTS
 
 TOKEN = "the tests' token"
 
+ANSWER = "answer:"
 # Runs each line that it is sent, and answers with its value or its error.
 INTERPRETER = """
 import json, os, sys, numpy as np, repliq
@@ -22,9 +23,9 @@ for line in sys.stdin:
     try:
         *steps, last = json.loads(line).split("; ")
         exec("\\n".join(steps))
-        print(json.dumps([eval(last), None], default=str), flush=True)
+        print("answer:", json.dumps([eval(last), None], default=str), flush=True)
     except Exception as error:
-        print(json.dumps([None, f"{type(error).__name__}: {error}"]), flush=True)
+        print("answer:", json.dumps([None, f"{type(error).__name__}: {error}"]), flush=True)
 """
 
 
@@ -52,15 +53,19 @@ class Process:
         self._readers = [
             threading.Thread(target=lambda pipe, take: [*map(take, pipe), take("")], args=each)
             for each in [
-                (self._popen.stdout, self._lines.put),
+                (self._popen.stdout, self._take_output),
                 (self._popen.stderr, self.log.append),
             ]
         ]
         for reader in self._readers:
             reader.start()
 
+    def _take_output(self, line):
+        self.log.append(line)
+        self._lines.put(line)
+
     def line(self):
-        line = self._lines.get(timeout=100)
+        line = self._lines.get(timeout=280)
         assert line, f"it has ended: {''.join(self.log)}"
         return line.rstrip("\n")
 
@@ -96,17 +101,31 @@ class Process:
 
 
 class Python(Process):
-    def __init__(self, **variables):
-        super().__init__(sys.executable, "-c", INTERPRETER, **variables)
+    def __init__(self, executable=sys.executable, **variables):
+        super().__init__(executable, "-c", INTERPRETER, **variables)
 
-    def _answer(self, code):
+    def ask(self, code):
         self.tell(json.dumps(code))
-        return json.loads(self.line())
 
-    def __call__(self, code):
-        value, error = self._answer(code)
+    def _answer(self):
+        return json.loads(self.line_with(ANSWER).partition(ANSWER)[2])
+
+    def value(self):
+        value, error = self._answer()
         assert error is None, error
         return value
 
+    def __call__(self, code):
+        self.ask(code)
+        return self.value()
+
     def error_of(self, code):
-        return self._answer(code)[1]
+        self.ask(code)
+        return self._answer()[1]
+
+
+def on_all(processes, code):
+    """For a collective call."""
+    for process in processes:
+        process.ask(code)
+    return [process.value() for process in processes]

@@ -107,9 +107,11 @@ void FollowerService::cut_off(ErrorCode code, const std::string& cause) {
 }
 
 std::string FollowerService::objection_to(const schema::WelcomeT& welcome) const {
-  if (history() != nullptr && welcome.history == history()->name()) return "that is now this follower's own address";
+  if (history() != nullptr && welcome.history == history()->name())
+    return "that is now this follower's own address";
   if (!shared_.welcome || shared_.welcome->store_name == welcome.store_name) return {};
-  return fmt::format("it now serves store {}, and not {}", quote(welcome.store_name), quote(shared_.welcome->store_name));
+  return fmt::format("it now serves store {}, and not {}", quote(welcome.store_name),
+                     quote(shared_.welcome->store_name));
 }
 
 void FollowerService::welcome(const schema::WelcomeT& welcome) {
@@ -118,8 +120,11 @@ void FollowerService::welcome(const schema::WelcomeT& welcome) {
   if (std::exchange(last_objection_, objection) != objection && !objection.empty())
     local_.log().warn(fmt::format("not following {}: {}", name_of(server_peer), objection));
   if (!objection.empty()) return disconnect(server_peer, objection);
-  const bool has_new_fault = !welcome.fault.empty() && (!shared_.welcome || shared_.welcome->fault.empty());
-  if (has_new_fault) local_.log().warn(fmt::format("{} gets no new versions: {}", name_of(server_peer), welcome.fault));
+  const bool has_new_fault =
+      !welcome.fault.empty() && (!shared_.welcome || shared_.welcome->fault.empty());
+  if (has_new_fault)
+    local_.log().warn(
+        fmt::format("{} gets no new versions: {}", name_of(server_peer), welcome.fault));
   const bool has_restarted = shared_.welcome && shared_.welcome->history != welcome.history;
   if (is_new_link && shared_.welcome) {
     local_.log().warn(fmt::format("connected to {} again{}", name_of(server_peer),
@@ -316,12 +321,15 @@ void FollowerService::sync() {
 ConnectionStatus FollowerService::connection() const {
   if (group_.is_forked()) return {.cause = "this process was forked from the follower's"};
   const std::lock_guard lock(shared_mutex_);
-  return {
-      .connected = shared_.is_connected,
-      .cause = shared_.is_connected ? "" : shared_.cause,
-      .seconds_cut_off = shared_.is_connected ? 0 : in_seconds(Clock::now() - shared_.cut_off_at),
-      .server_version = shared_.version,
-      .reconnections = shared_.connections - 1};
+  ConnectionStatus status{.server_version = shared_.version,
+                          .reconnections = shared_.connections - 1};
+  const std::string& fault = shared_.welcome.value().fault;
+  status.connected = shared_.is_connected && fault.empty();
+  if (status.connected) return status;
+  status.cause = shared_.is_connected ? "the server gets no new versions: " + fault : shared_.cause;
+  status.seconds_cut_off =
+      in_seconds(Clock::now() - (shared_.is_connected ? shared_.faulty_since : shared_.cut_off_at));
+  return status;
 }
 
 }  // namespace repliq::detail

@@ -70,9 +70,7 @@ def test_no_read_is_torn_nothing_leaks_and_the_writer_goes_on(start, seconds):
     eventually(lambda: report_of(writer, "pause")["followers"] == 0)
     eventually(lambda: report_of(writer, "pause")["descriptors"] == bare["descriptors"])
     end = report_of(writer, "pause")
-    print(
-        f"{faults}; longest commit {max(longest, end['longest_commit']):.3f} s; {bare}; {end}; {ends}"
-    )
+    print(faults, f"longest commit {max(longest, end['longest_commit']):.3f} s", bare, end, ends)
     assert end["pinned"] == 0
     # The model has 5 MB. The rest is the allocators' caches, and the codes that relays keep.
     assert end["memory"] < bare["memory"] + (300 << 20)

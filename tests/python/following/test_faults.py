@@ -1,9 +1,10 @@
 """Followers and servers that are processes of their own, and are killed and frozen."""
 
 import os
+import socket
 
 import pytest
-from processes import Python, eventually
+from processes import Python, eventually, on_all
 
 MIB = 1 << 20
 
@@ -26,6 +27,15 @@ def follower(start):
         return process
 
     return follow
+
+
+@pytest.fixture
+def free_port():
+    """No other test can be given it, but a listener may share it."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
 
 
 def shared_bytes(process):
@@ -139,3 +149,24 @@ def test_python_loggers_hear_of_it_and_hold_nothing_up(start):
         process("follower = repliq.follow(store.serve('127.0.0.1:0'), logger=logger); 0")
         assert process("del store; del follower; len(os.listdir('/proc/self/task'))") < 8
     assert process.end(None) == 0 and process.has_logged("has joined")
+
+
+def test_an_owner_that_dies_in_a_commit_leaves_every_reader_the_old_version(
+    start, follower, free_port
+):
+    job = {"REPLIQ_RENDEZVOUS": f"127.0.0.1:{free_port}", "WORLD_SIZE": "2"}
+    ranks = [start(Python, RANK=str(rank), **job) for rank in range(2)]
+    commit = "store.commit_shards([repliq.Shard('w', full({}), [2 << 20], [context.rank << 20])])"
+    on_all(ranks, "context = repliq.Context(); store = repliq.Store(context, 'w', lazy=True); 0")
+    on_all(ranks, commit.format(1))
+    reader = follower(ranks[0]("store.serve('127.0.0.1:0')"))
+    assert reader("values(store['w'])") == ranks[0]("values(store['w'])") == [1]
+    # Its shard is in memory that faults when the commit copies it.
+    ranks[1](
+        "import mmap; full = lambda _: np.frombuffer(mmap.mmap(-1, 4 << 20, prot=0), np.float32); 0"
+    )
+    ranks[1].ask(commit.format(2))
+    assert "rank 1" in ranks[0].error_of(commit.format(2))
+    eventually(lambda: not reader("store.connected"))
+    for each in (reader, ranks[0]):
+        assert each("store.version, values(store['w'])") == [1, [1]]

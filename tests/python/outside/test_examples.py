@@ -7,7 +7,7 @@ import safetensors.torch
 import tokenizers
 import torch
 import transformers
-from conftest import ROOT, on_ranks, succeeded
+from conftest import ROOT, on_hosts, on_ranks, succeeded
 
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 
@@ -78,3 +78,10 @@ def test_the_benchmarks_check_their_results(script, cases, tmp_path):
     variables = {**ONE_THREAD, "BENCH_CHECK_ONLY": "1", "GLOO_SOCKET_IFNAME": "lo"}
     output = succeeded(on_ranks(2, *benchmark, env=variables))
     assert output.splitlines() == [f"{case}: checked" for case in cases]
+
+
+def test_the_benchmark_of_shards_checks_its_results(tmp_path):
+    benchmark = [sys.executable, ROOT / "benchmarks/against_gather.py", tmp_path / "gloo", "hosts"]
+    variables = {**ONE_THREAD, "BENCH_CHECK_ONLY": "1", "GLOO_SOCKET_IFNAME": "eth0"}
+    output = succeeded(on_hosts(2, 2, *benchmark, env=variables))
+    assert output.splitlines() == ["shards.step.2hosts: checked", "shards.sliced.bytes: checked"]
