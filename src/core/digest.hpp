@@ -16,8 +16,8 @@ inline constexpr std::uint32_t digest_factor_b = 0xc2b2ae34;
 inline constexpr std::uint32_t digest_factor_c = 0x27d4eb2e;
 
 /// A bijection of `word` at each position, so a change to one word always changes the digest. It
-/// multiplies 32-bit halves only, which every vector unit does quickly. A change may miss the low half
-/// in one round, and it takes two more before changes to different words no longer cancel.
+/// multiplies 32-bit halves only, which every vector unit does quickly. A change may miss the low
+/// half in one round, and it takes two more before changes to different words no longer cancel.
 REPLIQ_HOST_DEVICE constexpr std::uint64_t digest_term(std::uint64_t word, std::uint64_t position) {
   std::uint64_t x = word + (position + 1) * digest_key_step;
   x ^= x >> 31;

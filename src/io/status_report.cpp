@@ -40,7 +40,8 @@ using Each = FollowerStatus;
 constexpr std::array<Figure<Each>, 8> follower_figures{{
     {"version", "follower_version", "The newest version that it has heard of.",
      read_member<&Each::version>},
-    {"lag", "follower_lag_versions", "How far the version that it has fetched from is behind.", read_member<&Each::lag>},
+    {"lag", "follower_lag_versions", "How far the version that it has fetched from is behind.",
+     read_member<&Each::lag>},
     {"fetched_version", "follower_fetched_version", "The newest version that it has fetched from.",
      read_member<&Each::fetched_version>},
     {"pins", "follower_pins", "The versions that it pins.", read_member<&Each::pins>},

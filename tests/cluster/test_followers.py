@@ -37,6 +37,25 @@ with open(sys.argv[1], "wb") as capture:
                 sys.exit(work.returncode)
 """
 
+# Ranks 0 and 1 own half of an array each, and the third process follows.
+SHARDS = """
+import numpy as np, repliq
+from mpi4py import MPI
+world, rank = MPI.COMM_WORLD, MPI.COMM_WORLD.rank
+with repliq.Context(world.Split(rank < 2), token="secret") as context:
+    store = repliq.Store(context, "weights", lazy=True)
+    if rank == 0:
+        store.serve("host1:7000")
+    follower = repliq.follow("host1:7000", token="secret") if rank == 2 else None
+    for version in (1, 2):
+        if rank < 2:
+            values = np.full(1 << 18, version + rank)
+            store.commit_shards([repliq.Shard("w", values, [2 << 18], [rank << 18])])
+        elif follower.wait_for(version, timeout=60):
+            print(version, np.unique(follower.read("w", box=np.s_[9:-9])).tolist(), flush=True)
+        world.Barrier()
+"""
+
 
 def bytes_from_server(output):
     return [follower["bytes_from_server"] for follower in json.loads(output)["followers"]]
@@ -78,3 +97,10 @@ def test_a_follower_that_others_cannot_reach_is_served_and_passed_over(tmp_path)
     )
     assert bytes_from_server(output) == [1 << 20, 1 << 20, 0]
     require_copies(model, hosts)
+
+
+def test_a_follower_that_cannot_reach_an_owner_of_shards_is_served(tmp_path):
+    (script := tmp_path / "shards.py").write_text(SHARDS)
+    wall = '[ "$(hostname)" != host2 ] || ip route add blackhole 10.77.0.3; exec "$@"'
+    command = ["sh", "-ec", wall, "-", sys.executable, script]
+    assert succeeded(on_hosts(3, 1, *command)).splitlines() == ["1 [1, 2]", "2 [2, 3]"]

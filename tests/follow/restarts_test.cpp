@@ -114,7 +114,8 @@ TEST_F(Restarts, AFollowerThatTakesItsServersPlaceDoesNotFollowItself) {
   Follower follower = follow(address, usual());
   server.reset();
   follower.serve(address);
-  EXPECT_TRUE(eventually([&] { return follower.connection().cause == "that is now this follower's own address"; }));
+  EXPECT_TRUE(eventually(
+      [&] { return follower.connection().cause == "that is now this follower's own address"; }));
   EXPECT_EQ(follower.version(), 1);
 }
 

@@ -22,7 +22,7 @@ extern repliq::Context context;
 extern repliq::MemoryManager& memory;
 extern repliq::Device device;
 extern repliq::Stream stream;
-extern Array new_wte, new_wpe, row, cube, loss;
+extern Array new_wte, new_wpe, row, rows, cube, loss;
 extern WorkingCopy gradients;
 extern Batch batch;
 extern std::vector<Batch> batches;
@@ -55,6 +55,9 @@ void allocators() {
 }
 void sub_tensors() {
 #include <memory_2.inc>
+}
+void shards() {
+#include <shards_1.inc>
 }
 void training() {
 #include <training_1.inc>

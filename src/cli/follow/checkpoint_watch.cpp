@@ -28,16 +28,21 @@ bool is_open_for_writing(const detail::Descriptor& file) {
 
 /// A save writes its index last. Without that sign, a whole save is known by having replaced every
 /// shard of the last one that was loaded.
-std::string CheckpointWatch::find_mix(const Files& shards, const std::filesystem::path& index) const {
+std::string CheckpointWatch::find_mix(const Files& shards,
+                                      const std::filesystem::path& index) const {
   struct stat status {};
   if (index.empty() || shards == loaded_ || stat(index.c_str(), &status) != 0) return {};
   const Time indexed(status.st_mtim.tv_sec, status.st_mtim.tv_nsec);
-  if (std::ranges::all_of(shards, [&](const auto& shard) { return shard.second.written <= indexed; })) return {};
+  if (std::ranges::all_of(shards,
+                          [&](const auto& shard) { return shard.second.written <= indexed; }))
+    return {};
   for (const auto& [path, stamp] : shards) {
     const auto old = loaded_.find(path);
     if (old != loaded_.end() ? old->second == stamp : loaded_.empty() && stamp.written < indexed) {
-      return fmt::format("some shards are newer than the index, and {} is not new; touch the index if the checkpoint is whole",
-                         printable(path.native()));
+      return fmt::format(
+          "some shards are newer than the index, and {} is not new; touch the index if the "
+          "checkpoint is whole",
+          printable(path.native()));
     }
   }
   return {};
@@ -50,8 +55,12 @@ CheckpointWatch::Look CheckpointWatch::look() const try {
     const detail::Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
     struct stat status {};
     if (fstat(file.get(), &status) != 0) return {{}, printable(path.native()) + " has gone"};
-    if (is_open_for_writing(file)) found.obstacle = printable(path.native()) + " is open for writing";
-    found.files[path] = {status.st_dev, status.st_ino, status.st_size, {status.st_mtim.tv_sec, status.st_mtim.tv_nsec},
+    if (is_open_for_writing(file))
+      found.obstacle = printable(path.native()) + " is open for writing";
+    found.files[path] = {status.st_dev,
+                         status.st_ino,
+                         status.st_size,
+                         {status.st_mtim.tv_sec, status.st_mtim.tv_nsec},
                          {status.st_ctim.tv_sec, status.st_ctim.tv_nsec}};
   }
   if (found.obstacle.empty()) found.obstacle = find_mix(found.files, checkpoint.index);

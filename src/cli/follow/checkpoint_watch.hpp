@@ -18,8 +18,8 @@ class CheckpointWatch {
   CheckpointWatch(std::filesystem::path path, Clock::duration settling_time)
       : path_(std::move(path)), settling_time_(settling_time) {}
 
-  /// Looks at the files. Says whether all of them are new, and have been left alone for the settling
-  /// time. If something else keeps them from being that for so long, it warns, once.
+  /// Looks at the files. Says whether all of them are new, and have been left alone for the
+  /// settling time. If something else keeps them from being that for so long, it warns, once.
   bool has_news();
   /// Throws unless the files are still those of the last look.
   void require_unchanged() const;

@@ -25,7 +25,8 @@ std::size_t make_resident(const Snapshot& snapshot, Device device) {
   }
   ProgressBar bar("fetching");
   std::size_t done = 0;
-  for (const Prefetch prefetch = snapshot.prefetch(names); !prefetch.done(); std::this_thread::sleep_for(20ms)) {
+  for (const Prefetch prefetch = snapshot.prefetch(names); !prefetch.done();
+       std::this_thread::sleep_for(20ms)) {
     if (should_stop()) throw Error(ErrorCode::interrupted, "the fetch was interrupted");
     std::erase_if(absent, [&](const ArrayInfo& array) {
       const bool has_come = snapshot.is_resident(array.name, device);
@@ -45,28 +46,31 @@ std::uint64_t save_newest(const Follower& store, const std::string& path, std::s
     ProgressBar bar("saving");
     save(snapshot, path, {.shard_bytes = shard_bytes, .progress = std::ref(bar)});
   }
-  fmt::print("saved version {}, {} of {}, to {}\n", snapshot.version(), count_of(snapshot.size(), "array"),
-             format_size(bytes), printable(path));
+  fmt::print("saved version {}, {} of {}, to {}\n", snapshot.version(),
+             count_of(snapshot.size(), "array"), format_size(bytes), printable(path));
   static_cast<void>(std::fflush(stdout));
   return snapshot.version();
 }
 
 void run_follower(const FetchArguments& arguments) {
   const std::size_t shard_bytes = arguments.shard_bytes ? parse_size(*arguments.shard_bytes) : 0;
-  const std::chrono::milliseconds patience =
-      arguments.follow ? std::chrono::milliseconds(std::chrono::years(10)) : std::chrono::seconds(arguments.timeout_seconds);
-  const Follower store =
-      follow(arguments.address, {.devices = "host", .interrupt = should_stop, .start_timeout = patience});
+  const std::chrono::milliseconds patience = arguments.follow
+                                                 ? std::chrono::milliseconds(std::chrono::years(10))
+                                                 : std::chrono::seconds(arguments.timeout_seconds);
+  const Follower store = follow(
+      arguments.address, {.devices = "host", .interrupt = should_stop, .start_timeout = patience});
   for (std::uint64_t saved = 0; arguments.follow || saved == 0;) {
     if (!store.wait_for(saved + 1, patience))
-      throw Error(ErrorCode::timeout, fmt::format("the store at {} has no version yet", arguments.address));
+      throw Error(ErrorCode::timeout,
+                  fmt::format("the store at {} has no version yet", arguments.address));
     try {
       saved = save_newest(store, arguments.save, shard_bytes);
     } catch (const FatalError&) {
       throw;
     } catch (const Error& error) {
       const bool may_pass = error.code() == ErrorCode::evicted ||
-                            (arguments.follow && (error.code() == ErrorCode::transport || error.code() == ErrorCode::timeout));
+                            (arguments.follow && (error.code() == ErrorCode::transport ||
+                                                  error.code() == ErrorCode::timeout));
       if (!may_pass || !rest(1s)) throw;
       print_warning(fmt::format("{}; trying again", error.what()));
     }

@@ -14,7 +14,8 @@ namespace repliq::cli {
 namespace {
 
 std::chrono::milliseconds to_duration(double seconds) {
-  if (std::isnan(seconds)) throw Error(ErrorCode::invalid_argument, "nan is not a number of seconds");
+  if (std::isnan(seconds))
+    throw Error(ErrorCode::invalid_argument, "nan is not a number of seconds");
   return std::chrono::round<std::chrono::milliseconds>(std::chrono::duration<double>(seconds));
 }
 
@@ -53,13 +54,14 @@ void run_server(const ServeArguments& arguments) {
   store.stop_serving();
 
   CheckpointWatch watch(arguments.checkpoint, to_duration(arguments.settle_seconds));
-  std::optional<SyncReport> loaded = arguments.watch ? load_next(store, arguments.checkpoint, watch)
-                                                     : load_checkpoint(store, arguments.checkpoint, nullptr);
+  std::optional<SyncReport> loaded = arguments.watch
+                                         ? load_next(store, arguments.checkpoint, watch)
+                                         : load_checkpoint(store, arguments.checkpoint, nullptr);
   if (!loaded) return;
   const std::string address = store.serve(arguments.listen, options);
   while (loaded) {
-    fmt::print("serving version {}, {} of {}, at {}\n", loaded->version, count_of(loaded->arrays, "array"),
-               format_size(loaded->bytes), address);
+    fmt::print("serving version {}, {} of {}, at {}\n", loaded->version,
+               count_of(loaded->arrays, "array"), format_size(loaded->bytes), address);
     static_cast<void>(std::fflush(stdout));
     while (!arguments.watch && rest(std::chrono::seconds(1))) {
     }

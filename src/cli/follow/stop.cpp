@@ -34,7 +34,8 @@ void print_warning(std::string_view message) { fmt::print(stderr, "repliq: {}\n"
 ExitStatus fail_alone(const std::exception& error) {
   print_warning(error.what());
   const auto* known = dynamic_cast<const Error*>(&error);
-  return known != nullptr && known->code() == ErrorCode::invalid_argument ? exit_bad_usage : exit_failed;
+  return known != nullptr && known->code() == ErrorCode::invalid_argument ? exit_bad_usage
+                                                                          : exit_failed;
 }
 
 }  // namespace repliq::cli

@@ -114,7 +114,8 @@ void Publisher::welcome(int peer, std::uint64_t serial) {
                                                  *audience.head()->store_name,
                                                  history_->name(),
                                                  audience.head()->number(),
-                                                 static_cast<std::uint32_t>(lease_.count()), fault_});
+                                                 static_cast<std::uint32_t>(lease_.count()),
+                                                 fault_});
   });
 }
 
@@ -270,7 +271,8 @@ void Publisher::on_close() noexcept {
 
 ServerStatus Publisher::status() const {
   std::unique_lock lock(status_mutex_);
-  ServerStatus status{.address = address_, .bytes_sent = bytes_sent_, .evictions = evictions_, .fault = fault_};
+  ServerStatus status{
+      .address = address_, .bytes_sent = bytes_sent_, .evictions = evictions_, .fault = fault_};
   for (const auto& [peer, follower] : followers_) {
     status.followers.push_back({.id = static_cast<std::uint64_t>(peer),
                                 .name = follower.name,
