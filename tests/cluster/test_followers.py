@@ -37,23 +37,26 @@ with open(sys.argv[1], "wb") as capture:
                 sys.exit(work.returncode)
 """
 
-# Ranks 0 and 1 own half of an array each, and the third process follows.
+# Ranks 0 and 1 own half of an array each. The third process follows, and cannot reach rank 1.
 SHARDS = """
-import numpy as np, repliq
+import os, numpy as np, repliq
 from mpi4py import MPI
 world, rank = MPI.COMM_WORLD, MPI.COMM_WORLD.rank
 with repliq.Context(world.Split(rank < 2), token="secret") as context:
     store = repliq.Store(context, "weights", lazy=True)
     if rank == 0:
         store.serve("host1:7000")
-    follower = repliq.follow("host1:7000", token="secret") if rank == 2 else None
+    if rank == 2:
+        assert os.system("ip route add blackhole 10.77.0.2") == 0
+        follower = repliq.follow("host1:7000", token="secret")
     for version in (1, 2):
         if rank < 2:
             values = np.full(1 << 18, version + rank)
             store.commit_shards([repliq.Shard("w", values, [2 << 18], [rank << 18])])
         elif follower.wait_for(version, timeout=60):
-            print(version, np.unique(follower.read("w", box=np.s_[9:-9])).tolist(), flush=True)
-        world.Barrier()
+            world.send(np.unique(follower.read("w", box=np.s_[9:-9])).tolist(), 0)
+        if rank == 0:
+            print(world.recv(source=2), context.counters()["mpi"]["bytes_received"] > 0)
 """
 
 
@@ -99,8 +102,6 @@ def test_a_follower_that_others_cannot_reach_is_served_and_passed_over(tmp_path)
     require_copies(model, hosts)
 
 
-def test_a_follower_that_cannot_reach_an_owner_of_shards_is_served(tmp_path):
-    (script := tmp_path / "shards.py").write_text(SHARDS)
-    wall = '[ "$(hostname)" != host2 ] || ip route add blackhole 10.77.0.3; exec "$@"'
-    command = ["sh", "-ec", wall, "-", sys.executable, script]
-    assert succeeded(on_hosts(3, 1, *command)).splitlines() == ["1 [1, 2]", "2 [2, 3]"]
+def test_a_follower_that_cannot_reach_an_owner_of_shards_is_served():
+    output = succeeded(on_hosts(3, 1, sys.executable, "-c", SHARDS))
+    assert output.splitlines() == ["[1, 2] True", "[2, 3] True"]
