@@ -114,10 +114,13 @@ def test_what_cannot_work_in_a_child_is_refused():
         store = repliq.Store(context, "test", lazy=True)
         pending = repliq.start_sum(repliq.WorkingCopy.lend(context, {"g": full(1)}))
         def attempt():
-            calls = [repliq.Context, lambda: repliq.Context(alone=True), pending.wait]
-            for call in [*calls, lambda: store.wait_for(1, timeout=600)]:
+            for call in [repliq.Context, pending.wait, lambda: store.wait_for(1, timeout=600)]:
                 with pytest.raises(repliq.ArgumentError, match="forked"):
                     call()
+            own = repliq.Store(repliq.Context(alone=True), "own", lazy=True)
+            own["w"] = full(3)
+            follower = repliq.follow(own.serve("127.0.0.1:0", token="t"), token="t")
+            assert np.array_equal(follower["w"], full(3))
         fork(attempt)()
         pending.wait()
     """
