@@ -32,6 +32,7 @@ mesh = DeviceMesh("cpu", [0, 1])
 to_reader = dist.new_group([0, READER])
 trainers = MPI.COMM_WORLD.Split(0 if trains else rank)
 
+transformers.logging.disable_progress_bar()
 torch.manual_seed(0)
 if CHECK_ONLY:
     sizes = {

@@ -1,4 +1,4 @@
-"""An FSDP2 trainer whose weights vLLM follows in bf16, with no gather. docs/shards.md has both sides.
+"""An FSDP2 trainer whose weights vLLM follows in bf16, with no gather. See docs/shards.md.
 
 export REPLIQ_TOKEN=$(openssl rand -hex 32)
 torchrun --nproc-per-node 2 examples/10_shards.py HuggingFaceTB/SmolLM2-135M-Instruct

@@ -7,6 +7,7 @@ from typing import Any
 from . import _core
 from ._arguments import to_name
 from ._context import Communicator, Context
+from ._core import Follower as CoreFollower
 from ._errors import ArgumentError
 from ._store import Store
 
@@ -33,9 +34,9 @@ class Follower(Store):
     or the end of a `with` block.
     """
 
-    _core: _core.Follower
+    _core: CoreFollower
 
-    def __init__(self, context: Context, core: _core.Follower) -> None:
+    def __init__(self, context: Context, core: CoreFollower) -> None:
         self._adopt(context, core, lazy=True)
 
     @property

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.utils.dlpack import from_dlpack
 from vllm.distributed.weight_transfer.base import ParamMeta
 from vllm.model_executor.model_loader.reload import direct, finish_reload, plan_loads, start_reload
 
@@ -145,12 +146,12 @@ class VllmModel:
             self._copy = self._lend()
         self._copy.pull(snapshot, cast=True)
         for name, box, target in self._others:
-            target.copy_(torch.from_dlpack(snapshot.read(name, box=box)).reshape(target.shape))
+            target.copy_(from_dlpack(snapshot.read(name, box=box)).reshape(target.shape))
         fallbacks = []
         for name, entry in self._plan.entries.items():
             fallbacks += [name] if entry.writes is None else []
             for write in entry.writes or ():
                 direct.mark_loaded(model, ".".join(filter(None, [write.module, write.tensor])))
         if fallbacks:
-            model.load_weights((name, torch.from_dlpack(snapshot[name])) for name in fallbacks)
+            model.load_weights((name, from_dlpack(snapshot[name])) for name in fallbacks)
         finish_reload(model, self._config, self._device)

@@ -33,7 +33,7 @@ std::optional<SyncReport> load_next(Store& store, const std::string& path, Check
   for (; !should_stop(); rest(std::chrono::milliseconds(250))) {
     if (!watch.has_news()) continue;
     try {
-      const SyncReport loaded = load_checkpoint(store, path, &watch);
+      SyncReport loaded = load_checkpoint(store, path, &watch);
       watch.note_loaded();
       return loaded;
     } catch (const AgreedError& error) {

@@ -7,7 +7,7 @@ namespace repliq::detail {
 void FetchQueue::hear(FetchReply reply) {
   const auto answered = open_.extract(reply.ticket);
   if (!answered) fail(ErrorCode::transport, "a peer answered a request that is not open");
-  const std::shared_ptr<PendingRequest> pending = answered.mapped();
+  const std::shared_ptr<PendingRequest>& pending = answered.mapped();
   check_reply(reply, pending->request);
   pending->reply = std::move(reply);
   note_life();

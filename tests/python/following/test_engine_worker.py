@@ -1,12 +1,12 @@
 """The logic of the vLLM plug-in, with workers that are threads and models of NumPy arrays."""
 
 import threading
-import tomllib
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import repliq
+import tomllib
 from conftest import ROOT
 from processes import eventually
 from repliq._engine_worker import EngineWorker
