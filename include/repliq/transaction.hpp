@@ -25,9 +25,10 @@ struct CommitOptions {
   /// Arrays of F16, BF16, F32 and F64 are converted to this, which is one of those, on their own
   /// device and to the nearest value, as by PyTorch. Other arrays go as they are.
   std::optional<DType> dtype{};
-  /// The names of arrays that go as they are too, and so do those that are tied to them.
+  /// Arrays that go as they are too, with those that are tied to them. "head" also stands for
+  /// "head.weight".
   std::vector<std::string> keep_dtype{};
-  /// Is set in the same version. Of a collective commit, only the writer's counts.
+  /// Is set in the same version. In a commit of shards, ranks that give a key must agree on it.
   Metadata metadata{};
 };
 

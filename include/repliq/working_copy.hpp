@@ -36,7 +36,10 @@ class REPLIQ_API StagedPull {
  public:
   /// Whether apply would have only the local copy to do. Throws if a fetch has failed.
   bool done() const;
-  /// Waits for that, and then writes the working copy, as WorkingCopy::pull does. Throws if it has
+  /// Waits for that, and throws if apply would refuse the version. It writes nothing, so that the
+  /// readers of several shards can agree before any of them applies.
+  void wait();
+  /// Waits likewise, and then writes the working copy, as WorkingCopy::pull does. Throws if it has
   /// been pulled or committed in the meantime.
   std::uint64_t apply(Stream stream = {});
 

@@ -191,5 +191,7 @@ def borrow_all(
 ) -> list[_core.NamedArray]:
     if not isinstance(values, Mapping):
         raise NotAnArrayError(f"expected a mapping of names to arrays, not {type(values).__name__}")
+    if isinstance(core := getattr(values, "_core", None), _core.WorkingCopy) and core.is_sharded:
+        raise ArgumentError("a sharded working copy has no whole arrays; call its `commit`")
     views = {n: borrow(context, n, value, stream, device, to_write) for n, value in values.items()}
     return [_core.NamedArray(name, view) for name, view in views.items()]

@@ -36,11 +36,21 @@ def _chunk(ranges: _Ranges, count: int, index: int) -> _Ranges:
     return [each for each in taken if each]
 
 
+def _order_of_splits(tensor: Any) -> list[int]:
+    """The mesh's axes. A strided shard says by its own factor what came before it."""
+    axes = list(range(tensor.device_mesh.ndim))
+    if any(hasattr(placement, "split_factor") for placement in tensor.placements):
+        return axes
+    stated = getattr(tensor._spec, "shard_order", None) or ()
+    return list(dict.fromkeys([*(axis for entry in stated for axis in entry.mesh_dims), *axes]))
+
+
 def _own_ranges(name: str, tensor: Any, coordinate: list[int]) -> list[_Ranges]:
     by_dim = [[range(extent)] for extent in tensor.shape]
-    for placement, count, index in zip(
-        tensor.placements, tensor.device_mesh.shape, coordinate, strict=True
-    ):
+    for axis in _order_of_splits(tensor):
+        placement, count, index = (
+            each[axis] for each in (tensor.placements, tensor.device_mesh.shape, coordinate)
+        )
         if placement.is_replicate():
             continue
         if type(placement).__name__ not in ("Shard", "_StridedShard"):
@@ -101,7 +111,8 @@ def gather_over(groups: list[Any]) -> Gather:
 
 
 def gather_over_mesh(tensors: Mapping[str, Any]) -> Gather:
-    """Among the ranks of the largest mesh that any of the tensors has."""
+    """Among the ranks of the largest mesh that this rank is in, of those of the tensors."""
     meshes = (tensor.device_mesh for tensor in tensors.values() if is_dtensor(tensor))
-    mesh = max(meshes, key=lambda each: int(each.size()))
-    return gather_over([] if mesh.get_coordinate() is None else mesh.get_all_groups())
+    own = (mesh for mesh in meshes if mesh.get_coordinate() is not None)
+    mesh = max(own, key=lambda each: int(each.size()), default=None)
+    return gather_over([] if mesh is None else mesh.get_all_groups())

@@ -125,6 +125,12 @@ def _rebuild(kind: str, code: str, message: str) -> Error:
     return _class_of(kind, code)(message)
 
 
+def local_error(code: str, message: str) -> Error:
+    error = _rebuild("local", code, message)
+    error.code = code
+    return error
+
+
 def make_error(kind: str, code: _core.ErrorCode, message: str, ranks: Sequence[int]) -> Error:
     """What _core raises for a C++ exception."""
     error = _rebuild(kind, code.name, message)

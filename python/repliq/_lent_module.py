@@ -15,7 +15,7 @@ from ._loan import Loan, device, layout_of
 from ._module_tensors import ModuleTensors, unwrapped
 from ._reductions import VERIFY, average, verify
 from ._reports import SyncReport, VerifyReport
-from ._same_version import same_snapshot
+from ._same_version import Gather, same_snapshot, together, with_same_snapshot
 from ._save_guard import guard_saves
 from ._snapshot import Snapshot
 from ._store import COMMIT_OF_SHARDS, Store
@@ -24,7 +24,9 @@ from ._working_copy import StagedPull, WorkingCopy, name_lent_broadcast, pin, wi
 _WAS_USED = "(whether each parameter has a gradient)"
 
 
-def lend(context: Context, module: torch.nn.Module, *, ignore: Iterable[str] = ()) -> "LentModule":
+def lend(
+    context: Context, module: torch.nn.Module, *, ignore: Iterable[str] = (), sharded: bool = False
+) -> "LentModule":
     """Lends all the module's parameters and buffers, under the names of its plain state dict.
 
     Buffers outside the state dict travel too, but no checkpoint has them. A weight that cannot be
@@ -32,26 +34,30 @@ def lend(context: Context, module: torch.nn.Module, *, ignore: Iterable[str] = (
 
     They lie on one device. Move or convert the module first, not afterwards. Not collective.
 
-    A module with DTensors is *sharded*: each rank commits and pulls only its own part.
+    A module with DTensors is *sharded*: each rank commits and pulls only its own part. So is
+    one that is lent as `sharded`, such as a pipeline's stage that has only plain tensors.
     """
-    return LentModule(context, module, ignore)
+    return LentModule(context, module, ignore, sharded)
 
 
 class LentModule:
     """What `lend` returns. On a GPU, its calls follow PyTorch's current stream."""
 
-    def __init__(self, context: Context, module: torch.nn.Module, ignore: Iterable[str]) -> None:
+    def __init__(
+        self, context: Context, module: torch.nn.Module, ignore: Iterable[str], sharded: bool
+    ) -> None:
         self.module = unwrapped(module)
         self._context = context
         self._found = ModuleTensors(self.module, ignore, in_shards=True)
-        self._lend(self._found.find())
+        tensors = self._found.find()
+        self._is_sharded = sharded or any(map(is_dtensor, tensors.values()))
+        self._lend(tensors)
         self._gradients = Loan(context)
         self._shares = torch.empty(
             0, dtype=torch.float32, device=device(context, self.working_copy.device)
         )
 
     def _lend(self, tensors: dict[str, torch.Tensor]) -> None:
-        self._is_sharded = any(map(is_dtensor, tensors.values()))
         if self._is_sharded:
             shards = [
                 shard for name, tensor in tensors.items() for shard in shards_of(name, tensor)
@@ -94,20 +100,12 @@ class LentModule:
         """
         with store._input_to(COMMIT_OF_SHARDS) if self._is_sharded else contextlib.nullcontext():
             self._require_unmoved()
-            kept = [] if dtype is None else self._names_under(keep_dtype)
+            kept = [*to_names(keep_dtype), *(n for n in self.working_copy if n.startswith(UNSAVED))]
         version = self.working_copy.commit(store, dtype=dtype, keep_dtype=kept, metadata=metadata)
         self._note_version(store, version)
         if dtype is not None:
             self._version = None  # The tensors have other values than that version.
         return version
-
-    def _names_under(self, asked: Iterable[str]) -> list[str]:
-        """Those of the tensors at or below them, and of the unsaved ones."""
-        names = [name for name in self.working_copy if name.startswith(UNSAVED)]
-        for each in to_names(asked):
-            # One that this rank lacks is left to the commit, as another rank may have it.
-            names += [name for name in self.working_copy if name.startswith(each + ".")] or [each]
-        return names
 
     def pull(
         self,
@@ -123,13 +121,18 @@ class LentModule:
         counted a write to the module since. It misses fused optimizers and `.data`. With `cast`, a
         float tensor may have another dtype in the store.
 
-        A sharded module's pull from a store is collective over its mesh, to take one version.
+        A sharded module's pull from a store is collective over its mesh: all its ranks take one
+        version, or none does. It always writes everything.
         """
-        self._require_unmoved()
         options = {"stage_on_host": stage_on_host, "cast": cast}
+        if self._is_sharded and isinstance(source, Store):
+            mesh = gather_over_mesh(self._tensors)
+            return with_same_snapshot(
+                mesh, source, lambda pinned: self._stage_on(mesh, pinned, options).apply()
+            )
+        self._require_unmoved()
         return with_pin(
-            self._for_all_shards(source),
-            lambda pinned: self._stage(pinned, everything, options).write(stream=None),
+            source, lambda pinned: self._stage(pinned, everything, options).write(stream=None)
         )
 
     def stage(
@@ -140,16 +143,23 @@ class LentModule:
         stage_on_host: bool = True,
         cast: bool = False,
     ) -> StagedPull:
-        """Starts the slow half of a pull. The module is free for use until its `apply`."""
-        self._require_unmoved()
-        options = {"stage_on_host": stage_on_host, "cast": cast}
-        return self._stage(self._for_all_shards(source), everything, options)
+        """Starts the slow half of a pull. The module is free for use until its `apply`.
 
-    def _for_all_shards(self, source: Store | Snapshot) -> Store | Snapshot:
-        if not self._is_sharded or not isinstance(source, Store):
-            return source
-        source._core.require_live_writer()
-        return same_snapshot(gather_over_mesh(self._tensors), source)
+        Where a pull is collective, so are this and `apply`.
+        """
+        options = {"stage_on_host": stage_on_host, "cast": cast}
+        if self._is_sharded and isinstance(source, Store):
+            mesh = gather_over_mesh(self._tensors)
+            return self._stage_on(mesh, same_snapshot(mesh, source), options)
+        self._require_unmoved()
+        return self._stage(source, everything, options)
+
+    def _stage_on(self, mesh: Gather, pinned: Snapshot, options: dict[str, bool]) -> StagedPull:
+        def stage() -> _StagedModulePull:
+            self._require_unmoved()
+            return self._stage(pinned, True, options)
+
+        return _StagedMeshPull(mesh, together(mesh, stage))
 
     def _require_whole(self, action: str) -> None:
         if self._is_sharded:
@@ -159,7 +169,8 @@ class LentModule:
         self, source: Store | Snapshot, everything: bool, options: dict[str, bool]
     ) -> "_StagedModulePull":
         pinned = pin(source)
-        rewrites = everything or self._count_writes() != self._writes
+        # PyTorch counts no write that an optimizer's default path makes to a DTensor.
+        rewrites = everything or self._is_sharded or self._count_writes() != self._writes
         staged = self.working_copy.stage(pinned, everything=rewrites, **options)
         return _StagedModulePull(self, staged, pinned, rewrites, options)
 
@@ -261,6 +272,10 @@ class _StagedModulePull(StagedPull):
         self._rewrites = rewrites
         self._options = options
 
+    def wait(self) -> None:
+        self._lent._require_unmoved()
+        super().wait()
+
     def apply(self, *, stream: StreamLike = None) -> int:
         lent = self._lent
         lent._require_unmoved()
@@ -277,3 +292,16 @@ class _StagedModulePull(StagedPull):
             lent._count_as_written()
         pinned.release()
         return lent._note_version(pinned, pinned.version)
+
+
+class _StagedMeshPull(StagedPull):
+    """No rank writes its shard until every rank has its own at hand."""
+
+    def __init__(self, mesh: Gather, own: StagedPull) -> None:
+        super().__init__(own._copy, own._core)
+        self._mesh = mesh
+        self._own = own
+
+    def apply(self, *, stream: StreamLike = None) -> int:
+        together(self._mesh, self._own.wait)
+        return together(self._mesh, lambda: self._own.apply(stream=stream))

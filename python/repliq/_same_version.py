@@ -1,12 +1,14 @@
 """Brings readers that hear of versions at their own pace to one of them."""
 
+import functools
 import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
-from ._errors import Error, MismatchError
+from ._errors import Error, EvictedError, MismatchError, local_error
 from ._snapshot import Snapshot
 from ._store import Store
+from ._working_copy import pin
 
 Gather = Callable[[Any], Sequence[Any]]
 """Collective among the readers. Takes a value that can be pickled, and returns each reader's."""
@@ -15,16 +17,22 @@ _ROUNDS, _PAUSE = 600, 0.05
 
 
 def together(gather: Gather, work: Callable[[], _Result]) -> _Result:
-    """Collective. If `work` fails on any reader, it fails on all."""
+    """Collective. If `work` fails on any reader, it fails on all, with one class of error."""
     try:
         result = work()
     except Exception as error:
-        gather(str(error) or repr(error))
-        raise
-    for reader, cause in enumerate(gather(None)):
-        if cause is not None:
-            raise Error(f"reader {reader} has failed: {cause}")
+        code = error.code if isinstance(error, Error) else Error.code
+        if (first := _first_failure(gather((code, str(error) or repr(error))))).code == code:
+            raise
+        raise first from error
+    if any(failures := gather(None)):
+        raise _first_failure(failures)
     return result
+
+
+def _first_failure(failures: Sequence[tuple[str, str] | None]) -> Error:
+    reader, (code, cause) = next((at, each) for at, each in enumerate(failures) if each)
+    return local_error(code, f"reader {reader} has failed: {cause}")
 
 
 def newest_in_common(gather: Gather, snapshots: Iterable[Snapshot]) -> Snapshot | None:
@@ -38,7 +46,8 @@ def same_snapshot(gather: Gather, store: Store) -> Snapshot:
     """Collective. One version for all, which is no older than the one that any of them has now."""
     seen: list[Snapshot] = []
     for _ in range(_ROUNDS):
-        seen = [*(each for each in seen[-2:] if each.version != store.version), store.snapshot()]
+        newest = together(gather, lambda: pin(store))
+        seen = [*(each for each in seen[-2:] if each.version != newest.version), newest]
         if (common := newest_in_common(gather, seen)) is not None:
             return common
         time.sleep(_PAUSE)
@@ -46,3 +55,18 @@ def same_snapshot(gather: Gather, store: Store) -> Snapshot:
         f"the readers of store {store.name!r} have had no version in common for "
         f"{_ROUNDS * _PAUSE:.0f} s; this one has version {store.version}"
     )
+
+
+def with_same_snapshot(
+    gather: Gather, store: Store, read: Callable[[Snapshot], _Result]
+) -> _Result:
+    """Collective, and so is `read`. It gets a newer version if one is evicted under it."""
+    for _ in range(7):
+        with same_snapshot(gather, store) as pinned:
+            try:
+                return read(pinned)
+            except EvictedError:
+                wait = functools.partial(store.wait_for, pinned.version + 1, timeout=5)
+                if not all(gather(together(gather, wait))):
+                    raise
+    return read(same_snapshot(gather, store))

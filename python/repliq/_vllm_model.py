@@ -98,17 +98,26 @@ class VllmModel:
                 key = id(parameters.get(".".join(filter(None, [write.module, write.tensor]))))
                 written[key] += target.nbytes
                 sources[key].append(name)
-        # What a loader does with those is not known.
+        # Arrays that the loader does more than copy show where they go only by being loaded.
+        stand_ins = (
+            (name, torch.zeros(entry.shape, dtype=entry.dtype, device="cpu"))
+            for name, entry in plan.entries.items()
+            if entry.writes is None
+        )
         has_fallbacks = any(entry.writes is None for entry in plan.entries.values())
+        reported = self._model.load_weights(stand_ins) if has_fallbacks else ()
+        computed = {id(parameters.get(name)) for name in reported or ()}
         for name in sorted(parameters.keys() & (self._model._required_params or parameters)):
             parameter = parameters[name]
+            if id(parameter) in computed:
+                continue
             needed = 1 if name in padded else parameter.nbytes
             vocabulary = getattr(
                 self._model.get_submodule(name.rpartition(".")[0]), "shard_indices", None
             )
             if vocabulary is not None:
                 needed = parameter[: vocabulary.num_org_elements].nbytes
-            if not written[id(parameter)] and needed and not has_fallbacks:
+            if not written[id(parameter)] and needed and reported is not None:
                 raise MismatchError(f"it has nothing for parameter {name!r}")
             if 0 < written[id(parameter)] < needed:
                 raise MismatchError(

@@ -63,7 +63,10 @@ class WorkingCopy(Mapping[str, Array]):
         device: DeviceLike = None,
         stream: StreamLike = None,
     ) -> "WorkingCopy":
-        """The same for boxes of larger arrays. A pull then fetches only those."""
+        """The same for boxes of larger arrays. A pull then fetches only those.
+
+        Of several shards under one name, `copy[name]` is the first.
+        """
         place = None if device is None else context.device(device)
         views = borrow_shards(context._core, shards, stream, place, to_write=True)
         return WorkingCopy(context, _core.WorkingCopy.of_shards(context._core, views))
@@ -201,6 +204,10 @@ class StagedPull:
     def done(self) -> bool:
         """Whether `apply` would have only the local copy to do."""
         return self._core.done()
+
+    def wait(self) -> None:
+        """Waits for that, and raises if `apply` would refuse the version. It writes nothing."""
+        self._core.wait()
 
     def apply(self, *, stream: StreamLike = None) -> int:
         order = stream_on(self._copy.device, stream)

@@ -52,6 +52,7 @@ void bind_reductions(nb::module_& module) {
 void bind_working_copy(nb::module_& module) {
   nb::class_<StagedPull>(module, "StagedPull")
       .def("done", &StagedPull::done, Blocking())
+      .def("wait", &StagedPull::wait, Blocking())
       .def("apply", &StagedPull::apply, Blocking());
   nb::class_<WorkingCopy>(module, "WorkingCopy")
       .def_static(

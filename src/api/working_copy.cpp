@@ -189,6 +189,10 @@ StagedPull::StagedPull(std::shared_ptr<detail::PendingPull> pending)
 
 bool StagedPull::done() const { return !pending_ || pending_->done(); }
 
+void StagedPull::wait() {
+  if (pending_) pending_->wait();
+}
+
 std::uint64_t StagedPull::apply(Stream stream) {
   if (!pending_) reject("this pull has been applied; stage a new one");
   const std::uint64_t version = pending_->apply(stream);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <ranges>
 #include <span>
 #include <string>
 
@@ -18,14 +19,26 @@ inline void require_castable(const CommitOptions& options) {
            to_string(*options.dtype));
 }
 
-[[noreturn]] inline void fail_to_keep_dtype(const std::string& name) {
-  fail(ErrorCode::not_found, "keep_dtype names array {}, which is not in the commit", quote(name));
+/// Whether an entry of `keep_dtype` is the array's name, or what comes before a dot in it.
+inline bool covers(std::string_view kept, std::string_view name) {
+  return name.starts_with(kept) && (name.size() == kept.size() || name[kept.size()] == '.');
+}
+
+/// `names` are those of all arrays in the commit.
+template <std::ranges::range Names>
+void require_kept_arrays(const CommitOptions& options, Names names) {
+  for (const std::string& kept : options.keep_dtype) {
+    if (std::ranges::none_of(names, [&](std::string_view name) { return covers(kept, name); }))
+      fail(ErrorCode::not_found, "keep_dtype names array {}, which is not in the commit",
+           quote(kept));
+  }
 }
 
 /// For an array of dtype `given`, under all its tied `names`.
 inline DType stored_dtype(const CommitOptions& options, std::span<const std::string> names,
                           DType given) {
-  const bool is_kept = std::ranges::find_first_of(names, options.keep_dtype) != names.end();
+  const bool is_kept =
+      std::ranges::find_first_of(options.keep_dtype, names, covers) != options.keep_dtype.end();
   return options.dtype && is_castable(given) && !is_kept ? *options.dtype : given;
 }
 

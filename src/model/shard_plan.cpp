@@ -51,12 +51,15 @@ std::vector<Gathered> gather_by_name(std::span<const Message> descriptions) {
       const auto [position, is_new] = positions.try_emplace(shard.name, arrays.size());
       auto& [first, first_rank, boxes] =
           is_new ? arrays.emplace_back(Gathered{shard, rank}) : arrays[position->second];
-      if (shard.given_dtype != first.given_dtype || shard.stored_dtype != first.stored_dtype ||
-          shard.whole != first.whole) {
+      // An empty shard cannot show that it is tied to an array that keeps its dtype.
+      if (boxes.empty()) first.stored_dtype = shard.stored_dtype;
+      if (shard.given_dtype != first.given_dtype || shard.whole != first.whole ||
+          (shard.stored_dtype != first.stored_dtype && !is_empty(shard.box))) {
         fail(ErrorCode::mismatch, "array {} is {} on rank {}, but {} on rank {}", quote(shard.name),
              describe_array(first), first_rank, describe_array(shard), rank);
       }
       if (is_empty(shard.box)) continue;
+      if (boxes.empty()) first_rank = rank;
       auto same = std::ranges::find(boxes, shard.box, &Replicas::box);
       if (same == boxes.end()) same = boxes.insert(same, {shard.box, shard.source});
       same->holders.push_back({rank, index});

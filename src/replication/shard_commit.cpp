@@ -154,10 +154,7 @@ class ShardCommit {
   }
 
   void write_own_boxes() {
-    for (const std::string& name : options_.keep_dtype) {
-      if (std::ranges::count(plan_->arrays, name, &ShardPlan::Entry::name) == 0)
-        fail_to_keep_dtype(name);
-    }
+    require_kept_arrays(options_, std::views::transform(plan_->arrays, &ShardPlan::Entry::name));
     const std::unique_ptr<Draft> draft = store_.new_draft();
     std::size_t bytes = 0;
     for (const ShardInfo& info : infos_) bytes += byte_size(info.stored_dtype, info.box.shape);
@@ -179,6 +176,7 @@ class ShardCommit {
       }
       intake.finish();
     });
+    for (const auto& [key, value] : options_.metadata) draft->set_metadata(key, value);
     draft->packer().seal();
     Compactor unused;
     const VersionRef own = by_rank_[call_.rank()] = draft->apply_to(*empty_, unused).version;
@@ -206,12 +204,25 @@ class ShardCommit {
       }
       draft.count_written(version->bytes_written);
     }
-    for (const auto& [key, value] : options_.metadata) draft.set_metadata(key, value);
+    join_metadata(draft);
     for (const ShardPlan::Entry& array : plan_->arrays) {
       if (array.pieces.empty()) {
         draft.set(draft.packer().reserve(array.name, array.dtype, array.shape, {Pack::host_home}));
       } else {
         draft.set_tied(array.name, join_array(draft, array));
+      }
+    }
+  }
+
+  void join_metadata(Draft& draft) const {
+    std::map<std::string_view, int> first_ranks;
+    for (const auto& [rank, version] : by_rank_) {
+      for (const auto& [key, value] : *version->metadata) {
+        const int first = first_ranks.try_emplace(key, rank).first->second;
+        if (first == rank) draft.set_metadata(key, value);
+        if (by_rank_.at(first)->metadata->at(key) != value)
+          fail(ErrorCode::mismatch, "ranks {} and {} differ on metadata {}", first, rank,
+               quote(key));
       }
     }
   }

@@ -201,11 +201,10 @@ void PendingPull::require_consistent(const Overlap& overlap) const {
   }
 }
 
-std::uint64_t PendingPull::apply(Stream stream) {
+std::vector<std::size_t> PendingPull::wait() {
   copy_->require_idle();
   if (copy_->exchanges != exchanges_)
     reject("the working copy was pulled or committed after this pull began; stage a new one");
-  local_.backend().refuse_capture({copy_->device, stream});
 
   // The working copy may have been zeroed or invalidated since this began.
   std::vector<std::size_t> stale;
@@ -224,7 +223,12 @@ std::uint64_t PendingPull::apply(Stream stream) {
                             [&](std::size_t buffer) -> bool { return is_stale[buffer]; }))
       require_consistent(overlap);
   }
+  return stale;
+}
 
+std::uint64_t PendingPull::apply(Stream stream) {
+  local_.backend().refuse_capture({copy_->device, stream});
+  const std::vector<std::size_t> stale = wait();
   write(stale, stream);
   for (const std::size_t index : stale)
     copy_->buffers[index].holds = id_of(*values_[index][0].array);

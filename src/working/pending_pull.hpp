@@ -22,6 +22,8 @@ class PendingPull {
   ~PendingPull() { cancelled_ = true; }
 
   bool done() const;
+  /// Does all of a pull but the writing. Returns the buffers that are to be written.
+  std::vector<std::size_t> wait();
   std::uint64_t apply(Stream stream);
 
  private:

@@ -251,9 +251,7 @@ void WorkingState::write_to(Draft& draft, Stream stream, const CommitOptions& op
   require_idle();
   require_valid();
   require_castable(options);
-  for (const std::string& name : options.keep_dtype) {
-    if (!index_.contains(name)) fail_to_keep_dtype(name);
-  }
+  require_kept_arrays(options, std::views::keys(index_));
   // No change is listed until all are copied, so that a failure leaves the draft as it was.
   std::vector<const Revision*> revisions;
   revisions.reserve(buffers.size());

@@ -130,18 +130,23 @@ def test_two_workers_take_their_halves_refuse_what_does_not_fit_and_restart(
 ):
     ranks = trainer(small_llama)
     options = [small_llama, "--tensor-parallel-size", 2]
-    server = vllm(*options, REPLIQ_FOLLOW=TRAINER, REPLIQ_DELTAS="off")
+    server = vllm(*options, REPLIQ_FOLLOW=TRAINER, REPLIQ_DELTAS="off", COMPUTED_NORMS="1")
     tokens = follow_three_steps(ranks)
     size = ranks[0]("t.store.status().bytes")
     for received in ranks[0]("[each.bytes_received for each in t.store.status().followers]"):
         assert 0.45 < received / (4 * size) < 0.525
 
     name = "model.layers.1.self_attn.k_proj.weight"
+    other = "model.layers.0.mlp.down_proj.weight"
     on_all(ranks, f"t.step({PROMPT})")
     for change, cause in [
         (f"del t.store['{name}']", "only a part of parameter 'model.layers.1.self_attn.qkv_proj"),
         (f"t.store['{name}'] = torch.zeros(192, 256)", "has shape [192, 256]"),
         (f"t.store['{name}'] = torch.zeros(128, 255)", "does not take it"),
+        (
+            f"t.store['{name}'] = torch.zeros(128, 256); del t.store['{other}']",
+            f"parameter '{other}'",
+        ),
     ]:
         ranks[0](f"{change}; 0")
         with pytest.raises(urllib.error.HTTPError):

@@ -10,6 +10,7 @@ import tomllib
 from conftest import ROOT
 from processes import eventually
 from repliq._engine_worker import EngineWorker
+from repliq._same_version import together, with_same_snapshot
 
 SHAPE = (200, 400)
 
@@ -146,3 +147,21 @@ def test_the_entry_point_imports_nothing_until_vllm_calls_it():
     points = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]
     module, function = points["vllm.general_plugins"]["repliq"].split(":")
     assert callable(getattr(__import__(module, fromlist=[function]), function))
+
+
+def test_readers_move_on_together_from_a_version_that_one_has_lost(trainer, engine):
+    trainer.commit(1)
+
+    def reader(rank):
+        def read(pinned):
+            if rank == 1 and pinned.version == 1:
+                trainer.commit(2)
+                raise repliq.EvictedError("it has gone")
+            return pinned.version
+
+        gather, store = engine._gather(rank), engine.stores[rank]
+        store.sync()
+        return with_same_snapshot(gather, store, lambda each: together(gather, lambda: read(each)))
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(reader, range(2))) == [2, 2]

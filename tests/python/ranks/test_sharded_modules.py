@@ -1,6 +1,8 @@
 """Modules of DTensors, against what PyTorch itself gathers and casts."""
 
+import dataclasses
 import itertools
+import time
 
 import pytest
 import repliq
@@ -10,6 +12,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor._dtensor_spec import ShardOrderEntry
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.distributed.tensor.placement_types import _StridedShard
 
@@ -130,6 +133,14 @@ def test_every_placement_gives_the_boxes_that_pytorch_means(context, lazy):
         model.register_buffer(
             str(index), distribute_tensor(whole, mesh, placements, src_data_rank=None)
         )
+    # This one is split along the mesh's second axis first.
+    outer, inner = mesh.get_coordinate()
+    spec = dataclasses.replace(
+        distribute_tensor(whole, mesh, [Shard(0), Shard(0)], src_data_rank=None)._spec,
+        shard_order=(ShardOrderEntry(0, (1, 0)),),
+    )
+    rows = whole.chunk(mesh.size(1))[inner].chunk(mesh.size(0))[outer]
+    model.register_buffer("reordered", DTensor(rows, spec, requires_grad=False))
     repliq.torch.lend(context, model).commit(lazy)
     assert_same(stored(lazy), dict.fromkeys(model.state_dict(), whole))
 
@@ -151,6 +162,69 @@ def test_the_shards_of_followers_take_one_version(context, lazy):
         assert len(set(versions)) == 1
         assert_same({**gathered(reader), "steps": 0}, {**expected, "steps": 0})
         torch.distributed.barrier()
+
+
+@pytest.mark.parametrize("is_staged", [False, True])
+def test_no_shard_is_written_unless_every_rank_has_its_own(context, lazy, is_staged):
+    mesh = init_device_mesh("cpu", (context.ranks,))
+    trainer, reader = (fully_shard(nn.Linear(512, 1200, bias=False), mesh=mesh) for _ in range(2))
+    before = gathered(reader)
+    repliq.torch.lend(context, trainer).commit(lazy)
+    address = lazy.serve("127.0.0.1:0", token="t") if context.rank == 0 else None
+    torch.distributed.broadcast_object_list(addresses := [address])
+    with repliq.follow(addresses[0], token="t", timeout=1, start_timeout=60) as follower:
+        weights = repliq.torch.lend(follower.context, reader)
+        if context.rank < context.ranks - 1:
+            follower.snapshot().prefetch().wait()
+        torch.distributed.barrier()
+        lazy.stop_serving()
+        while follower.connected:
+            time.sleep(0.01)
+        with pytest.raises(repliq.TransportError):
+            weights.stage(follower).apply() if is_staged else weights.pull(follower)
+    assert_same(gathered(reader), before)
+
+
+def test_one_ranks_bad_module_fails_the_pull_on_all(context, lazy):
+    model = sharded(Network(1), "fsdp", context.ranks)
+    weights = repliq.torch.lend(context, model)
+    weights.commit(lazy)
+    if context.rank == context.ranks - 1:
+        model.steps = model.steps + 1
+    for call in (weights.pull, weights.stage):
+        with pytest.raises(repliq.ArgumentError, match="'steps' has been added, replaced"):
+            call(lazy)
+
+
+def test_a_pull_undoes_a_step_that_pytorch_has_not_counted(context, lazy):
+    model = sharded(Network(1), "fsdp", context.ranks)
+    weights, before = repliq.torch.lend(context, model), gathered(model)
+    weights.commit(lazy)
+    model(torch.arange(9)).square().mean().backward()
+    torch.optim.SGD(model.parameters(), lr=0.01, foreach=True).step()
+    weights.pull(lazy, everything=False)
+    assert_same(gathered(model), before)
+
+
+def test_the_stages_of_a_pipeline_make_one_version(context, lazy):
+    stage = nn.ModuleDict({f"stage{context.rank}": nn.Linear(2, 2, bias=False)})
+    weights = repliq.torch.lend(context, stage, sharded=True)
+    weights.commit(lazy, dtype=torch.bfloat16, keep_dtype=["stage0"])
+    assert {name: info.dtype for name, info in lazy.snapshot().describe().items()} == {
+        f"stage{rank}.weight": "bfloat16" if rank else "float32" for rank in range(context.ranks)
+    }
+    with pytest.raises(repliq.NotFoundError, match='"stage"'):
+        weights.commit(lazy, keep_dtype=["stage"])
+    with pytest.raises(repliq.Error, match="a sharded working copy"):
+        lazy.broadcast(weights.working_copy)
+
+
+def test_a_tie_keeps_its_dtype_although_a_shard_is_empty(context, lazy):
+    model = nn.Module()
+    model.first = model.second = nn.Parameter(torch.rand(1, 3))
+    fully_shard(model, mesh=init_device_mesh("cpu", (context.ranks,)))
+    repliq.torch.lend(context, model).commit(lazy, dtype=torch.bfloat16, keep_dtype=["second"])
+    assert_same(stored(lazy), gathered(model))
 
 
 def test_what_cannot_be_done_to_a_sharded_module_is_refused_by_name(context, lazy):

@@ -43,3 +43,13 @@ def test_one_ranks_bad_input_is_every_ranks_error(context, lazy):
     with pytest.raises(repliq.MismatchError, match='no rank has box .* of array "w"'):
         lazy.commit_shards([repliq.Shard("w", WHOLE[:1], WHOLE.shape, (0, 0))])
     assert lazy.commit_shards([own_rows(context)]) == 1
+
+
+def test_every_ranks_metadata_counts(context, lazy):
+    lazy.commit_shards(metadata={"step": "1", f"rank {context.rank}": "here"})
+    lazy.commit_shards(metadata={"step": "2"} if context.rank == context.ranks - 1 else {})
+    expected = {f"rank {rank}": "here" for rank in range(context.ranks)}
+    assert lazy.snapshot().metadata == {"step": "2", **expected}
+    if context.ranks > 1:
+        with pytest.raises(repliq.MismatchError, match='ranks 0 and 1 differ on metadata "step"'):
+            lazy.commit_shards(metadata={"step": str(context.rank)})

@@ -3,6 +3,8 @@
 A cache of keys or values is indexed by block, head, position in the block, and feature.
 """
 
+import os
+
 import torch
 
 
@@ -36,9 +38,24 @@ def attend(
         output[first:end] = torch.einsum("hqk,khf->qhf", weights, values)
 
 
+def load_norms_by_arithmetic():
+    """As some models do. No load plan can see through that."""
+    from vllm.model_executor.layers.layernorm import RMSNorm
+
+    plain = RMSNorm.__init__
+
+    def initialize(self, *arguments, **keywords):
+        plain(self, *arguments, **keywords)
+        self.weight.weight_loader = lambda target, values: target.data.copy_(values * 2 / 2)
+
+    RMSNorm.__init__ = initialize
+
+
 def install():
     from vllm import _cpu_ops
 
+    if os.environ.get("COMPUTED_NORMS"):
+        load_norms_by_arithmetic()
     _cpu_ops.cpu_attn_reshape_and_cache = write_cache
     _cpu_ops.cpu_attention_with_kv_cache = attend
     _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
