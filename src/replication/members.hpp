@@ -73,6 +73,8 @@ class Members {
 
   /// Says whether a source that the owner has assigned is worth trying.
   virtual bool reach(int /*source*/) { return true; }
+  /// Whether a source has its packs from their commit on, and so is trusted as their owner is.
+  virtual bool is_origin(int /*source*/) const { return false; }
   /// A relay has been silent, or has sent wrong bytes.
   virtual void pass_over(int /*relay*/, std::string_view /*cause*/) {}
   /// An owner has been silent for the timeout.

@@ -27,6 +27,10 @@ Connection::Connection(tcp::socket socket, const TlsContext& tls, bool is_server
   for (const auto& [option, value] :
        {std::pair{TCP_KEEPIDLE, 30}, {TCP_KEEPINTVL, 5}, {TCP_KEEPCNT, 6}})
     setsockopt(socket_.native_handle(), IPPROTO_TCP, option, &value, sizeof value);
+  // With little waiting in the kernel, payload stays in the cache, and a message is soon past it.
+  constexpr int most_unsent = 128 << 10;
+  setsockopt(socket_.native_handle(), IPPROTO_TCP, TCP_NOTSENT_LOWAT, &most_unsent,
+             sizeof most_unsent);
 }
 
 awaitable<void> Connection::wait_to_retry(int result) {

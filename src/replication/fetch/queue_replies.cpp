@@ -163,7 +163,7 @@ bool FetchQueue::place(PendingRequest& pending, std::size_t index) {
     return start_again();
 
   const Queue queue = service_.queue(fetch->replica);
-  fetch->is_relayed |= source_ != fetch->pack->owner;
+  fetch->is_relayed |= source_ != fetch->pack->owner && !service_.members.is_origin(source_);
   if (!pending.reply.slice_digests.empty())
     fetch->relayed_digest = pending.reply.slice_digests[index];
   if (is_loan(path)) {

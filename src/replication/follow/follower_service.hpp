@@ -61,6 +61,7 @@ class FollowerService final : public MeshService {
   bool maps_gpus_of(int peer) const override {
     return peer != server_peer && peer < first_shard_server && on_this_node(peer);
   }
+  bool is_origin(int source) const override { return source >= first_shard_server; }
   bool maps_host_of(int peer) const override {
     return local_.pools->arena() != nullptr && maps_gpus_of(peer);
   }
