@@ -8,6 +8,7 @@ set_target_properties(repliq PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 install(TARGETS repliq EXPORT repliq_targets)
 install(TARGETS repliq_cli)
 install(PROGRAMS ${PROJECT_SOURCE_DIR}/launch/run.sh TYPE BIN RENAME repliq-run)
+install(PROGRAMS ${PROJECT_SOURCE_DIR}/launch/supervise.sh TYPE BIN RENAME repliq-supervise)
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/include/repliq TYPE INCLUDE)
 
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/repliq)

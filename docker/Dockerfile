@@ -20,7 +20,7 @@ COPY CMakeLists.txt CMakePresets.json ./
 COPY cmake cmake
 COPY include include
 COPY src src
-COPY launch/run.sh launch/
+COPY launch/run.sh launch/supervise.sh launch/
 RUN cmake --preset release -DREPLIQ_TESTS=OFF -DREPLIQ_CUDA=${CUDA} -DREPLIQ_NCCL=${CUDA} \
     && cmake --build build --parallel "$(nproc)" \
     && cmake --install build --strip --prefix /staged

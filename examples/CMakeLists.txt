@@ -7,9 +7,11 @@ find_package(ZLIB REQUIRED)
 find_library(OPENBLAS_LIBRARY openblas REQUIRED)
 find_path(CBLAS_INCLUDE_DIR cblas.h PATH_SUFFIXES openblas REQUIRED)
 add_executable(example_05_training 05_training/train.cpp)
-target_include_directories(example_05_training SYSTEM PRIVATE ${CBLAS_INCLUDE_DIR})
-target_link_libraries(example_05_training
-  PRIVATE repliq::repliq CLI11::CLI11 fmt::fmt ZLIB::ZLIB ${OPENBLAS_LIBRARY})
+add_executable(example_05_survive 05_training/survive.cpp)
+foreach(example example_05_training example_05_survive)
+  target_include_directories(${example} SYSTEM PRIVATE ${CBLAS_INCLUDE_DIR})
+  target_link_libraries(${example} PRIVATE repliq::repliq CLI11::CLI11 fmt::fmt ZLIB::ZLIB ${OPENBLAS_LIBRARY})
+endforeach()
 
 if(REPLIQ_HAS_CUDA)
   # Apart, since CMake before 3.25.2 cannot pass repliq's C++20 on to CUDA.

@@ -3,8 +3,8 @@
 #
 # Runs one group of benchmarks, and prints a table. A ratio above 1 is in repliq's favour.
 # Groups: broadcast, memory, lazy, average (each with its GPU cases where it can), gpu (those alone),
-# steps (the end of lazy, on the Hugging Face model in STEP_MODEL), follow, shards, scaling, tcp,
-# torch, tracing.
+# steps (the end of lazy, on the Hugging Face model in STEP_MODEL), follow, shards, survive, scaling,
+# tcp, torch, tracing.
 # --traces makes a case of memory from each .csv file in FOLDER.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
@@ -155,6 +155,11 @@ group_shards() {
   # The first case has downloaded the model, which the virtual hosts cannot.
   on_hosts 2 2 env GLOO_SOCKET_IFNAME=eth0 HF_HUB_OFFLINE=1 "$python" "$root/benchmarks/against_gather.py" \
     "$meeting-hosts" hosts
+}
+
+group_survive() {
+  [[ -n ${ALREADY_BUILT:-} ]] || "$root/launch/python.sh"
+  OMP_NUM_THREADS=1 "$root/build/venv/bin/python" "$root/benchmarks/survive.py"
 }
 
 group_tracing() {

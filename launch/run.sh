@@ -12,7 +12,16 @@
 #   --no-binding         Lets every rank use all the cores.
 #   -x NAME[=VALUE]      Forwards one more variable.
 #   --mca NAME VALUE     Sets a parameter of Open MPI.
+#
+# With --survive as its first argument, it starts a job that outlives lost ranks, without MPI. See
+# repliq-run --survive --help.
 set -euo pipefail
+
+if [[ ${1:-} == --survive ]]; then
+  self=$(readlink -f "$0")
+  self=${self/%\/run.sh//supervise.sh}
+  exec "${self/%repliq-run/repliq-supervise}" "${@:2}"
+fi
 
 usage() { sed -n '2,/^set /s/^# \?//p' "$0"; }
 

@@ -66,16 +66,21 @@ add_library(repliq_objects OBJECT
   net/deadline.cpp
   net/descriptor_socket.cpp
   net/mailbox.cpp
+  net/membership/agreement.cpp
+  net/membership/heartbeat.cpp
   net/mpi/endpoint.cpp
   net/mpi/library.cpp
   net/open_endpoint.cpp
   net/progress_thread.cpp
   net/tcp/address.cpp
   net/tcp/connection.cpp
+  net/tcp/door.cpp
   net/tcp/endpoint.cpp
   net/tcp/handshake.cpp
+  net/tcp/heartbeat_links.cpp
   net/tcp/join.cpp
   net/tcp/link.cpp
+  net/tcp/membership.cpp
   net/tcp/mesh.cpp
   net/tcp/network.cpp
   net/tcp/rendezvous.cpp
@@ -88,6 +93,7 @@ add_library(repliq_objects OBJECT
   group/group.cpp
   group/liveness.cpp
   group/notices.cpp
+  group/quarantine.cpp
   group/relay_transport.cpp
   group/roll_call.cpp
   group/staged_nccl.cpp
@@ -132,6 +138,7 @@ add_library(repliq_objects OBJECT
   replication/push/stripes.cpp
   replication/push/update.cpp
   replication/rejoin.cpp
+  replication/store_roster.cpp
   replication/replicator.cpp
   replication/residency.cpp
   replication/service.cpp
@@ -160,6 +167,7 @@ add_library(repliq_objects OBJECT
   api/follow.cpp
   api/snapshot.cpp
   api/store.cpp
+  api/survival.cpp
   api/transaction.cpp
   api/working_copy.cpp
   io/checkpoint_reader.cpp
@@ -185,7 +193,7 @@ set_target_properties(repliq_objects PROPERTIES POSITION_INDEPENDENT_CODE ON
   CXX_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
 
 set(generated ${CMAKE_CURRENT_BINARY_DIR}/generated)
-foreach(schema net/tcp/handshake model/manifest replication/messages replication/follow/status)
+foreach(schema net/membership/membership net/tcp/handshake model/manifest replication/messages replication/follow/status)
   cmake_path(GET schema FILENAME name)
   add_custom_command(OUTPUT ${generated}/${name}_generated.h DEPENDS ${schema}.fbs model/manifest.fbs
     COMMAND ${FLATC} --cpp --scoped-enums --gen-object-api -I ${CMAKE_CURRENT_SOURCE_DIR} -o ${generated}

@@ -53,10 +53,11 @@ add_executable(training_tests training/arithmetic_test.cpp training/average_test
   training/working_copy_test.cpp support/heap.cpp)
 target_link_libraries(training_tests PRIVATE job_support)
 
-# No public call makes a group anew, so these link the library's insides.
-add_executable(regroup_tests job/regroup_test.cpp $<TARGET_OBJECTS:job_support>)
-target_link_libraries(regroup_tests PRIVATE repliq_objects GTest::gmock GTest::gtest)
-add_dependencies(regroup_tests job_support)
+add_executable(regroup_tests survive/regroup_test.cpp)
+target_link_libraries(regroup_tests PRIVATE job_support)
+add_executable(surviving_trainer survive/trainer.cpp)
+target_link_libraries(surviving_trainer PRIVATE repliq)
+target_compile_options(surviving_trainer PRIVATE -O1)
 
 # Its rogue clients speak the protocol through the library's insides.
 add_executable(follow_tests follow/following_test.cpp follow/limits_test.cpp follow/relays_test.cpp
@@ -65,7 +66,7 @@ target_link_libraries(follow_tests PRIVATE repliq_objects GTest::gmock GTest::gt
 target_compile_options(follow_tests PRIVATE -fno-sanitize=undefined)
 add_dependencies(follow_tests job_support)
 
-add_executable(protocol_tests protocol/follower_world.cpp protocol/followers_test.cpp
+add_executable(protocol_tests protocol/follower_world.cpp protocol/followers_test.cpp protocol/membership_test.cpp
   protocol/protocol_test.cpp protocol/world.cpp)
 target_link_libraries(protocol_tests PRIVATE repliq_objects GTest::gtest_main)
 target_compile_options(protocol_tests PRIVATE -O1)
@@ -168,8 +169,8 @@ add_job_test(host.shards.1rank PROGRAM shard_tests RANKS 1 DEVICES host)
 add_job_test(host.shards.3ranks PROGRAM shard_tests RANKS 3 DEVICES host)
 add_job_test(host.shards.2hosts PROGRAM shard_tests HOSTS 2 RANKS 2 DEVICES host)
 add_job_test(host.tcp.shards PROGRAM shard_tests RANKS 2 DEVICES host ENVIRONMENT ${no_sharing})
-add_job_test(host.regroup PROGRAM regroup_tests RANKS 3 DEVICES host)
-add_job_test(host.regroup.2hosts PROGRAM regroup_tests HOSTS 2 RANKS 2 DEVICES host FILTER *Halfway*:*Newcomer*)
+add_job_test(host.tcp.regroup PROGRAM regroup_tests RANKS 3 DEVICES host)
+add_job_test(host.tcp.regroup.2hosts PROGRAM regroup_tests HOSTS 2 RANKS 2 DEVICES host FILTER *Halfway*:*Newcomer*)
 add_job_test(host.huge RANKS 2 DEVICES host FILTER Huge.*)
 add_job_test(host.huge.unshared ON_REQUEST RANKS 2 DEVICES host FILTER Huge* ENVIRONMENT ${no_sharing})
 
@@ -231,7 +232,7 @@ if(REPLIQ_HAS_NCCL)
   add_job_test(sim.shards.2ranks PROGRAM shard_tests RANKS 2 DEVICES cuda)
   add_job_test(sim.shards.2hosts PROGRAM shard_tests HOSTS 2 RANKS 1 DEVICES cuda:0,0 FILTER *Layouts.*)
   add_job_test(sim.order.shards PROGRAM sim_tests RANKS 1 DEVICES cuda:0,1 FILTER StrictShards.*:ShardCosts.*)
-  add_job_test(sim.regroup PROGRAM regroup_tests RANKS 3 DEVICES cuda ENVIRONMENT SIM_GPUS=3)
+  add_job_test(sim.tcp.regroup PROGRAM regroup_tests RANKS 3 DEVICES cuda ENVIRONMENT SIM_GPUS=3)
   add_job_test(sim.faults PROGRAM sim_tests RANKS 2 DEVICES cuda FILTER SimulatedFaults.*)
   add_job_test(sim.faults.2hosts PROGRAM sim_tests HOSTS 2 RANKS 1 DEVICES cuda:0 FILTER *.AReceive*:SlowNccl.*)
   add_job_test(sim.order.memory PROGRAM sim_tests RANKS 1 DEVICES cuda:0,1 FILTER StrictMemory.*)
@@ -364,6 +365,7 @@ if(REPLIQ_PYTHON)
   add_pytest(python.sharded.4ranks python/ranks/test_sharded_modules.py RANKS 4 ENVIRONMENT REPLIQ_DEVICES=host)
   add_pytest(python.outside python/outside)
   add_pytest(python.following python/following)
+  add_pytest(survive survive)
   if(REPLIQ_HAS_NCCL)
     set(simulator LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/sim)
     add_pytest(sim.python.streams python/gpu RANKS 1 ENVIRONMENT ${simulator})

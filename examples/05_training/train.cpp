@@ -3,12 +3,11 @@
 
 #include <chrono>
 #include <iostream>
-#include <numeric>
 
 #include <CLI/CLI.hpp>
 #include <fmt/core.h>
 
-#include "network.hpp"
+#include "descent.hpp"
 
 namespace {
 
@@ -16,15 +15,8 @@ using repliq::DType;
 using repliq::WorkingCopy;
 using Clock = std::chrono::steady_clock;
 
-constexpr int training_images = 60'000;
-constexpr int test_images = 10'000;
-constexpr int global_batch = 128;
-constexpr int steps_per_epoch = (training_images + global_batch - 1) / global_batch;
-constexpr float learning_rate = 0.05F;
-constexpr float momentum = 0.9F;
-
 struct Flags {
-  std::filesystem::path data = "/usr/share/datasets/fashion-mnist";
+  std::filesystem::path data = default_data;
   std::filesystem::path checkpoint;
   std::string devices = "host";
   int steps = 3 * steps_per_epoch;
@@ -32,45 +24,17 @@ struct Flags {
   int average_every = 0;
 };
 
-/// The same on any layout, and after any restart.
-std::vector<int> shuffled(int epoch) {
-  std::vector<int> samples(training_images);
-  std::iota(samples.begin(), samples.end(), 0);
-  std::ranges::shuffle(samples, std::mt19937(epoch));
-  return samples;
-}
-
-std::span<const int> part_of(std::span<const int> all, std::size_t part, std::size_t parts) {
-  return all.first(all.size() * (part + 1) / parts).subspan(all.size() * part / parts);
-}
-
-void descend(const WorkingCopy& model, const WorkingCopy& gradients) {
-  for (const auto& [name, gradient] : gradients.arrays()) {
-    float* parameter = Network::floats(model[name]).data();
-    float* velocity = Network::floats(model["velocity." + name]).data();
-    for (const float slope : Network::floats(gradient)) {
-      *velocity = momentum * *velocity + slope;
-      *parameter++ -= learning_rate * *velocity++;
-    }
-  }
-}
-
 void train(const Flags& flags) {
   repliq::Context context({.devices = flags.devices});
   const FashionMnist training(flags.data, "train", training_images);
   const FashionMnist test(flags.data, "t10k", test_images);
   Network network(context);
 
-  // Parameters and optimizer state are one model. The step is equal everywhere, so an average keeps
-  // it.
-  std::vector<repliq::ArrayInfo> layout = Network::layout();
-  std::ranges::copy(Network::layout("velocity."), std::back_inserter(layout));
-  layout.push_back({"step", DType::i64, {}});
   std::vector<repliq::Contribution> models;
   std::vector<repliq::Contribution> gradients;
   std::vector<repliq::Contribution> losses;
   for (const repliq::Device device : context.devices()) {
-    models.push_back({{context, device, layout}});
+    models.push_back({{context, device, model_layout()}});
     gradients.push_back({{context, device, Network::layout()}});
     losses.push_back({{context, device, {{"loss", DType::f64, {}}}}});
   }
@@ -87,16 +51,13 @@ void train(const Flags& flags) {
 
   const int first_step = static_cast<int>(model["step"].values<std::int64_t>()[0]);
   if (context.rank() == 0 && first_step > 0) fmt::print("resuming after step {}\n", first_step);
-  std::vector<int> order;
+  Batches batches;
   double samples_seen = 0;
   Clock::time_point since = Clock::now();
   for (repliq::Contribution& each : models) each.weight = 0;
 
   for (int step = first_step; step < flags.steps;) {
-    const int start = step % steps_per_epoch * global_batch;
-    if (start == 0 || order.empty()) order = shuffled(step / steps_per_epoch);
-    const auto batch =
-        std::span(order).subspan(start, std::min(global_batch, training_images - start));
+    const auto batch = batches.of(step);
     samples_seen += static_cast<double>(batch.size());
     ++step;
 
@@ -134,12 +95,9 @@ void train(const Flags& flags) {
       throw std::runtime_error("the replicas have drifted apart");
     repliq::sum(losses);
     if (context.rank() == 0) {
-      std::vector<int> all(test_images);
-      std::iota(all.begin(), all.end(), 0);
       fmt::print("step {}: loss {:.4f}, test accuracy {:.2f}%, {:.0f} samples/s\n", step,
                  losses[0].copy["loss"].values<double>()[0] / samples_seen,
-                 100 * network.run(model, test, all).correct / test_images,
-                 samples_seen / time.count());
+                 accuracy(network, model, test), samples_seen / time.count());
       std::cout.flush();
     }
     for (repliq::Contribution& each : losses) each.copy.zero();

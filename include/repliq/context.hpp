@@ -14,6 +14,7 @@
 #include <repliq/export.hpp>
 #include <repliq/memory.hpp>
 #include <repliq/options.hpp>
+#include <repliq/report.hpp>
 #include <repliq/workspaces.hpp>
 
 namespace repliq {
@@ -75,11 +76,35 @@ class REPLIQ_API Context {
   /// Whether a FatalError has ended this context's collective calls.
   bool failed() const noexcept;
   /// Ends this context's collective calls now, on any thread. The other ranks get a FatalError with
-  /// `cause`.
+  /// `cause`. With Options::survive, this rank leaves the job instead, and is lost to them.
   void fail(std::string_view cause);
   /// In place of a collective `call`, such as "all_gather", for which this rank has bad input.
   /// Throws an AgreedError with `cause` on every rank.
   void refuse(std::string_view call, std::string_view cause);
+  /// How many collective calls this rank has begun in its group.
+  std::uint64_t collective_calls() const noexcept;
+
+  // For a job with Options::survive. A lost rank is a FatalError with ErrorCode::rank_lost, which
+  // names the same ranks on every survivor.
+
+  bool survives() const noexcept;
+  /// Whether this process came to a job that was running, or was voted out of it, and has not
+  /// committed a step since. Until its first regroup it is rank 0 of a group of its own.
+  bool is_newcomer() const noexcept;
+  /// Whether the group has failed, or this process has yet to join, or the last commit_step has
+  /// found newcomers waiting.
+  bool should_regroup() const noexcept;
+  /// Collective among the survivors and the newcomers, who all get new ranks. The survivors keep
+  /// their order, and come first. Stores and working copies live on, but snapshots from before can
+  /// fetch no more. It starts over if further ranks are lost meanwhile. No other thread may use the
+  /// context, its stores or its working copies during it.
+  Regrouping regroup();
+  /// Collective, between a step's last collective call and its first change to the model. Either it
+  /// returns on every rank that stays in the job, or it throws on them all. On GPUs it waits for
+  /// the averages that are queued.
+  void commit_step();
+  /// Throws unless a majority of the ranks has this one in the job now. A save does this itself.
+  void confirm_membership() const;
 
  private:
   friend struct detail::Access;

@@ -24,7 +24,8 @@ enum class ErrorCode {
   transport,      ///< MPI, TCP or NCCL failed, or a rank was lost.
   interrupted,    ///< Options::interrupt asked for it.
   other,
-  evicted,  ///< An array is not resident, and its version is no longer kept for this reader.
+  evicted,    ///< An array is not resident, and its version is no longer kept for this reader.
+  rank_lost,  ///< A job with Options::survive has lost ranks, and can regroup.
 };
 
 /// A call failed. Unless it is a FatalError, or the call says otherwise, it changed nothing.
@@ -50,10 +51,17 @@ class REPLIQ_API AgreedError : public Error {
 };
 
 /// A deadline passed or a transport failed. Every later collective call on the context throws this
-/// at once. Resident arrays stay readable and can be saved.
+/// at once. Resident arrays stay readable and can be saved. With Options::survive, that lasts until
+/// Context::regroup.
 class REPLIQ_API FatalError : public Error {
  public:
-  using Error::Error;
+  FatalError(ErrorCode code, const std::string& message, std::vector<int> ranks = {})
+      : Error(code, message), ranks_(std::move(ranks)) {}
+  /// With Options::survive, the ranks that are lost.
+  const std::vector<int>& ranks() const noexcept { return ranks_; }
+
+ private:
+  std::vector<int> ranks_;
 };
 
 /// An allocator could not serve a request, even after giving up its cache.

@@ -117,6 +117,16 @@ struct Options {
   /// Keeps host replicas in shared memory even where no other rank reads them, so that export_array
   /// can map them.
   bool mappable_replicas = false;
+
+  /// Whether the job outlives lost ranks. It needs a rendezvous address, which may then be several,
+  /// with commas between them. REPLIQ_SURVIVE, off.
+  std::optional<bool> survive{};
+  /// How long a rank's process may be frozen or out of reach before it is lost.
+  /// REPLIQ_HEARTBEAT_TIMEOUT, 4s.
+  std::optional<std::chrono::milliseconds> heartbeat_timeout{};
+  /// Whether this process may only join a running job, and never start one. REPLIQ_REPLACEMENT,
+  /// off.
+  std::optional<bool> replacement{};
 };
 
 /// Reads a size such as "4096", "512MiB" or "1.5GB". Throws if it is not one.

@@ -23,6 +23,25 @@ struct SyncReport {
   std::vector<std::string> transports;
 };
 
+/// What a store has lost with ranks of its job.
+struct StoreLoss {
+  std::string store;
+  /// If so, versions that no survivor has heard of may be lost too.
+  bool writer_was_lost = false;
+  /// The newest version that a survivor knew of, and the one whose arrays the store has now. That
+  /// is 0 if no version was whole. The store then keeps the newest, whose lost arrays cannot be
+  /// read.
+  std::uint64_t newest_version = 0;
+  std::uint64_t restored_version = 0;
+};
+
+/// The outcome of Context::regroup.
+struct Regrouping {
+  /// The ranks that need the job's state. It is the same on every rank, and never has them all.
+  std::vector<int> newcomers{};
+  std::vector<StoreLoss> stores{};
+};
+
 /// The outcome of comparing all replicas. Every rank gets the same report.
 struct VerifyReport {
   /// In place of a device, for the copy that a rank with GPUs has in host memory.

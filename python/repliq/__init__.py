@@ -19,6 +19,7 @@ from ._errors import (
     NotWriterError,
     OutOfMemoryError,
     PinLimitError,
+    RankLostError,
     TimedOutError,
     TransportError,
 )
@@ -33,7 +34,15 @@ from ._reductions import (
     verify,
 )
 from ._reductions import sum as sum  # Not for `import *`, where it would hide the builtin.
-from ._reports import ArrayInfo, CheckpointInfo, Mismatch, SyncReport, VerifyReport
+from ._reports import (
+    ArrayInfo,
+    CheckpointInfo,
+    Mismatch,
+    Regrouping,
+    StoreLoss,
+    SyncReport,
+    VerifyReport,
+)
 from ._reports import inspect as inspect
 from ._serving import FollowerStatus, ServerStatus, ask_status
 from ._shards import Shard
@@ -72,6 +81,9 @@ __all__ = [
     "NotWriterError",
     "OutOfMemoryError",
     "PinLimitError",
+    "RankLostError",
+    "Regrouping",
+    "StoreLoss",
     "Prefetch",
     "Reduction",
     "ServerStatus",

@@ -25,6 +25,10 @@ class Buffers:
         self._deferred: list[tuple[torch.Tensor, int, torch.Tensor]] = []
         self.find_resized()
 
+    def start_over(self) -> None:
+        """For a new group, whose ranks have yet to compare their shapes."""
+        self._unsaved_shapes, self._caches, self._deferred = {}, set(), []
+
     def find_resized(self) -> Resized:
         """Looks the buffers up, as a module may replace them. This comes before each `send`."""
         self._current = self._tensors.buffers()

@@ -11,7 +11,7 @@ from typing import Any, Literal, Protocol, TypeVar
 from . import _core
 from ._arguments import Size, current_gpu, to_bytes, to_choice, to_duration
 from ._errors import ArgumentError, errors_for_all, make_error
-from ._reports import PathLike
+from ._reports import PathLike, Regrouping, regrouping
 from ._torch_launch import StoreAllGather, is_launched_by_pytorch, process_group_size
 
 DeviceLike = _core.Device | int | None
@@ -86,6 +86,9 @@ class Context:
         token: str | None = None,
         interface: str | None = None,
         start_timeout: float | None = None,
+        survive: bool | None = None,
+        heartbeat_timeout: float | None = None,
+        replacement: bool | None = None,
         devices: str | None = None,
         timeout: float | None = None,
         stall_warning: float | None = None,
@@ -113,6 +116,9 @@ class Context:
         options.token = token
         options.interface = interface
         options.start_timeout = _unless_none(to_duration, start_timeout)
+        options.survive = survive
+        options.heartbeat_timeout = _unless_none(to_duration, heartbeat_timeout)
+        options.replacement = replacement
         options.devices = devices
         options.one_gpu = True
         options.preferred_gpu = current_gpu()
@@ -137,14 +143,19 @@ class Context:
             )
 
         self._start(options, comm, all_gather)
+        # Counts its regroups.
+        self._group = 0
+        self._read_ranks()
+        self.devices = tuple(self._core.devices)
+        # What repliq.torch keeps for each context, by its type. It goes with the context.
+        self._attached: dict[type, Any] = {}
+
+    def _read_ranks(self) -> None:
         self.rank = self._core.rank
         self.ranks = self._core.ranks
         self.node = self._core.node
         self.nodes = self._core.nodes
         self.local_rank = self._core.local_rank
-        self.devices = tuple(self._core.devices)
-        # What repliq.torch keeps for each context, by its type. It goes with the context.
-        self._attached: dict[type, Any] = {}
 
     def _start(
         self,
@@ -200,6 +211,42 @@ class Context:
         Raises a FatalError if one has not. A commit does this itself. Not collective.
         """
         self._core.synchronize()
+
+    @property
+    def survives(self) -> bool:
+        return self._core.survives
+
+    @property
+    def is_newcomer(self) -> bool:
+        """Whether this process came to a running job, or was voted out, and has made no step since.
+
+        Until its first regroup it is rank 0 of a group of its own.
+        """
+        return self._core.is_newcomer
+
+    @property
+    def should_regroup(self) -> bool:
+        """Whether the group has failed or is a newcomer's own, or newcomers are waiting."""
+        return self._core.should_regroup
+
+    def regroup(self) -> Regrouping:
+        """Collective among the survivors and the newcomers, who all get new ranks.
+
+        Stores and working copies live on. No other thread may use them during it.
+        """
+        try:
+            return regrouping(self._core.regroup())
+        finally:
+            self._group += 1
+            self._read_ranks()
+
+    def commit_step(self) -> None:
+        """Collective, before a step changes the model. It returns on all survivors, or on none."""
+        self._core.commit_step()
+
+    def confirm_membership(self) -> None:
+        """Raises unless a majority has this rank in the job now. A save does this itself."""
+        self._core.confirm_membership()
 
     def counters(self) -> dict[str, Any]:
         """What this rank has moved, by transport, and what coding and laziness have saved it."""

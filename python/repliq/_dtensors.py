@@ -48,9 +48,8 @@ def _order_of_splits(tensor: Any) -> list[int]:
 def _own_ranges(name: str, tensor: Any, coordinate: list[int]) -> list[_Ranges]:
     by_dim = [[range(extent)] for extent in tensor.shape]
     for axis in _order_of_splits(tensor):
-        placement, count, index = (
-            each[axis] for each in (tensor.placements, tensor.device_mesh.shape, coordinate)
-        )
+        placement = tensor.placements[axis]
+        count, index = tensor.device_mesh.shape[axis], coordinate[axis]
         if placement.is_replicate():
             continue
         if type(placement).__name__ not in ("Shard", "_StridedShard"):

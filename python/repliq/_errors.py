@@ -104,6 +104,14 @@ class TransportError(Error):
     code = "transport"
 
 
+class RankLostError(Error):
+    """A job with `survive` has lost ranks, and can regroup. It is a FatalError until then."""
+
+    code = "rank_lost"
+    ranks: tuple[int, ...] = ()
+    """Those that are lost. They are the same on every survivor."""
+
+
 _CAUSES = {cause.code: cause for cause in Error.__subclasses__() if cause.code != Error.code}
 
 
@@ -135,7 +143,7 @@ def make_error(kind: str, code: _core.ErrorCode, message: str, ranks: Sequence[i
     """What _core raises for a C++ exception."""
     error = _rebuild(kind, code.name, message)
     error.code = code.name
-    if isinstance(error, AgreedError):
+    if isinstance(error, AgreedError | RankLostError):
         error.ranks = tuple(ranks)
     return error
 

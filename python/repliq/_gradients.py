@@ -73,6 +73,12 @@ class Gradients:
         self._reduction: Reduction | None = None
         self._stream: torch.cuda.Stream | None = None
 
+    def start_over(self) -> None:
+        """For a new group, whose newcomers know no layout."""
+        self.trained, self._forms, self._copy = [], [], None
+        for slot in self.slots:
+            slot.view = None
+
     def begin(self, weight: float, overlaps: bool) -> None:
         before = set(self.trained)
         trained = [slot for slot in self.slots if slot.parameter.requires_grad or slot in before]
@@ -166,7 +172,9 @@ class Gradients:
         for slot in self.trained:
             slot.arrivals = 0
         self.publish(set(range(len(self.trained))))
-        if self._copy is not None and not self._copy.valid:
+        if self._context.failed:
+            self.start_over()
+        elif self._copy is not None and not self._copy.valid:
             self._copy.zero()
         return reduction is not None
 

@@ -1,5 +1,7 @@
 """Gives every rank one rank's optimizer state."""
 
+import collections
+import copy
 import io
 import json
 import warnings
@@ -26,10 +28,7 @@ def broadcast_optimizer(
     tensors: dict[str, torch.Tensor] = {}
 
     def set_aside(path: str, tensor: torch.Tensor) -> torch.Tensor:
-        """Large tensors travel in place. Numbers on the host, such as step counts, are pickled."""
-        if tensor.layout != torch.strided or (
-            tensor.is_cpu and (place.type != "cpu" or tensor.dim() == 0)
-        ):
+        if not travels_in_place(tensor, place):
             return tensor
         tensors[path] = tensor
         return torch.empty_like(tensor, device="meta")
@@ -37,7 +36,7 @@ def broadcast_optimizer(
     with context._input_to("all_gather"):
         if root not in range(context.ranks):
             raise ArgumentError(f"the root cannot be rank {root}: the job has {context.ranks}")
-        outline = _map_tensors(set_aside, optimizer.state_dict())
+        outline = map_tensors(set_aside, optimizer.state_dict())
         pickled = io.BytesIO()
         if context.rank == root:
             torch.save(outline, pickled)
@@ -59,14 +58,20 @@ def broadcast_optimizer(
         return tensors[path]
 
     with context._input_to(name_broadcast(root)):
-        state = _map_tensors(make_room, torch.load(io.BytesIO(sent), weights_only=False))
-        copy = Loan(context).of(tensors)
-    broadcast(copy, root=root)
+        state = map_tensors(make_room, torch.load(io.BytesIO(sent), weights_only=False))
+        lent = Loan(context).of(tensors)
+    broadcast(lent, root=root)
     if context.rank != root:
-        _load(optimizer, state)
+        load_optimizer(optimizer, state)
 
 
-def _load(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
+def travels_in_place(tensor: torch.Tensor, place: torch.device) -> bool:
+    """Large tensors do. Numbers on the host, such as step counts, are pickled."""
+    is_elsewhere = tensor.is_cpu and (place.type != "cpu" or tensor.dim() == 0)
+    return tensor.layout == torch.strided and not is_elsewhere
+
+
+def load_optimizer(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
     """PyTorch converts state to its parameter's dtype, though the root may keep it in another."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Optimizer.load_state_dict currently casts")
@@ -102,14 +107,17 @@ def _lines_of(description: bytes) -> list[str]:
     return lines
 
 
-def _map_tensors(
+def map_tensors(
     convert: Callable[[str, torch.Tensor], torch.Tensor], value: Any, path: str = "optimizer"
 ) -> Any:
     if isinstance(value, torch.Tensor):
         return convert(path, value)
-    if type(value) is dict:
-        return {key: _map_tensors(convert, part, f"{path}[{key!r}]") for key, part in value.items()}
+    if type(value) in (dict, collections.OrderedDict):
+        mapped = copy.copy(value)  # A module's state dict has attributes too.
+        for key, part in value.items():
+            mapped[key] = map_tensors(convert, part, f"{path}[{key!r}]")
+        return mapped
     if type(value) in (list, tuple):
-        parts = (_map_tensors(convert, part, f"{path}[{at}]") for at, part in enumerate(value))
+        parts = (map_tensors(convert, part, f"{path}[{at}]") for at, part in enumerate(value))
         return type(value)(parts)
     return value

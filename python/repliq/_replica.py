@@ -55,6 +55,7 @@ class Replica:
         # Two NCCL communicators can deadlock if ranks launch their work in different orders.
         self._may_overlap = not any(isinstance(each, nn.SyncBatchNorm) for each in module.modules())
         self._why_retired = ""
+        self._group = context._group
 
         # Since the last average:
         self._forwards_without_backward: set[object] = set()
@@ -69,6 +70,7 @@ class Replica:
         if is_in_backward():
             return forward
         self._backward.forget_failed_pass()
+        self._follow_regroup()
         self.buffers.catch_up()
         if torch.is_grad_enabled():
             self._require_same_parameters()
@@ -85,6 +87,7 @@ class Replica:
             self._forwards_without_backward.discard(forward)
 
     def begin(self, overlaps: bool) -> None:
+        self._follow_regroup()
         self._keeps_graph = keeps_graph()
         self._gradients.begin(self._weight(), overlaps and self._may_overlap)
 
@@ -116,6 +119,13 @@ class Replica:
                 )
             slot.parameter.grad = None
         self._accumulated_weights.clear()
+
+    def _follow_regroup(self) -> None:
+        if self._group != self.context._group:
+            self._group = self.context._group
+            self._gradients.start_over()
+            self.buffers.start_over()
+            self._start_afresh()
 
     def _would_average(self) -> bool:
         return self.syncs and any(slot.parameter.requires_grad for slot in self._gradients.slots)

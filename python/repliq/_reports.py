@@ -70,3 +70,31 @@ def inspect(checkpoint: PathLike) -> CheckpointInfo:
     core = _core.inspect(checkpoint)
     arrays = array_infos(core.arrays)
     return CheckpointInfo(tuple(core.files), arrays, core.metadata, tuple(core.warnings))
+
+
+@dataclass(frozen=True)
+class StoreLoss:
+    """What a store has lost with ranks of its job."""
+
+    store: str
+    writer_was_lost: bool
+    """If so, versions that no survivor has heard of may be lost too."""
+    newest_version: int
+    """The newest that a survivor knew of."""
+    restored_version: int
+    """The one whose arrays it has now. With 0 it keeps the newest, less its lost arrays."""
+
+
+@dataclass(frozen=True)
+class Regrouping:
+    newcomers: tuple[int, ...]
+    """The ranks that need the job's state. It is the same on every rank, and never has them all."""
+    stores: tuple[StoreLoss, ...]
+
+
+def regrouping(core: _core.Regrouping) -> Regrouping:
+    losses = (
+        StoreLoss(each.store, each.writer_was_lost, each.newest_version, each.restored_version)
+        for each in core.stores
+    )
+    return Regrouping(tuple(core.newcomers), tuple(losses))

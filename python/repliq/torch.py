@@ -15,14 +15,17 @@ from ._lent_module import LentModule, lend
 from ._loan import device
 from ._materialize import FillReport, materialize
 from ._optimizer_state import broadcast_optimizer
+from ._steps import Step, steps
 
 __all__ = [
     "DataParallel",
     "FillReport",
     "LentModule",
+    "Step",
     "average_hook",
     "broadcast_optimizer",
     "device",
     "lend",
     "materialize",
+    "steps",
 ]

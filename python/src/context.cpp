@@ -42,6 +42,9 @@ void bind_options(nb::module_& module) {
       .def_rw("token", &Options::token)
       .def_rw("interface", &Options::interface)
       .def_rw("start_timeout", &Options::start_timeout)
+      .def_rw("survive", &Options::survive)
+      .def_rw("heartbeat_timeout", &Options::heartbeat_timeout)
+      .def_rw("replacement", &Options::replacement)
       .def("leaves_it_to_mpi", leaves_ranks_to_mpi)
       .def("start_timeout_over_tcp", start_timeout_of)
       .def("set_all_gather",
@@ -125,6 +128,15 @@ void bind_context(nb::module_& module) {
       .def_ro("hits", &MemoryStats::hits)
       .def_ro("misses", &MemoryStats::misses);
 
+  nb::class_<StoreLoss>(module, "StoreLoss")
+      .def_ro("store", &StoreLoss::store)
+      .def_ro("writer_was_lost", &StoreLoss::writer_was_lost)
+      .def_ro("newest_version", &StoreLoss::newest_version)
+      .def_ro("restored_version", &StoreLoss::restored_version);
+  nb::class_<Regrouping>(module, "Regrouping")
+      .def_ro("newcomers", &Regrouping::newcomers)
+      .def_ro("stores", &Regrouping::stores);
+
   using Self = const ContextHandle&;
   nb::class_<ContextHandle>(module, "Context")
       .def(nb::init<Options, std::optional<MPI_Fint>>(), nb::arg(), nb::arg().none())
@@ -160,6 +172,27 @@ void bind_context(nb::module_& module) {
              std::vector<nb::bytes> all;
              for (const std::string& part : gathered) all.emplace_back(part.data(), part.size());
              return all;
+           })
+      .def_prop_ro("collective_calls", [](Self self) { return self.open()->collective_calls(); })
+      .def_prop_ro("survives", [](Self self) { return self.context().survives(); })
+      .def_prop_ro("is_newcomer", [](Self self) { return self.context().is_newcomer(); })
+      .def_prop_ro("should_regroup", [](Self self) { return self.context().should_regroup(); })
+      .def("regroup",
+           [](Self self) {
+             const std::shared_ptr<Context> context = self.open();
+             const WithoutGil blocking;
+             return context->regroup();
+           })
+      .def("commit_step",
+           [](Self self) {
+             const std::shared_ptr<Context> context = self.open();
+             const WithoutGil blocking;
+             context->commit_step();
+           })
+      .def("confirm_membership",
+           [](Self self) {
+             const WithoutGil blocking;
+             self.context().confirm_membership();
            })
       .def("synchronize",
            [](Self self) {

@@ -32,7 +32,7 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) try {
   } catch (const AgreedError& error) {
     set_error("agreed", error.code(), error.what(), error.ranks());
   } catch (const FatalError& error) {
-    set_error("fatal", error.code(), error.what());
+    set_error("fatal", error.code(), error.what(), error.ranks());
   } catch (const Error& error) {
     set_error("local", error.code(), error.what());
   } catch (const std::bad_alloc& error) {
@@ -74,7 +74,8 @@ void bind_errors(nb::module_& module) {
       .value("transport", ErrorCode::transport)
       .value("interrupted", ErrorCode::interrupted)
       .value("other", ErrorCode::other)
-      .value("evicted", ErrorCode::evicted);
+      .value("evicted", ErrorCode::evicted)
+      .value("rank_lost", ErrorCode::rank_lost);
   nb::register_exception_translator(translate);
 }
 

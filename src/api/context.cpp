@@ -67,8 +67,19 @@ Counters Context::counters() const { return state_->local->traffic().read(); }
 
 bool Context::failed() const noexcept { return state_->group->failed(); }
 
-void Context::fail(std::string_view cause) {
-  state_->group->fail_later(ErrorCode::other, std::string(cause));
+void Context::fail(std::string_view cause) { state_->fail_alone(cause); }
+
+std::uint64_t Context::collective_calls() const noexcept { return state_->group->calls(); }
+
+Regrouping Context::regroup() { return state_->regroup(); }
+void Context::commit_step() { state_->commit_step(); }
+void Context::confirm_membership() const { state_->group->require_member(true, "go on"); }
+
+bool Context::survives() const noexcept { return state_->survival() != nullptr; }
+bool Context::is_newcomer() const noexcept { return survives() && state_->survival()->is_newcomer; }
+bool Context::should_regroup() const noexcept {
+  return survives() &&
+         (failed() || state_->group->is_outsider() || state_->survival()->has_applicants);
 }
 
 void Context::refuse(std::string_view call, std::string_view cause) {

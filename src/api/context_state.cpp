@@ -6,6 +6,7 @@
 #include <fmt/format.h>
 
 #include "core/abandon.hpp"
+#include "net/launchers.hpp"
 #include "net/open_endpoint.hpp"
 #include "replication/service.hpp"
 
@@ -16,45 +17,56 @@ using namespace std::chrono_literals;
 namespace {
 
 /// Null where there can be none.
-std::shared_ptr<SharedArena> lone_arena() try {
-  return SharedArena::create(1);
+std::shared_ptr<SharedArena> lone_arena(std::size_t node_ranks) try {
+  return SharedArena::create(node_ranks);
 } catch (const Error&) {
   return nullptr;
 }
 
-/// Collective. `replicator` is null if the group's start has failed, on every rank alike.
-void leave(Group& group, const Replicator* replicator,
-           std::chrono::milliseconds patience) noexcept {
-  group.close(patience, [&](Call& call) {
-    if (replicator == nullptr) return;
-    replicator->drain(call);
-    call.fabric().devices.transport->close(call);
-  });
-  if (replicator != nullptr) replicator->stop();
-  group.disconnect();
-}
-
 }  // namespace
 
-void ContextState::regroup(std::optional<MPI_Comm> communicator, const Options& options) {
-  group->refuse_if_forked("a regroup");
-  group->refuse_if_started("a regroup");
-  stop_attached();
-  leave(*group, replicator.get(), group->timeout());
-  join(communicator, options);
+ContextState::ContextState(std::optional<MPI_Comm> communicator, const Options& options,
+                           bool is_follower)
+    : token(options.token), is_follower_(is_follower) {
+  // A variable must not make a context on a communicator, or a follower's, one that survives.
+  const bool may_survive = !is_follower && (!communicator || options.survive.value_or(false));
+  const Launch launch = may_survive ? resolve_launch(options) : Launch{};
+  if (launch.survives) {
+    start_surviving(communicator, launch, options);
+  } else {
+    join(open_endpoint(communicator, options), options);
+  }
 }
 
-void ContextState::join(std::optional<MPI_Comm> communicator, const Options& options) {
-  const auto next = std::make_shared<Group>(open_endpoint(communicator, options), telemetry_);
+void ContextState::leave(Group& ending, const std::shared_ptr<Replicator>& stores,
+                         Farewell farewell, std::chrono::milliseconds patience) noexcept {
+  ending.close(farewell, patience, [&](Call& call) {
+    if (!stores) return;
+    stores->drain(call);
+    call.fabric().devices.transport->close(call);
+  });
+  if (stores) stores->stop();
+  ending.disconnect();
+  if (!survival_ || survival_->quarantines.empty()) return;
+  try {
+    survival_->quarantines.back().begin(ending.take_abandoned(), stores);
+  } catch (const std::exception& error) {
+    ending.log().error(error.what());
+  }
+}
+
+void ContextState::join(std::unique_ptr<Endpoint> endpoint, const Options& options) {
+  const auto next = std::make_shared<Group>(std::move(endpoint), telemetry_);
   try {
     next->run("the context's constructor", [&](Call& call) { start(call, options); });
   } catch (...) {
-    leave(*next, nullptr, next->timeout());
+    leave(*next, nullptr, Farewell::regroup, next->timeout());
     throw;
   }
   reductions = std::make_unique<Reductions>(*local, *next);
   replicator = std::make_shared<Replicator>(local, next);
   group = next;
+  if (const Tenure* tenure = next->endpoint().tenure()) survival_.value().steps = tenure->steps;
 }
 
 void ContextState::start(Call& call, const Options& options) {
@@ -70,6 +82,9 @@ void ContextState::start(Call& call, const Options& options) {
   call.agree();
   next.timeline().open(call, settings.trace);
 
+  const int node_ranks = static_cast<int>(number_in("LOCAL_WORLD_SIZE"));
+  if (survival_ && survival_->is_newcomer && !local)
+    settings.devices.seat = {static_cast<int>(number_in("LOCAL_RANK")), node_ranks};
   devices_ = choose_devices(call, log, settings.devices, devices_);
   log = log.about(devices_.backend->devices());
   const bool may_share = settings.shared_memory && devices_.backend->can_pin_pages();
@@ -82,12 +97,17 @@ void ContextState::start(Call& call, const Options& options) {
   call.attempt([&] {
     if (local) return;
     const bool needs_arena =
-        (is_follower_ || (options.mappable_replicas && !has_gpus)) && may_share && !shared.own;
-    auto pools = std::make_shared<Pools>(devices_.backend, needs_arena ? lone_arena() : shared.own,
-                                         settings, log);
+        (is_follower_ || survival_ || (options.mappable_replicas && !has_gpus)) && may_share &&
+        !shared.own;
+    // With `survive`, other ranks may come to this node later.
+    auto pools = std::make_shared<Pools>(
+        devices_.backend,
+        needs_arena ? lone_arena(survival_ ? std::max(node_ranks, 8) : 1) : shared.own, settings,
+        log);
     local = std::make_shared<LocalState>(settings, std::move(pools), telemetry_);
   });
   call.agree();
+  if (survival_) survival_->quarantines.emplace_back(call, local->pools, shared);
 
   next.set_fabric(
       std::make_unique<Fabric>(call, std::move(shared), *local->pools, settings, devices_.gpus));
@@ -115,7 +135,8 @@ void ContextState::close(bool in_haste) noexcept {
   if (!local->memory) return;
   stop_attached();
   // An exception on its way out should be seen soon, even if the other ranks are busy elsewhere.
-  leave(*group, replicator.get(), in_haste ? std::chrono::seconds(5) : group->timeout());
+  survival_ ? close_together(in_haste)
+            : leave(*group, replicator, Farewell::close, in_haste ? 5s : group->timeout());
   local->workspaces.reset();
   local->memory.reset();
 }

@@ -8,6 +8,7 @@
 
 #include <mpi.h>
 
+#include "api/survival.hpp"
 #include "group/device_choice.hpp"
 #include "reduce/reductions.hpp"
 #include "replication/replicator.hpp"
@@ -20,15 +21,16 @@ struct ContextState : std::enable_shared_from_this<ContextState> {
   /// Collective. Without a communicator, the options and the launcher say who the ranks are.
   /// A follower's host replicas lie in shared memory, though it has no other rank.
   ContextState(std::optional<MPI_Comm> communicator, const Options& options,
-               bool is_follower = false)
-      : token(options.token), is_follower_(is_follower) {
-    join(communicator, options);
-  }
+               bool is_follower = false);
 
-  /// Leaves the group, as closing would, and makes one with the ranks that the arguments name. New
-  /// ones make a context meanwhile. Memory and settings stay, and each store that is to go on must
-  /// then join the new replicator. No other thread may use the context during it.
-  void regroup(std::optional<MPI_Comm> communicator, const Options& options);
+  /// As Context has them.
+  Regrouping regroup();
+  void commit_step();
+  void fail_alone(std::string_view cause);
+  /// Null without Options::survive.
+  const Survival* survival() const noexcept { return survival_ ? &*survival_ : nullptr; }
+  void add_store(const std::shared_ptr<StoreState>& store);
+
   /// Collective. Ends all communication, and leaves the replicas.
   void close(bool in_haste) noexcept;
 
@@ -43,7 +45,16 @@ struct ContextState : std::enable_shared_from_this<ContextState> {
   const int exceptions_at_start = std::uncaught_exceptions();
 
  private:
-  void join(std::optional<MPI_Comm> communicator, const Options& options);
+  /// Makes a group on that endpoint the context's. Memory and settings stay from any before.
+  void join(std::unique_ptr<Endpoint> endpoint, const Options& options);
+  /// Collective. `stores` is null if the group's start has failed, on every rank alike.
+  void leave(Group& ending, const std::shared_ptr<Replicator>& stores, Farewell farewell,
+             std::chrono::milliseconds patience) noexcept;
+  void start_surviving(std::optional<MPI_Comm> communicator, const Launch& launch,
+                       const Options& options);
+  /// One attempt at a regroup. Returns the ranks of the newcomers.
+  std::vector<int> enter_next_group();
+  void close_together(bool in_haste) noexcept;
   void start(Call& call, const Options& options);
   void stop_attached() noexcept;
 
@@ -51,6 +62,7 @@ struct ContextState : std::enable_shared_from_this<ContextState> {
   std::mutex attached_mutex_;
   std::vector<std::shared_ptr<ReplicationService>> attached_;
   DeviceChoice devices_;
+  std::optional<Survival> survival_;
   std::shared_ptr<Telemetry> telemetry_ = std::make_shared<Telemetry>();
 };
 

@@ -28,6 +28,7 @@ std::string Store::serve(std::string_view address, const ServeOptions& options) 
       detail::require_token(options.token ? options.token : context_->token,
                             "serving a store needs a token, which admits its followers");
   const std::shared_ptr<detail::Publisher> publisher = state_->serve(address, token, options);
+  if (!publisher) return std::string(address);
   context_->attach(publisher);
   return publisher->address();
 }

@@ -40,7 +40,9 @@ std::string summarize(const std::vector<std::string>& names) {
 
 Store::Store(Context& context, std::string_view name, const StoreOptions& options)
     : context_(detail::Access::state(context)),
-      state_(std::make_shared<detail::StoreState>(context_->replicator, name, options)) {}
+      state_(std::make_shared<detail::StoreState>(context_->replicator, name, options)) {
+  context_->add_store(state_);
+}
 
 Store::Store(std::shared_ptr<detail::ContextState> context,
              std::shared_ptr<detail::StoreState> state)

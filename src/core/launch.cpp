@@ -77,6 +77,7 @@ std::string require_token(const std::optional<std::string>& option, std::string_
 Launch resolve_launch(const Options& options) {
   const std::optional<std::string> no_option;
   Launch launch;
+  choose(launch.survives, options.survive, "REPLIQ_SURVIVE", parse_switch);
   if (!options.all_gather && !options.rendezvous)
     choose(launch.alone, options.alone, "REPLIQ_ALONE", parse_switch);
   if (launch.alone) return launch;
@@ -96,7 +97,10 @@ Launch resolve_launch(const Options& options) {
   choose(launch.master_address, no_option, "MASTER_ADDR", as_text);
 
   const Settings settings = settings_or_defaults(options);
-  launch.start_timeout = settings.timeout;
+  launch.start_timeout = launch.timeout = settings.timeout;
+  choose(launch.is_replacement, options.replacement, "REPLIQ_REPLACEMENT", parse_switch);
+  choose(launch.heartbeat_timeout, options.heartbeat_timeout, "REPLIQ_HEARTBEAT_TIMEOUT",
+         parse_duration, checked_timeout);
   choose(launch.start_timeout, options.start_timeout, "REPLIQ_START_TIMEOUT", parse_duration,
          checked_timeout);
   launch.stall_warning = std::max(settings.stall_warning,

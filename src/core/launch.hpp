@@ -26,6 +26,11 @@ struct Launch {
   std::chrono::milliseconds start_timeout{};
   std::chrono::milliseconds stall_warning{};
   LogLevel log_level = LogLevel::warn;
+
+  bool survives = false;
+  bool is_replacement = false;
+  std::chrono::milliseconds heartbeat_timeout = std::chrono::seconds(4);
+  std::chrono::milliseconds timeout{};
 };
 
 /// The token of the option or the variables. Without one it throws `need`, and how to make one.

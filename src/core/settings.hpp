@@ -25,6 +25,10 @@ struct DeviceRequest {
   /// As in Options.
   bool one_gpu = false;
   std::optional<int> preferred_gpu{};
+
+  /// For a newcomer, which chooses before it has met its node's other ranks: its position among
+  /// them, and their number, which is 0 if its launcher has not said.
+  std::optional<std::pair<int, int>> seat{};
 };
 
 DeviceRequest parse_devices(std::string_view text);

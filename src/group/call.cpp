@@ -4,7 +4,6 @@
 #include <array>
 #include <map>
 
-#include "core/abandon.hpp"
 #include "core/ranges.hpp"
 #include "group/notices.hpp"
 
@@ -97,11 +96,13 @@ void Call::throw_agreed_error() {
   TextsByRank failures;
   std::vector<int> strays;
   std::vector<int> failed;
+  bool has_closing_rank = false;
   ErrorCode code = ErrorCode::other;
   for (int rank = 0; rank < ranks(); ++rank) {
     MessageReader reader(reports[rank]);
     const std::string_view call = reader.get_text();
     calls.add(call, rank);
+    has_closing_rank |= call == closing_call;
     if (call != calls.first()) strays.push_back(rank);
     if (reader.done()) continue;
     const auto rank_code = reader.get<ErrorCode>();
@@ -110,6 +111,11 @@ void Call::throw_agreed_error() {
     failed.push_back(rank);
   }
 
+  // In a job that outlives lost ranks, one that ends early is lost like any other.
+  if (!strays.empty() && has_closing_rank && group_.tenure_ != nullptr) {
+    if (description_ == closing_call) fail(ErrorCode::other, "the other ranks go on without it");
+    wait("a rank to leave", [] { return false; });
+  }
   if (!strays.empty()) {
     const std::string causes = failed.empty() ? "" : ". Besides, " + failures.summary(": ");
     throw AgreedError(ErrorCode::mismatch,
@@ -171,8 +177,8 @@ void Call::raise_alarm() {
 }
 
 void Call::abandon_buffers() noexcept {
-  abandon(group_.votes_);
-  for (auto& buffer : group_.buffers_) abandon(std::move(buffer));
+  group_.abandon(group_.votes_);
+  for (auto& buffer : group_.buffers_) group_.abandon(std::move(buffer));
 }
 
 }  // namespace repliq::detail

@@ -48,6 +48,10 @@ DeviceChoice choose_devices(Call& call, const Log& log, const DeviceRequest& req
     ++rivals;
     if (claim.get<bool>()) ++rivals_on_first_gpu;
   }
+  if (request.seat) {
+    std::tie(position, rivals) = *request.seat;
+    rivals_on_first_gpu = rivals;
+  }
   const bool has_chosen =
       request.preferred_gpu && (request.preferred_gpu != 0 || rivals_on_first_gpu == 1);
 
@@ -60,9 +64,15 @@ DeviceChoice choose_devices(Call& call, const Log& log, const DeviceRequest& req
       choice.backend = make_host_backend(request.host_devices);
       return;
     }
+    if (rivals == 0 && count > 1 && request.ordinals.empty() && !has_chosen) {
+      reject(
+          "a newcomer cannot tell which of {} GPUs is free; set LOCAL_RANK and LOCAL_WORLD_SIZE, "
+          "or name its devices",
+          count);
+    }
     std::vector<int> ordinals = request.ordinals;
     if (request.one_gpu) ordinals = {has_chosen ? *request.preferred_gpu : position % count};
-    if (ordinals.empty()) ordinals = share_out_gpus(count, rivals, position);
+    if (ordinals.empty()) ordinals = share_out_gpus(count, std::max(rivals, 1), position);
     for (const int ordinal : ordinals) {
       if (ordinal >= count) {
         fail(ErrorCode::device, "there is no device cuda:{}; CUDA sees {} GPUs", ordinal, count);

@@ -1,5 +1,6 @@
 #include "group/group.hpp"
 
+#include "core/abandon.hpp"
 #include "core/backoff.hpp"
 #include "core/fail.hpp"
 #include "group/call.hpp"
@@ -26,7 +27,9 @@ Group::Group(std::shared_ptr<Endpoint> endpoint, std::shared_ptr<Telemetry> tele
         run_here(started_->description, [&](Call& call) { started_->body->run_in(call); });
       }) {}
 
-Group::~Group() = default;
+Group::~Group() {
+  for (auto& memory : abandoned_) detail::abandon(std::move(memory));
+}
 
 std::string Group::name_with_host(int rank) const {
   return fmt::format("rank {} (on {})", rank, peers_.host_name(rank));
@@ -135,7 +138,8 @@ void Group::run_here(std::string_view description, FunctionRef<void(Call&)> body
   }
 }
 
-void Group::close(std::chrono::milliseconds patience, FunctionRef<void(Call&)> last_step) noexcept {
+void Group::close(Farewell farewell, std::chrono::milliseconds patience,
+                  FunctionRef<void(Call&)> last_step) noexcept {
   if (started_) {
     caller_is_busy_ = false;
     started_->body->give_up();
@@ -148,11 +152,15 @@ void Group::close(std::chrono::milliseconds patience, FunctionRef<void(Call&)> l
   const Clock::time_point give_up = Clock::now() + call_limits_.timeout;
   while (!closed_ && !closed_in_order_ && !failure_ && !endpoint_->is_finalized()) {
     try {
-      run_here("the context's destructor", [&](Call& call) {
+      run_here(farewell == Farewell::close ? closing_call : "the end of a group", [&](Call& call) {
         if (Clock::now() > give_up) detail::fail(ErrorCode::timeout, "other ranks went on");
         call.agree();
         last_step(call);
         all_are_closing_ = true;
+        if (tenure_ != nullptr && farewell == Farewell::close) {
+          tenure_->membership->wind_up();
+          has_wound_up_ = true;
+        }
         call.agree();  // No rank leaves before all expect it to.
         timeline_.write(call);
       });
@@ -160,11 +168,16 @@ void Group::close(std::chrono::milliseconds patience, FunctionRef<void(Call&)> l
     } catch (const AgreedError&) {
       // The others now know that this rank is leaving, and will follow.
     } catch (const std::exception& error) {
-      log_.error(error.what());
+      if (tenure_ == nullptr) log_.error(error.what());
       break;
     }
   }
   closed_ = true;
+}
+
+bool Group::has_lost_ranks_before_closing() const {
+  const std::lock_guard lock(cause_mutex_);
+  return cause_ && cause_->code() == ErrorCode::rank_lost && !has_wound_up_;
 }
 
 void Group::disconnect() noexcept {
@@ -176,17 +189,51 @@ void Group::disconnect() noexcept {
 }
 
 std::optional<std::string> Group::describe_loss() const {
+  if (is_superseded()) return "the group has ended";
   const std::optional<Endpoint::Loss> loss = endpoint_->lost_peer();
   if (!loss || all_are_closing_) return std::nullopt;
   return fmt::format("rank {} has lost {}: {}", rank(), name_with_host(loss->rank), loss->cause);
 }
 
 FatalError Group::fail_later(ErrorCode code, const std::string& message) {
+  return note_failure({code, message});
+}
+
+FatalError Group::settle(const FatalError& cause) const {
+  const ErrorCode code = cause.code();
+  if (code != ErrorCode::transport && code != ErrorCode::timeout && code != ErrorCode::rank_lost)
+    tenure_->membership->leave(cause);
+  // A group that ends for no fault of its own leaves the error to the members' verdict.
+  const FatalError fault = code == ErrorCode::rank_lost ? FatalError(code, {}) : cause;
+  return tenure_->membership->end(tenure_->epoch, fault, [&] { return interrupted(); });
+}
+
+FatalError Group::note_failure(const FatalError& cause) const {
+  // A watchdog's group reports to the one that it watches.
+  const bool settles = tenure_ != nullptr && tags_.steps == Tag::control && !failed_ && !closed_;
+  const FatalError error = settles && !is_forked() ? settle(cause) : cause;
   const std::lock_guard lock(cause_mutex_);
-  if (!cause_) cause_.emplace(code, message);
+  if (!cause_) cause_ = error;
   failed_ = true;
   if (watchdog_) watchdog_->give_up(*cause_);
   return *cause_;
+}
+
+void Group::require_member(bool strict, std::string_view action) const {
+  if (is_outsider_)
+    reject("cannot {}: this process is a newcomer, and has not joined its job yet", action);
+  if (tenure_ != nullptr && !is_forked()) tenure_->membership->confirm(strict, action);
+}
+
+void Group::abandon(std::shared_ptr<const void> memory) noexcept {
+  if (tenure_ == nullptr) return detail::abandon(std::move(memory));
+  const std::lock_guard lock(cause_mutex_);
+  abandoned_.push_back(std::move(memory));
+}
+
+std::vector<std::shared_ptr<const void>> Group::take_abandoned() {
+  const std::lock_guard lock(cause_mutex_);
+  return std::exchange(abandoned_, {});
 }
 
 void Group::require_open(std::string_view action) const {
@@ -199,15 +246,13 @@ void Group::refuse_if_forked(std::string_view action) const {
 }
 
 void Group::require_sound() const {
-  if (!failed_) return;
-  const std::lock_guard lock(cause_mutex_);
-  throw FatalError(*cause_);
+  if (failed()) throw note_failure({ErrorCode::rank_lost, "the group has ended"});
 }
 
 FatalError Group::fail(ErrorCode code, const std::string& message, bool tell_others) {
   if (!tell_others) failed_elsewhere_ = true;
   failure_ = fail_later(code, message);
-  if (failed_elsewhere_) return *failure_;
+  if (failed_elsewhere_ || tenure_ != nullptr) return *failure_;
   try {
     report_to_others(notices_, *failure_);
     if (watchdog_) watchdog_->warn_others(*failure_);

@@ -23,6 +23,7 @@
 #include "group/timeline.hpp"
 #include "net/deadline.hpp"
 #include "net/mailbox.hpp"
+#include "net/membership/membership.hpp"
 #include "telemetry/telemetry.hpp"
 
 namespace repliq::detail {
@@ -30,6 +31,10 @@ namespace repliq::detail {
 class Call;
 struct Fabric;
 class Watchdog;
+
+/// Why a group closes.
+enum class Farewell { close, regroup };
+inline constexpr std::string_view closing_call = "the context's destructor";
 
 /// A numbered set of peers, and the one sequence of collective calls that they make together.
 /// Nothing that a rank has stored belongs to it, so replicas outlive its failure and its close.
@@ -79,7 +84,10 @@ class Group {
   void set_limits(const TimeLimits& limits) noexcept { limits_ = call_limits_ = limits; }
   const TimeLimits& limits() const noexcept { return limits_; }
   std::chrono::milliseconds timeout() const noexcept { return limits_.timeout; }
-  bool failed() const noexcept { return failed_; }
+  bool failed() const noexcept { return failed_ || is_superseded(); }
+
+  /// How many collective calls have begun.
+  std::uint64_t calls() const noexcept { return calls_; }
 
   void set_interrupt(std::function<bool()> interrupt) { interrupt_ = std::move(interrupt); }
   /// Whether the application wants this thread's call to stop. Cheap enough for any loop.
@@ -91,6 +99,9 @@ class Group {
 
   /// Ends the group from outside a collective call, on any thread. The other ranks hear of it from
   /// a LivenessMonitor, or else when this one is next in such a call.
+  ///
+  /// In a job that outlives lost ranks, it waits for the members to agree on the error. After one
+  /// that is neither a deadline nor a transport's, this rank leaves the job.
   FatalError fail_later(ErrorCode code, const std::string& message);
   /// Throws after the close, and in the child of a fork, which has neither its connections nor its
   /// threads.
@@ -99,6 +110,16 @@ class Group {
   bool is_forked() const noexcept { return home_.is_forked(); }
   /// Throws the group's failure, if it has one. Any thread may call it.
   void require_sound() const;
+  /// Marks it as that of a newcomer alone, which has not joined its job yet.
+  void set_outsider() noexcept { is_outsider_ = true; }
+  bool is_outsider() const noexcept { return is_outsider_; }
+  /// As Membership::confirm, in a job that outlives lost ranks.
+  void require_member(bool strict, std::string_view action) const;
+
+  /// Keeps memory that something which cannot be cancelled may still use: for a Quarantine to take,
+  /// or else until the process ends. Any thread may call it.
+  void abandon(std::shared_ptr<const void> memory) noexcept;
+  std::vector<std::shared_ptr<const void>> take_abandoned();
 
   /// This rank has served another outside a collective call. Any thread may call it.
   void note_service() noexcept { last_service_ = std::chrono::steady_clock::now(); }
@@ -118,7 +139,9 @@ class Group {
 
   /// Waits until every rank is closing, for no longer than `patience`, and then runs `last_step`.
   /// Ranks that make other calls meanwhile get an AgreedError.
-  void close(std::chrono::milliseconds patience, FunctionRef<void(Call&)> last_step) noexcept;
+  void close(Farewell farewell, std::chrono::milliseconds patience,
+             FunctionRef<void(Call&)> last_step) noexcept;
+  bool has_lost_ranks_before_closing() const;
   /// After close, once no other thread uses the group: ends its transport and its endpoint.
   void disconnect() noexcept;
 
@@ -134,10 +157,16 @@ class Group {
   /// Ends the group, and tells the other ranks why unless they told us.
   FatalError fail(ErrorCode code, const std::string& message, bool tell_others = true);
 
+  /// Whether the job has gone on to another epoch, or this process is out of it.
+  bool is_superseded() const noexcept { return tenure_ != nullptr && tenure_->has_ended(); }
+  FatalError settle(const FatalError& cause) const;
+  FatalError note_failure(const FatalError& cause) const;
   /// Why the group must fail, if the endpoint has lost a peer that is still needed.
   std::optional<std::string> describe_loss() const;
 
   std::shared_ptr<Endpoint> endpoint_;
+  const Tenure* const tenure_ = endpoint_->tenure();
+  bool is_outsider_ = false;
   const Tags tags_;
   const Peers& peers_;
   std::shared_ptr<Telemetry> telemetry_;
@@ -168,8 +197,10 @@ class Group {
   std::optional<FatalError> failure_;
   /// The first failure, as soon as any thread has met it.
   mutable std::mutex cause_mutex_;
-  std::optional<FatalError> cause_;
-  std::atomic<bool> failed_ = false;
+  mutable std::optional<FatalError> cause_;
+  mutable std::atomic<bool> failed_ = false;
+  /// Under the same mutex.
+  std::vector<std::shared_ptr<const void>> abandoned_;
   /// Whether another rank reported the failure, and so has told all.
   std::atomic<bool> failed_elsewhere_ = false;
   std::atomic<std::chrono::steady_clock::time_point> last_service_{};
@@ -179,6 +210,7 @@ class Group {
   std::atomic<bool> all_are_closing_ = false;
   std::atomic<bool> closed_ = false;
   bool closed_in_order_ = false;
+  bool has_wound_up_ = false;
   HomeProcess home_;
   std::unique_ptr<Watchdog> watchdog_;
   Task background_;

@@ -63,8 +63,8 @@ void LivenessMonitor::count_silence(Clock::duration elapsed) {
 }
 
 void LivenessMonitor::report_failure() noexcept try {
-  if (!group_.failed() || group_.failed_elsewhere_ || group_.endpoint().is_finalized() ||
-      std::exchange(reported_, true))
+  if (!group_.failed() || group_.failed_elsewhere_ || group_.tenure_ != nullptr ||
+      group_.endpoint().is_finalized() || std::exchange(reported_, true))
     return;
   report_to_others(notices_, group_.fail_later(ErrorCode::other, {}));
 } catch (const std::exception&) {

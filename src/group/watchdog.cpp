@@ -53,10 +53,11 @@ void Watchdog::confirm_all() {
       unconfirmed_.pop_front();
       ++confirmed_;
     } catch (const Error& error) {
-      const FatalError failure(
+      FatalError failure(
           error.code(),
           fmt::format("{}; so what the GPUs have computed since may be wrong", error.what()));
-      group_.fail_later(failure.code(), failure.what());
+      const FatalError cause = group_.fail_later(failure.code(), failure.what());
+      if (group_.tenure_ != nullptr) failure = cause;
       gpus_.abort();
       lock.lock();
       for (const Collective& collective : unconfirmed_) collective.on_failure();

@@ -150,7 +150,11 @@ void StagedCheckpoint::write_file(const Path& path, std::span<const ArrayInfo> a
 }
 
 void StagedCheckpoint::publish(FunctionRef<void()> waiting) {
-  SaveLock lock(path_, Access::replicator(snapshot_)->group->timeout(), waiting);
+  const Group& group = *Access::replicator(snapshot_)->group;
+  SaveLock lock(path_, group.timeout(), waiting);
+  // Asked with the lock held, so that the job cannot go on and save there in between.
+  if (group.is_outsider() || is_listed(path_) || is_listed(index_of(path_)))
+    group.require_member(true, "save over " + quote(path_.native()));
   // Whatever a killed save left would otherwise keep its names from the new shards.
   remove_unindexed(path_, lock.noted_shards());
   if (index_) name_shards();

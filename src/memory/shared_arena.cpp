@@ -8,6 +8,7 @@
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include "core/fail.hpp"
 #include "core/parallel_for.hpp"
@@ -162,6 +163,18 @@ void SharedArena::withdraw(std::span<std::byte> pages) noexcept {
                          MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED | MAP_NORESERVE, -1, 0));
 }
 
+bool SharedArena::restore(std::span<std::byte> pages, bool keeps_values) const noexcept {
+  const auto offset = static_cast<off_t>(offset_of(pages.data()));
+  for (std::size_t at = 0; keeps_values && at < pages.size();) {
+    const ssize_t count = TEMP_FAILURE_RETRY(pwrite(
+        descriptor(), pages.data() + at, pages.size() - at, offset + static_cast<off_t>(at)));
+    if (count <= 0) return false;
+    at += count;
+  }
+  return mmap(pages.data(), pages.size(), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED,
+              descriptor(), offset) != MAP_FAILED;
+}
+
 std::unique_ptr<Upstream> SharedArena::upstream(int threads) {
   return std::make_unique<Pages>(shared_from_this(), threads);
 }
@@ -172,6 +185,7 @@ Event SharedArena::returned(const std::byte* block) {
 }
 
 std::shared_ptr<std::byte> SharedArena::borrow(std::size_t offset, std::size_t bytes) {
+  if (has_locks_) return borrow_with_lock(offset, bytes);
   std::shared_ptr<std::byte> loan = accept(offset, bytes);
   lend(offset);
   return loan;
@@ -184,6 +198,11 @@ void SharedArena::require_inside(std::size_t offset, std::size_t bytes) const {
 
 std::shared_ptr<std::byte> SharedArena::accept(std::size_t offset, std::size_t bytes) {
   require_inside(offset, bytes);
+  if (has_locks_) {
+    std::shared_ptr<std::byte> loan = borrow_with_lock(offset, bytes);
+    borrowers(offset).fetch_sub(1, std::memory_order_release);
+    return loan;
+  }
   // A forked child, such as a data loader, must not return its parent's loan.
   return {range_.data() + offset,
           [arena = shared_from_this(), offset, home = HomeProcess()](auto*) {

@@ -53,6 +53,8 @@ class SharedArena : public std::enable_shared_from_this<SharedArena> {
   /// passes on the descriptor of those locks. The borrower closes that once it has its own.
   std::unique_ptr<BlockLocks> new_locks();
   std::shared_ptr<std::byte> borrow_with_lock(std::size_t offset, std::size_t bytes);
+  /// From now on this process's loans are locks too, and its own blocks wait for those of others.
+  void expect_locks() noexcept { has_locks_ = true; }
   /// Whether `file` is this arena's.
   bool is_in(int file) const noexcept;
 
@@ -81,8 +83,10 @@ class SharedArena : public std::enable_shared_from_this<SharedArena> {
   }
   PagePins& pins() noexcept { return pins_; }
   /// For the owner: puts private zeros in the place of whole pages that others may still write.
-  /// They must never be freed.
+  /// They must not be freed before `restore`.
   static void withdraw(std::span<std::byte> pages) noexcept;
+  /// Shares them again, with the values that they have now if those matter. Says whether it could.
+  bool restore(std::span<std::byte> pages, bool keeps_values) const noexcept;
 
  private:
   class Pages;

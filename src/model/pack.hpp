@@ -148,6 +148,9 @@ class Pack final : public Storage, public std::enable_shared_from_this<Pack> {
   std::size_t footprint = 0;
   /// Whether a push has taken it to every rank.
   bool replicated = false;
+  /// Whether its bytes, and its digests, went with ranks that are lost.
+  bool is_lost = false;
+  bool has_lost_digests = false;
   std::vector<Replica> replicas;
   /// In the order of their offsets.
   std::vector<Source> sources;

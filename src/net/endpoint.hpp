@@ -38,6 +38,7 @@ constexpr bool carries_messages(Tag tag) { return tag >= Tag::notice; }
 inline constexpr std::size_t largest_send = INT_MAX;
 
 class Endpoint;
+struct Tenure;
 
 /// A send or a receive in flight. Its buffer must outlive it, and it cannot be cancelled.
 struct Request {
@@ -87,6 +88,11 @@ class Endpoint {
 
   /// The first peer that this one can no longer reach. Requests with it never finish.
   virtual std::optional<Loss> lost_peer() const { return std::nullopt; }
+
+  /// Null unless its peers are one epoch of a job that outlives lost ranks.
+  virtual const Tenure* tenure() const noexcept { return nullptr; }
+  /// Whether it has closed, and will never touch the buffers of unfinished requests.
+  virtual bool has_let_go() const noexcept { return false; }
 
   virtual bool allows_threads() const noexcept { return true; }
   /// Whether the application has ended the library underneath, as MPI_Finalize does.

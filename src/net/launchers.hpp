@@ -11,6 +11,24 @@
 // Inline, as the command uses this too.
 namespace repliq::detail {
 
+/// It is 0 if the variable is not set.
+inline long number_in(const char* variable) {
+  const char* text = std::getenv(variable);  // NOLINT(concurrency-mt-unsafe): we never set any.
+  return text != nullptr ? std::strtol(text, nullptr, 10) : 0;
+}
+
+/// Says so if this process's launcher would end the job's other processes when one of them dies.
+inline std::optional<std::string> find_launcher_that_ends_all() {
+  if (number_in("OMPI_COMM_WORLD_SIZE") > 1 && number_in("OMPI_MCA_orte_enable_recovery") == 0)
+    return "mpirun ends all ranks when one dies";
+  // NOLINTNEXTLINE(concurrency-mt-unsafe)
+  if (std::getenv("TORCHELASTIC_RUN_ID") != nullptr && number_in("WORLD_SIZE") > 1)
+    return "torchrun ends or restarts all its workers when one dies";
+  if (number_in("SLURM_KILL_BAD_EXIT") > 0 && number_in("SLURM_STEP_NUM_TASKS") > 1)
+    return "with SLURM_KILL_BAD_EXIT, srun ends all tasks when one dies";
+  return std::nullopt;
+}
+
 /// A sign that some launcher started this process as one of several.
 struct LaunchOfSeveral {
   /// Such as "WORLD_SIZE is 8".
@@ -48,10 +66,6 @@ inline std::optional<LaunchOfSeveral> find_launch_of_several() {
                                         {"PALS_RANKID", 0, use_same_mpi},
                                         {"FLUX_JOB_SIZE", 1, use_same_mpi},
                                         {"JSM_NAMESPACE_SIZE", 1, use_same_mpi}}};
-  const auto number_in = [](const char* variable) {
-    const char* text = std::getenv(variable);  // NOLINT(concurrency-mt-unsafe): we never set any.
-    return text != nullptr ? std::strtol(text, nullptr, 10) : 0;
-  };
   // Under Slurm, mpirun starts its daemons as a step, whose variables its ranks inherit.
   const bool by_mpirun = number_in("OMPI_COMM_WORLD_SIZE") > 0;
   for (const auto& [variable, when_alone, remedy] : signs) {

@@ -7,6 +7,7 @@
 namespace repliq::detail {
 
 Mailbox::~Mailbox() {
+  if (receipts_.empty() || endpoint_.has_let_go()) return;
   for (auto& receipt : receipts_) abandon(std::move(receipt));
 }
 

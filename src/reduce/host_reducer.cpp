@@ -126,7 +126,7 @@ class ShardedReducer final : public HostReducer {
   /// It has a leader's exchange slots, and then the rings.
   void take_scratch() {
     const auto in_place = [&](const ReductionInputs::Member& member) {
-      return backend_.is_host() && member.copy->flat() != nullptr;
+      return backend_.is_host() && member.copy->flat() != nullptr && !member.copy->is_withdrawn();
     };
     const auto& members = inputs_.members();
     const std::size_t rings_start = exchanges_.size() * exchange_bytes();

@@ -130,7 +130,7 @@ void Reductions::reduce(Call& call) {
       operation_ != Operation::broadcast && inputs_.members().front().copy->has_integers();
   const bool needs_host = !on_gpus_ || has_integers;
   call.attempt([&] { prepare(call, needs_host); });
-  const ReductionPlan& plan = plans_.agree(call, inputs_, operation_, offers_);
+  const ReductionPlan& plan = agree_on_plan(call);
 
   for (const ReductionInputs::Member& member : inputs_.members()) member.copy->lend_to(call);
   bool has_written = false;
@@ -151,11 +151,25 @@ void Reductions::reduce(Call& call) {
   } catch (...) {
     if (on_gpus_) on_gpus_->abort();
     let_gpus_settle(local_.backend());
-    for (const ReductionInputs::Member& member : inputs_.members()) {
-      member.copy->invalidate();
-      member.copy->withdraw();
-    }
+    withdraw();
     throw;
+  }
+}
+
+const ReductionPlan& Reductions::agree_on_plan(Call& call) try {
+  return plans_.agree(call, inputs_, operation_, offers_);
+} catch (const FatalError&) {
+  // Other ranks may be past the agreement, and writing. That matters if the copies are used again.
+  if (group_.endpoint().tenure() == nullptr) throw;
+  for (const ReductionInputs::Member& member : inputs_.members()) member.copy->lend_to(call);
+  withdraw();
+  throw;
+}
+
+void Reductions::withdraw() {
+  for (const ReductionInputs::Member& member : inputs_.members()) {
+    member.copy->invalidate();
+    member.copy->withdraw(group_);
   }
 }
 

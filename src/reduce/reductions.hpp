@@ -31,6 +31,9 @@ class Reductions final : private Group::BackgroundCall {
   /// Takes this rank's memory, and fills in its offers.
   void prepare(Call& call, bool needs_host);
   void reduce(Call& call);
+  const ReductionPlan& agree_on_plan(Call& call);
+  /// After a fatal error, takes the working copies out of the other ranks' reach.
+  void withdraw();
   /// Once the last bucket is done on the host, or queued on the GPUs.
   void conclude(Call& call, bool needs_host);
   /// On the caller's thread: puts its streams' later work after the reduction.

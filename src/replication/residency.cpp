@@ -89,6 +89,10 @@ std::shared_ptr<FetchOrder> order_replicas(const Replicator& replicator, const V
   for (const Revision* revision : stored_values(revisions)) {
     Pack& pack = *revision->pack;
     if (!pack.filled_replica()) {
+      if (pack.is_lost) {
+        fail(ErrorCode::not_found, "array {} of store {} was lost with the only rank that had it",
+             quote(pack.array_name), quote(*version->store_name));
+      }
       if (absent.empty() || absent.back().get() != &pack) absent.push_back(pack.shared_from_this());
     } else {
       for (const std::size_t replica : replicas) pack.copy_to(replica);

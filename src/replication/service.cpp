@@ -3,7 +3,6 @@
 #include <thread>
 #include <utility>
 
-#include "core/abandon.hpp"
 #include "replication/log/history.hpp"
 
 namespace repliq::detail {
@@ -182,7 +181,7 @@ void ReplicationService::stop() noexcept {
     for (const auto& [store, history] : engine_->histories) history->detach();
     for (const auto& history : std::exchange(new_histories_, {})) history->detach();
     engine_->histories.clear();
-    if (!is_released) abandon(engine_);
+    if (!is_released) group_.abandon(engine_);
     engine_ = nullptr;
     const std::lock_guard lock(mutex_);
     thread_.reset();

@@ -13,9 +13,9 @@
 namespace repliq::detail {
 
 StoreState::StoreState(const std::shared_ptr<Replicator>& replicator, std::string_view name,
-                       const StoreOptions& options)
+                       const StoreOptions& options, const std::optional<Rejoining>& rejoining)
     : local_(*replicator->local), name_(name), options_(options) {
-  join(replicator, options.writer);
+  join(replicator, options.writer, rejoining);
 }
 
 StoreState::StoreState(const std::shared_ptr<Replicator>& replicator, std::string_view name)
@@ -47,8 +47,27 @@ std::shared_ptr<Publisher> StoreState::serve(std::string_view address, const std
                                              const ServeOptions& options) {
   const std::lock_guard lock(publisher_mutex_);
   if (publisher_) reject("store {} is served already, at {}", quote(name_), publisher_->address());
-  return publisher_ =
-             std::make_shared<Publisher>(*replicator_, history_, key_, address, token, options);
+  Serving serving{std::string(address), token, options};
+  if (!group().is_outsider()) {
+    publisher_ = std::make_shared<Publisher>(*replicator_, history_, key_, address, token, options);
+    const std::string& given = publisher_->address();
+    serving.address.replace(address.rfind(':'), std::string::npos, given, given.rfind(':'));
+  } else if (host_of(address).empty() || address.ends_with(":0")) {
+    reject("a newcomer begins to serve only once it has joined its job, and so needs a fixed port");
+  }
+  serving_ = std::move(serving);
+  return publisher_;
+}
+
+std::shared_ptr<Publisher> StoreState::resume_serving() {
+  const std::optional<Serving> serving = serving_;
+  if (!serving || identity_ == 0) return nullptr;
+  try {
+    return serve(serving->address, serving->token, serving->options);
+  } catch (const Error& error) {
+    group().log().error(fmt::format("store {} is not served: {}", quote(name_), error.what()));
+    return nullptr;
+  }
 }
 
 std::shared_ptr<Publisher> StoreState::publisher() const {
@@ -60,10 +79,14 @@ void StoreState::stop_serving() noexcept {
   if (local_.is_forked()) return;
   const std::lock_guard lock(publisher_mutex_);
   if (publisher_) std::exchange(publisher_, nullptr)->stop();
+  serving_.reset();
 }
 
-void StoreState::join(const std::shared_ptr<Replicator>& replicator, int writer) {
+void StoreState::join(const std::shared_ptr<Replicator>& replicator, int writer,
+                      const std::optional<Rejoining>& rejoining) {
+  std::optional<Serving> serving = serving_;
   stop_serving();
+  serving_ = std::move(serving);
   const std::string limit =
       options_.pin_limit == unlimited ? "" : fmt::format(" and pin_limit {}", options_.pin_limit);
   const std::string description =
@@ -71,6 +94,10 @@ void StoreState::join(const std::shared_ptr<Replicator>& replicator, int writer)
                   quote(name_), writer, limit);
   replicator->group->run(description, [&](Call& call) {
     const std::uint64_t newest = call.agree(head_->number());
+    std::vector<VersionRef> offers;
+    if (identity_ != 0) offers = fallbacks_ ? fallbacks_->list() : std::vector{head_->get()};
+    if (identity_ == 0 && is_lazy() && call.endpoint().tenure() != nullptr)
+      fallbacks_ = std::make_shared<Fallbacks>();
     // Messages about a store that could not be made must not reach the next.
     ++replicator->stores_made;
     std::shared_ptr<History> history;
@@ -79,17 +106,26 @@ void StoreState::join(const std::shared_ptr<Replicator>& replicator, int writer)
       if (!is_lazy() && options_.pin_limit != unlimited)
         reject("store {} has a pin_limit, which needs lazy mode", quote(name_));
       if (is_lazy() || newest > 0) replicator->start_service(name_);
-      history = std::make_shared<History>(*replicator, key_, writer, is_lazy(), head_);
+      history = std::make_shared<History>(*replicator, key_, writer, is_lazy(), head_, fallbacks_);
     });
     call.agree();
     Inheritance inherited;
-    if (newest > 0)
-      inherited = inherit(*replicator, call, *history, *head_->get(), {writer, newest, is_lazy()});
+    if (newest > 0) {
+      inherited = inherit(
+          *replicator, call, *history,
+          {newest + 1, is_lazy(), head_->get(), std::move(offers), rejoining.value().on_choice});
+    } else if (rejoining) {
+      rejoining->on_choice(0, 0, true);
+    }
     history->start();
     call.agree();  // No rank hears of the store before it has started.
     if (inherited.version) history->resume(inherited.version, inherited.owners);
     history_ = std::move(history);
   });
+  identity_ = rejoining ? rejoining->identity
+              : replicator->group->is_outsider()
+                  ? 0
+                  : replicator->group->peers().id() + replicator->stores_made;
   replicator_ = replicator;
   writer_ = writer;
   keeps_bases_ = false;
@@ -133,6 +169,7 @@ std::uint64_t StoreState::commit(Draft& draft) {
     reject("cannot commit to store {} from inside a collective call on it", quote(name_));
   }
   require_writer();
+  if (!group().is_outsider()) group().require_member(false, "commit");
   if (is_lazy()) group().require_sound();  // Or no other rank would hear of it.
   for (const auto& pack : draft.packer().packs()) pack->owner = group().rank();
   Proposal proposal = draft.apply_to(*head_->get(), compactor_);

@@ -10,6 +10,7 @@
 #include <string_view>
 
 #include <repliq/report.hpp>
+#include <repliq/serving.hpp>
 #include <repliq/store.hpp>
 
 #include "model/draft.hpp"
@@ -19,6 +20,7 @@
 
 namespace repliq::detail {
 
+class Fallbacks;
 class History;
 class Publisher;
 struct ShardPlan;
@@ -45,19 +47,31 @@ struct Publication {
 /// readers fetch them.
 class StoreState {
  public:
+  /// For a store that the job had before its group was made.
+  struct Rejoining {
+    std::uint64_t identity;
+    /// As in a Succession.
+    std::function<void(std::uint64_t, std::uint64_t, bool)> on_choice;
+  };
+
   /// Collective.
   StoreState(const std::shared_ptr<Replicator>& replicator, std::string_view name,
-             const StoreOptions& options);
+             const StoreOptions& options, const std::optional<Rejoining>& rejoining = {});
   /// A follower's, whose replicator has a service that is linked to the server.
   StoreState(const std::shared_ptr<Replicator>& replicator, std::string_view name);
   ~StoreState();
   StoreState(const StoreState&) = delete;
   StoreState& operator=(const StoreState&) = delete;
 
-  /// Collective, once the store's group has closed: carries it on in a new one, whose newcomers
-  /// make the store meanwhile. All then have the `writer`'s arrays as their next version. No other
-  /// thread may use the store during it. After an AgreedError it still has its old version.
-  void join(const std::shared_ptr<Replicator>& replicator, int writer);
+  /// Collective, once the store's group has closed: carries it on in a new one. All then have the
+  /// newest version that they can make whole as their next. No other thread may use the store
+  /// during it. After an error it still has its old version.
+  void join(const std::shared_ptr<Replicator>& replicator, int writer,
+            const std::optional<Rejoining>& rejoining);
+  /// The same on every rank, in every group. It is 0 while the store is a newcomer's own.
+  std::uint64_t identity() const noexcept { return identity_; }
+  /// This process has been out of the job, so its versions no longer count.
+  void disown() noexcept { identity_ = 0; }
 
   const std::shared_ptr<Replicator>& replicator() const noexcept { return replicator_; }
   LocalState& local() const noexcept { return local_; }
@@ -75,8 +89,11 @@ class StoreState {
   /// stopped answering. Says whether this rank is such a reader.
   bool ask_after_writer() const noexcept;
 
+  /// Returns null in a newcomer, which begins to serve once it has joined its job.
   std::shared_ptr<Publisher> serve(std::string_view address, const std::string& token,
                                    const ServeOptions& options);
+  /// After a regroup: serves at the address that it had, if any.
+  std::shared_ptr<Publisher> resume_serving();
   /// Null unless this rank is serving the store.
   std::shared_ptr<Publisher> publisher() const;
   void stop_serving() noexcept;
@@ -132,6 +149,15 @@ class StoreState {
   std::shared_ptr<History> history_;
   mutable std::mutex publisher_mutex_;
   std::shared_ptr<Publisher> publisher_;
+  struct Serving {
+    std::string address;
+    std::string token;
+    ServeOptions options;
+  };
+  std::optional<Serving> serving_;
+  std::uint64_t identity_ = 0;
+  /// Only in a job that outlives lost ranks.
+  std::shared_ptr<Fallbacks> fallbacks_;
 
   /// Makes versions one at a time, and guards what follows.
   std::recursive_mutex write_mutex_;

@@ -5,6 +5,7 @@
 #include <fmt/format.h>
 #include <unistd.h>
 
+#include "core/abandon.hpp"
 #include "core/array_access.hpp"
 #include "memory/array_copy.hpp"
 #include "model/cast.hpp"
@@ -307,9 +308,17 @@ void WorkingState::lend_to(Call& call) const {
   for (const auto& [size, made] : buckets_) call.keep(made);
 }
 
-void WorkingState::withdraw() const noexcept {
-  if (device.is_host() && local->pools->arena() != nullptr && !flat_.empty())
-    SharedArena::withdraw(flat_);
+void WorkingState::withdraw(Group& group) {
+  scratch = std::make_shared<Block>();
+  SharedArena* arena = device.is_host() ? local->pools->arena() : nullptr;
+  if (arena == nullptr || flat_.empty() || std::exchange(*is_withdrawn_, true)) return;
+  SharedArena::withdraw(flat_);
+  const auto restore = [arena, pages = flat_, memory = memory_, is_valid = valid,
+                        is_withdrawn = is_withdrawn_](const void*) {
+    *is_withdrawn = !arena->restore(pages, *is_valid);
+    if (*is_withdrawn) abandon(memory);
+  };
+  group.abandon({flat_.data(), restore});
 }
 
 }  // namespace repliq::detail

@@ -107,7 +107,9 @@ class WorkingState : public std::enable_shared_from_this<WorkingState> {
   /// Keeps its memory, and any that a reduction uses, until the call ends.
   void lend_to(Call& call) const;
   /// After a fatal error: takes the flat layout out of reach of other ranks, and loses its values.
-  void withdraw() const noexcept;
+  /// It comes back when the group's quarantine is over.
+  void withdraw(Group& group);
+  bool is_withdrawn() const noexcept { return *is_withdrawn_; }
 
  private:
   /// Returns the size of the flat layout.
@@ -124,6 +126,7 @@ class WorkingState : public std::enable_shared_from_this<WorkingState> {
   /// Counts the calls of forget_origins.
   std::uint64_t times_forgotten_ = 0;
   Bytes flat_;
+  std::shared_ptr<bool> is_withdrawn_ = std::make_shared<bool>();
   /// The values of the buffers, for as long as a failed transfer may need them.
   std::shared_ptr<std::vector<Array>> memory_ = std::make_shared<std::vector<Array>>();
   std::map<std::pair<std::size_t, bool>, std::shared_ptr<Buckets>> buckets_;

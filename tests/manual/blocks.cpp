@@ -32,6 +32,7 @@ extern std::size_t bytes;
 extern int steps;
 
 std::vector<Layer> last_to_first(const std::vector<Layer>& all);
+int share_state(const std::vector<int>& newcomers, int step);
 void serve(const Array& array);
 void backward(WorkingCopy& params, WorkingCopy& slopes, const Batch& samples);
 void update(WorkingCopy& params, WorkingCopy& slopes);
@@ -58,6 +59,9 @@ void sub_tensors() {
 }
 void shards() {
 #include <shards_1.inc>
+}
+void surviving(WorkingCopy& params) {
+#include <surviving_1.inc>
 }
 void training() {
 #include <training_1.inc>

@@ -33,6 +33,15 @@ std::string Address::to_string() const {
                                              : fmt::format("[{}]:{}", host, port);
 }
 
+std::vector<Address> parse_addresses(std::string_view text) {
+  std::vector<Address> addresses;
+  for (std::size_t comma = 0; comma != std::string_view::npos; text.remove_prefix(comma + 1)) {
+    comma = text.find(',');
+    addresses.push_back(Address::parse(text.substr(0, comma)));
+  }
+  return addresses;
+}
+
 Binding bind_to_interface(const std::string& name) {
   ifaddrs* first = nullptr;
   if (getifaddrs(&first) != 0)
@@ -64,17 +73,18 @@ Binding bind_towards(const std::string& host) {
   std::error_code error = asio::error::host_not_found;
   for (const auto& entry : udp::resolver(io).resolve(host, "9", udp::resolver::numeric_service)) {
     const asio::ip::address target = entry.endpoint().address();
-    if (target.is_unspecified()) return {target, bind_to_interface("").advertised};
+    if (target.is_unspecified()) return {target, bind_to_interface("").advertised, true};
     udp::socket probe(io);
     if (probe.open(entry.endpoint().protocol(), error)) continue;
     // Binding succeeds only if the target is one of this machine's own addresses.
-    if (probe.bind({target, 0}, error) && probe.connect(entry.endpoint(), error)) continue;
+    const bool is_own = !probe.bind({target, 0}, error);
+    if (!is_own && probe.connect(entry.endpoint(), error)) continue;
     const asio::ip::address local = probe.local_endpoint().address();
     // Debian maps a machine's own name to the loopback, while other machines know its real address.
     const bool others_differ =
         local.is_loopback() && host != "localhost" && host != local.to_string();
-    if (!others_differ) return {local, local.to_string()};
-    return {udp::endpoint(entry.endpoint().protocol(), 0).address(), host};
+    if (!others_differ) return {local, local.to_string(), is_own};
+    return {udp::endpoint(entry.endpoint().protocol(), 0).address(), host, is_own};
   }
   throw std::system_error(error);
 }

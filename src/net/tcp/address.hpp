@@ -4,6 +4,7 @@
 #include <string>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include <asio/ip/address.hpp>
 
@@ -20,10 +21,15 @@ struct Address {
   std::string to_string() const;
 };
 
+/// Reads one or more, with commas between them.
+std::vector<Address> parse_addresses(std::string_view text);
+
 /// Where a rank listens, and the host under which the others are to reach it there.
 struct Binding {
   asio::ip::address local;
   std::string advertised;
+  /// Whether the host that it was asked for is this machine.
+  bool is_own = false;
 };
 
 /// The address of a network interface: the one named, or else the first that leads off the machine.

@@ -28,8 +28,11 @@ Peers peers_from(int rank, const std::vector<Card>& cards) {
 
 class TcpEndpoint final : public Endpoint {
  public:
-  TcpEndpoint(std::unique_ptr<Network> network, int rank, std::vector<Card> cards)
-      : network_(std::move(network)), cards_(std::move(cards)), peers_(peers_from(rank, cards_)) {
+  TcpEndpoint(std::unique_ptr<Network> network, int rank, std::vector<Card> cards, Tenure tenure)
+      : network_(std::move(network)),
+        tenure_(std::move(tenure)),
+        cards_(std::move(cards)),
+        peers_(peers_from(rank, cards_)) {
     network_->accept([this](ConnectionRef connection, Hello hello) {
       return serve(std::move(connection), std::move(hello));
     });
@@ -90,12 +93,17 @@ class TcpEndpoint final : public Endpoint {
     return loss_ && Clock::now() - lost_at_ > last_words ? loss_ : std::nullopt;
   }
 
+  const Tenure* tenure() const noexcept override { return tenure_.membership ? &tenure_ : nullptr; }
+  bool has_let_go() const noexcept override { return has_let_go_; }
+
   void close(bool orderly) noexcept override {
     // The notices of a failure may still be waiting for their connections.
     for (const Clock::time_point start = Clock::now();
-         !orderly && has_unsent_messages() && Clock::now() - start < std::chrono::seconds(1);)
+         !orderly && !tenure_.membership && has_unsent_messages() &&
+         Clock::now() - start < std::chrono::seconds(1);)
       back_off(Clock::now() - start);
     network_->stop();
+    has_let_go_ = true;
   }
 
  private:
@@ -268,6 +276,8 @@ class TcpEndpoint final : public Endpoint {
 
   /// First, since the channels' timers must be destroyed before it.
   std::unique_ptr<Network> network_;
+  const Tenure tenure_;
+  std::atomic<bool> has_let_go_ = false;
   const std::vector<Card> cards_;
   const Peers peers_;
 
@@ -284,8 +294,9 @@ class TcpEndpoint final : public Endpoint {
 }  // namespace
 
 std::unique_ptr<Endpoint> make_tcp_endpoint(std::unique_ptr<Network> network, int rank,
-                                            std::vector<Card> cards) {
-  return std::make_unique<TcpEndpoint>(std::move(network), rank, std::move(cards));
+                                            std::vector<Card> cards, Tenure tenure) {
+  return std::make_unique<TcpEndpoint>(std::move(network), rank, std::move(cards),
+                                       std::move(tenure));
 }
 
 }  // namespace repliq::detail

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "net/endpoint.hpp"
+#include "net/membership/membership.hpp"
 #include "net/tcp/network.hpp"
 
 namespace repliq::detail {
@@ -14,6 +15,6 @@ namespace repliq::detail {
 /// connection of its own in each direction, which is read only when a receive says where to, so
 /// TCP's flow control holds a fast sender back and nothing is buffered. Messages share one more.
 std::unique_ptr<Endpoint> make_tcp_endpoint(std::unique_ptr<Network> network, int rank,
-                                            std::vector<Card> cards);
+                                            std::vector<Card> cards, Tenure tenure = {});
 
 }  // namespace repliq::detail

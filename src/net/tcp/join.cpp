@@ -4,6 +4,7 @@
 
 #include "core/random.hpp"
 #include "net/tcp/endpoint.hpp"
+#include "net/tcp/meeting.hpp"
 #include "net/tcp/rendezvous.hpp"
 
 namespace repliq::detail {
@@ -32,12 +33,15 @@ Roster read_roster(const std::vector<Message>& gathered, const Card& own) {
 }
 
 /// A scheduler may publish a host's name only some time after it has started the job.
-Binding bind_once_known(const std::string& host, StartClock& clock) {
+/// It takes the first of `hosts` that it has a route to.
+Binding bind_once_known(const std::vector<std::string>& hosts, StartClock& clock) {
   Binding binding;
+  std::string host;
   std::string obstacle;
+  std::size_t attempts = 0;
   const auto attempt = [&] {
     try {
-      binding = bind_towards(host);
+      binding = bind_towards(host = hosts[attempts++ % hosts.size()]);
       return true;
     } catch (const std::system_error& error) {
       obstacle = error.code().message();
@@ -52,23 +56,22 @@ Binding bind_once_known(const std::string& host, StartClock& clock) {
 
 /// Listens, and then learns from `all_gather` where the others do.
 std::unique_ptr<Endpoint> listen_and_gather(
-    Card own, std::string_view token, const Binding& binding,
+    const Card& own, std::string_view token, const Binding& binding,
     FunctionRef<std::vector<Message>(const Card&)> all_gather) {
-  auto network = std::make_unique<Network>(token);
-  own.address = binding.advertised;
-  own.port = network->listen(binding.local, 0);
-  Roster roster = read_roster(all_gather(own), own);
+  auto [network, card] = listen_as(own, token, binding);
+  Roster roster = read_roster(all_gather(card), card);
   return make_tcp_endpoint(std::move(network), roster.rank, std::move(roster.cards));
 }
 
 std::unique_ptr<Endpoint> join_at_address(const Launch& launch, const Card& own,
                                           StartClock& clock) {
-  const Address address = Address::parse(launch.rendezvous);
-  const Binding route = bind_once_known(address.host, clock);
-  const Binding binding = launch.interface.empty() ? route : bind_to_interface(launch.interface);
-  return listen_and_gather(own, launch.token, binding, [&](const Card& card) {
-    return launch.rank == 0 ? host_rendezvous(launch, address, route.local, card, clock)
-                            : attend_rendezvous(launch, address, card, clock);
+  Address::parse(launch.rendezvous);  // Only a job that outlives lost ranks may have several.
+  return listen_and_gather(own, launch.token, bind_for_job(launch, clock), [&](const Card& card) {
+    std::vector<Message> cards = meet_at_address(launch, card, clock);
+    if (cards.empty())
+      reject("a job is running at {} already; only a process with `survive` can join it",
+             launch.rendezvous);
+    return cards;
   });
 }
 
@@ -92,7 +95,8 @@ std::unique_ptr<Endpoint> join_by_all_gather(const Launch& launch, const AllGath
       std::ranges::count(cards, own.node_key, &Card::node_key) == std::ssize(cards);
   const std::string guide = one_node ? "127.0.0.1" : launch.master_address;
   const bool is_guided = launch.interface.empty() && !guide.empty();
-  Binding binding = is_guided ? bind_once_known(guide, clock) : bind_to_interface(launch.interface);
+  Binding binding =
+      is_guided ? bind_once_known({guide}, clock) : bind_to_interface(launch.interface);
   // Scripts often leave MASTER_ADDR at localhost, which other nodes cannot reach.
   if (is_guided && !one_node && binding.local.is_loopback()) binding = bind_to_interface("");
   return listen_and_gather(own, launch.token.empty() ? cards[0].proposed_token : launch.token,
@@ -100,6 +104,28 @@ std::unique_ptr<Endpoint> join_by_all_gather(const Launch& launch, const AllGath
 }
 
 }  // namespace
+
+Listening listen_as(Card own, std::string_view token, const Binding& binding) {
+  auto network = std::make_unique<Network>(token);
+  own.address = binding.advertised;
+  own.port = network->listen(binding.local, 0);
+  return {std::move(network), std::move(own)};
+}
+
+Binding bind_for_job(const Launch& launch, StartClock& clock) {
+  if (!launch.interface.empty()) return bind_to_interface(launch.interface);
+  std::vector<std::string> hosts;
+  for (const Address& address : parse_addresses(launch.rendezvous)) hosts.push_back(address.host);
+  return bind_once_known(hosts, clock);
+}
+
+std::vector<Message> meet_at_address(const Launch& launch, const Card& own, StartClock& clock) {
+  const Address address = parse_addresses(launch.rendezvous).front();
+  return launch.rank == 0
+             ? host_rendezvous(launch, address, bind_once_known({address.host}, clock).local, own,
+                               clock)
+             : attend_rendezvous(launch, address, own, clock);
+}
 
 std::unique_ptr<Endpoint> join_over_tcp(const Launch& launch, const Options& options,
                                         std::optional<std::uint32_t> protocol) {

@@ -75,7 +75,7 @@ class TcpMesh final : public Mesh, private Link::Listener {
   }
 
   void listen_like(const std::string& host) override try {
-    const auto [local, advertised] = binding_like(host);
+    const auto [local, advertised, is_own] = binding_like(host);
     card_.address = advertised;
     card_.port = network_.listen(local, 0);
     accept_callers();

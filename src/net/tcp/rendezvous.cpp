@@ -21,6 +21,7 @@ bool is_ready(const std::future<Result>& future, std::chrono::milliseconds time)
 }
 
 std::vector<Message> cards_or_error(Reply reply) {
+  if (reply.verdict == Verdict::running) return {};
   if (reply.verdict == Verdict::timed_out) throw FatalError(ErrorCode::timeout, reply.text);
   if (reply.verdict != Verdict::accepted) throw Error(ErrorCode::mismatch, reply.text);
   return std::move(reply.cards);
@@ -133,7 +134,11 @@ class Host {
   }
 
   awaitable<void> greet(ConnectionRef connection, Hello hello) {
-    if (hello.purpose == Purpose::status) {
+    if (hello.purpose == Purpose::offer) {
+      const std::lock_guard lock(mutex_);
+      decide(Verdict::running, {});
+      decided_.notify_one();
+    } else if (hello.purpose == Purpose::status || hello.purpose == Purpose::seek) {
       Reply status;
       status.text = name_missing();
       awaitable<void> replying = connection->write_frame(encode(status));

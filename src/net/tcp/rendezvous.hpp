@@ -10,6 +10,7 @@ namespace repliq::detail {
 
 // An all-gather among processes that know only one address, their ranks and the token, and that
 // start in any order. Both functions return every rank's card, or throw why the job cannot start.
+// They return none if a job that outlives lost ranks is running at that address already.
 
 /// For rank 0, which listens at `local` until all have come.
 std::vector<Message> host_rendezvous(const Launch& launch, const Address& address,

@@ -82,6 +82,7 @@ void Publisher::introduce(int reader, schema::SourcesT& sources) const {
 }
 
 bool Publisher::obtain(const std::shared_ptr<Pack>& pack) try {
+  if (pack->is_lost) throw Unavailable("it was lost with the only rank that had it");
   if (!replicator_.service) return false;
   auto entry = orders_.find(pack->id);
   if (entry == orders_.end()) {
@@ -190,7 +191,8 @@ void Publisher::queue(const Audience::News& news) {
   if (entry == outgoing_.end()) {
     Update update = list_changes_from(news.base.get(), news.version, local_.directory, server_peer);
     Packs unknown = update.packs;
-    std::erase_if(unknown, [](const auto& pack) { return pack->knows_values.load(); });
+    std::erase_if(unknown,
+                  [](const auto& pack) { return pack->knows_values || pack->has_lost_digests; });
     if (!unknown.empty()) replicator_.service->ask_for_digests(unknown);
     entry = outgoing_.emplace(key, Outgoing{news.base, std::move(update)}).first;
   }
@@ -202,7 +204,9 @@ bool Publisher::announce() {
   for (auto& [key, outgoing] : outgoing_) {
     if (outgoing.manifest.empty()) {
       // After a failure of the job no more digests will come, and what is here can still be served.
-      const auto is_ready = [](const auto& pack) { return has_digests(*pack); };
+      const auto is_ready = [](const auto& pack) {
+        return pack->knows_values ? has_digests(*pack) : pack->has_lost_digests;
+      };
       const bool must_wait =
           shard_owners_.is_waiting() || !std::ranges::all_of(outgoing.update.packs, is_ready);
       if (must_wait && !group_.failed()) continue;

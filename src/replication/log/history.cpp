@@ -14,13 +14,14 @@ constexpr std::chrono::milliseconds watch_period(20);
 }  // namespace
 
 History::History(const Replicator& replicator, std::uint64_t key, int writer, bool is_lazy,
-                 std::shared_ptr<Head> head)
+                 std::shared_ptr<Head> head, std::weak_ptr<Fallbacks> fallbacks)
     : local_(*replicator.local),
       id_(replicator.stores_made),
       key_(key),
       ranks_(replicator.follows ? server_peer + 1 : replicator.group->ranks()),
       is_lazy_(is_lazy),
       head_(std::move(head)),
+      fallbacks_(std::move(fallbacks)),
       bases_(replicator.bases),
       keeps_bases_(is_lazy &&
                    may_code(local_.settings.deltas, replicator.group->peers().nodes() > 1) &&
@@ -108,12 +109,14 @@ void History::install(VersionRef version) {
   }
   if (keeps_bases_) note_bases(*previous);
   if (!is_lazy_) return head_->set(std::move(version));
+  if (const auto fallbacks = fallbacks_.lock()) fallbacks->add(version);
   const Version* pinned = version.get();
-  head_->set(
-      {pinned, [version = std::move(version), self = weak_from_this()](const Version*) mutable {
-         const std::uint64_t number = std::exchange(version, nullptr)->number();
-         if (const auto history = self.lock()) history->unpin(number);
-       }});
+  head_->set({pinned, [version = std::move(version), self = weak_from_this(),
+                       fallbacks = fallbacks_](const Version*) mutable {
+                if (const auto kept = fallbacks.lock()) kept->note_released(version);
+                const std::uint64_t number = std::exchange(version, nullptr)->number();
+                if (const auto history = self.lock()) history->unpin(number);
+              }});
   if (service_ != nullptr) fetch_moved_arrays(*previous);
 }
 

@@ -13,6 +13,7 @@
 #include "model/head.hpp"
 #include "model/manifest.hpp"
 #include "replication/log/audience.hpp"
+#include "replication/log/fallbacks.hpp"
 #include "replication/log/numbering.hpp"
 #include "replication/log/resident_versions.hpp"
 #include "replication/replicator.hpp"
@@ -26,7 +27,7 @@ class History : public std::enable_shared_from_this<History> {
  public:
   /// `key` is the store's in this process. Call start next.
   History(const Replicator& replicator, std::uint64_t key, int writer, bool is_lazy,
-          std::shared_ptr<Head> head);
+          std::shared_ptr<Head> head, std::weak_ptr<Fallbacks> fallbacks = {});
   void start();
   /// Once every rank has started, for a store that had versions before the group was made.
   void resume(const VersionRef& version, const std::set<int>& owners);
@@ -108,6 +109,7 @@ class History : public std::enable_shared_from_this<History> {
   const int ranks_;
   const bool is_lazy_;
   const std::shared_ptr<Head> head_;
+  const std::weak_ptr<Fallbacks> fallbacks_;
   const std::shared_ptr<Bases> bases_;
   bool keeps_bases_;
   const std::uint64_t name_ = unique_number();

@@ -1,0 +1,174 @@
+"""A training loop whose steps are whole, whichever ranks are lost or join."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from types import TracebackType
+
+import torch
+
+from ._context import Context
+from ._data_parallel import DataParallel
+from ._errors import ArgumentError, RankLostError
+from ._training_state import Stateful, TrainingState
+
+
+def steps(
+    model: DataParallel | Sequence[DataParallel],
+    optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
+    count: int,
+    *,
+    start: int = 0,
+    state: Iterable[Stateful] = (),
+    undo: bool = False,
+) -> Iterator["Step"]:
+    """Collective, in a context with `survive`. Yields the steps from `start` to before `count`.
+
+    Each is for a `with` block around the passes and the optimizer's step. If a rank is lost in it,
+    the block is left and the step comes again, on the ranks that remain. A newcomer gets the model,
+    the optimizer and `state` from the others, and starts at their step.
+
+    `state` has whatever else a step changes and all ranks have alike, such as a scheduler or a
+    gradient scaler. A block may make collective calls after an optimizer's step only with `undo`,
+    for which every step copies the parameters and the optimizer's state.
+    """
+    models = list(model) if isinstance(model, Sequence) else [model]
+    optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
+    if not models or not all(isinstance(each, DataParallel) for each in models):
+        raise ArgumentError("steps takes a repliq.torch.DataParallel, or a list of them")
+    training = TrainingState(models, optimizers, list(state))
+    if not training.context.survives:
+        raise ArgumentError("steps needs a Context(survive=True)")
+    return _Loop(training, start, undo).run(count)
+
+
+class Step:
+    """One attempt at a step."""
+
+    def __init__(self, loop: "_Loop") -> None:
+        self.number = loop.number
+        self.is_done = False
+        """Whether the block has run to its end. Code after the block runs either way."""
+        self._loop = loop
+        self._was_entered = False
+
+    def __enter__(self) -> "Step":
+        if self._was_entered:
+            raise ArgumentError("a step has one `with` block")
+        self._was_entered = True
+        self._loop.begin()
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> bool:
+        if error is not None and not self._loop.is_loss(error):
+            self._loop.abandon()
+            return False
+        self.is_done = self._loop.end(was_cut_short=error is not None)
+        return True
+
+
+class _Loop:
+    def __init__(self, training: TrainingState, start: int, undo: bool) -> None:
+        self.number = start
+        self._training = training
+        self._context: Context = training.context
+        self._undo = undo
+        self._ordinal = self._context._attached[_Loop] = self._context._attached.get(_Loop, 0) + 1
+        # The last group in which the ranks have made sure that they have one state.
+        self._group: int | None = None
+        # Whether this rank has the job's state, as of the start of step `number`.
+        self._is_whole = True
+        self._is_in_step = False
+        # Once the running step is committed: how many collective calls there had been by then.
+        self._calls_at_commit: int | None = None
+
+    def run(self, count: int) -> Iterator[Step]:
+        with contextlib.ExitStack() as hooks:
+            for optimizer in self._training.optimizers:
+                hooks.enter_context(optimizer.register_step_pre_hook(self._before_optimizer))
+            for model in self._training.models:
+                hooks.enter_context(
+                    model.module.register_state_dict_pre_hook(_Fence(self._context))
+                )
+            while self.number < count or not self._is_whole:
+                self._settle()
+                if self.number >= count:
+                    return
+                yield (step := Step(self))
+                if not step._was_entered:
+                    raise ArgumentError("the work of each step belongs in a `with step:` block")
+
+    def _settle(self) -> None:
+        """Until all ranks are in one group, and have one state."""
+        context = self._context
+        while context.should_regroup or self._group != context._group:
+            with contextlib.suppress(RankLostError):
+                if context.should_regroup:
+                    context.regroup()
+                self._is_whole &= not context.is_newcomer
+                self.number = self._training.share(self._is_whole, self.number, self._ordinal)
+                self._is_whole, self._group = True, context._group
+
+    def begin(self) -> None:
+        self._training.remember(everything=self._undo)
+        self._is_in_step, self._calls_at_commit = True, None
+
+    def _before_optimizer(self, *_: object) -> None:
+        if not self._is_in_step:
+            raise ArgumentError("an optimizer's step belongs in a `with step:` block")
+        if not self._undo:
+            self._commit()
+
+    def _commit(self) -> None:
+        if self._calls_at_commit is None:
+            self._context.commit_step()
+            self._calls_at_commit = self._context._core.collective_calls
+
+    def is_loss(self, error: BaseException) -> bool:
+        return isinstance(error, RankLostError) and self._context.failed
+
+    def abandon(self) -> None:
+        self._is_in_step = False
+        self._training.forget()
+
+    def end(self, was_cut_short: bool) -> bool:
+        """Says whether the step is done."""
+        self._is_in_step = False
+        if not was_cut_short:
+            self._training.require_nothing_accumulated()
+            with contextlib.suppress(RankLostError):
+                self._commit()
+        if self._calls_at_commit is None:
+            self._is_whole = self._training.roll_back()
+            return False
+
+        self._training.forget()
+        self.number += 1
+        if self._calls_at_commit != self._context._core.collective_calls:
+            raise ArgumentError(
+                "the step has made a collective call after the optimizer's step, and could not "
+                "have been run again if a rank had been lost in that; make the call before "
+                "optimizer.step(), or pass undo=True"
+            )
+        # A rank that was cut short takes the state of those that have run their blocks to the end.
+        self._is_whole = not was_cut_short
+        return not was_cut_short
+
+
+class _Fence:
+    """A rank that was voted out while it was frozen must not save its state on waking."""
+
+    def __init__(self, context: Context | None) -> None:
+        self._context = context
+
+    def __call__(self, *_: object) -> None:
+        if self._context is not None:
+            self._context.confirm_membership()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        self()
+        return _Fence, (None,)

@@ -1,0 +1,102 @@
+"""Real processes are killed, frozen and replaced while they train."""
+
+import os
+import random
+import time
+from pathlib import Path
+
+import pytest
+from jobs import Job
+from processes import eventually
+
+KILLS = int(os.environ.get("KILLS") or (200 if os.environ.get("EVERY_TEST") else 16))
+
+
+def holdings(process):
+    folder = Path(f"/proc/{process.pid}")
+    status = dict(line.split(":") for line in (folder / "status").read_text().splitlines())
+    return {
+        "descriptors": len(list((folder / "fd").iterdir())),
+        "threads": int(status["Threads"]),
+        "megabytes": int(status["VmRSS"].split()[0]) // 1024,
+    }
+
+
+@pytest.mark.timeout(240 + 10 * KILLS)
+@pytest.mark.parametrize("on_gpus", [False, True])
+def test_kills_at_random_moments_leave_one_history_and_leak_nothing(
+    start, tmp_path, request, on_gpus
+):
+    variables = request.getfixturevalue("simulator") if on_gpus else {}
+    job = Job(start, tmp_path, 4 if on_gpus else 5, **variables)
+    chance, seats = random.Random(KILLS), list(range(len(job.ranks)))
+    kills, spared, before = 0, None, None
+    while kills < KILLS:
+        job.wait_for_steps()
+        if kills >= KILLS // 3 and spared is None:
+            spared = job.ranks[seats.pop(chance.randrange(len(seats)))]
+            before = holdings(spared)
+        # A second kill falls in the regroup for the first, or takes a newcomer as it joins.
+        victims = chance.sample(seats, (len(job.ranks) - 1) // 2)
+        for victim in chance.choices(victims, k=chance.randint(1, 3)):
+            time.sleep(chance.random() ** 3 * 0.1)
+            job.replace(victim)
+            kills += 1
+    job.wait_for_steps()
+    slack = {"descriptors": 40, "threads": 6, "megabytes": 40}
+    eventually(
+        lambda: all(now <= before[key] + slack[key] for key, now in holdings(spared).items()), 20
+    )
+    job.finish()
+    job.require_one_history()
+
+
+@pytest.mark.parametrize("frozen", [0, 2])
+def test_a_frozen_rank_is_voted_out_and_comes_back_as_a_newcomer(start, tmp_path, frozen):
+    job = Job(start, tmp_path, 3, REPLIQ_HEARTBEAT_TIMEOUT="1s")
+    for _ in range(2):
+        job.wait_for_steps()
+        job.ranks[frozen].freeze()
+        job.wait_for_steps({0, 1, 2} - {frozen})
+        job.ranks[frozen].thaw()
+    job.wait_for_steps()
+    assert job.ranks[frozen].has_logged("the job has gone on without")
+    job.finish()
+    job.require_one_history()
+
+
+def test_a_job_that_is_frozen_as_a_whole_or_in_its_majority_loses_nothing(start, tmp_path):
+    job = Job(start, tmp_path, 3, REPLIQ_HEARTBEAT_TIMEOUT="1s")
+    for frozen in (job.ranks, job.ranks[1:]):
+        job.wait_for_steps()
+        for process in frozen:
+            process.freeze()
+        time.sleep(1.5)
+        for process in frozen:
+            process.thaw()
+    job.wait_for_steps()
+    job.finish()
+    job.require_one_history()
+
+
+def test_newcomers_find_the_job_at_one_address_after_every_first_rank_has_gone(start, tmp_path):
+    job = Job(start, tmp_path, 3, doors=1)
+    for rank in (0, 1, 2, 0):
+        job.wait_for_steps()
+        job.replace(rank)
+    job.wait_for_steps()
+    job.finish()
+    job.require_one_history()
+
+
+def test_a_minority_gets_an_error(start, tmp_path):
+    job = Job(start, tmp_path, 3)
+    job.wait_for_steps()
+    for process in job.ranks[:2]:
+        process.freeze()
+    for process in job.ranks[:2]:
+        process.end()
+    assert job.ranks[2].end(None) == 1
+    assert job.ranks[2].has_logged(
+        "no majority to go on with: of the job's 3, too many have gone: ranks 0"
+    )

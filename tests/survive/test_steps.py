@@ -1,0 +1,110 @@
+"""repliq.torch.steps, in processes that a test tells where to die."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+import repliq
+import repliq.torch
+import torch
+import torch_trainer
+from conftest import ROOT, on_request, run, succeeded
+from jobs import variables_of
+from processes import Process
+
+
+@pytest.fixture
+def launch(start, tmp_path):
+    variables = variables_of(3)
+
+    def one(rank, **settings):
+        command = [sys.executable, torch_trainer.__file__, tmp_path, json.dumps(settings)]
+        return start(Process, *command, **variables, RANK=str(rank))
+
+    return one
+
+
+def require_replay(processes, folder):
+    """Returns the number of ranks in each step."""
+    for process in processes:
+        assert process.end(None) == 0, "".join(process.log)
+    first, *others = (torch.load(Path(folder, f"{each.pid}.pt")) for each in processes)
+    for other in others:
+        torch.testing.assert_close(other, first, rtol=0, atol=0)
+    torch.testing.assert_close(first, torch_trainer.replay(first["ranks"]))
+    return first["ranks"]
+
+
+@pytest.mark.parametrize(
+    ("victim", "moment", "undo"),
+    [(0, "backward", False), (1, "before the commit", False), (2, "after the optimizer", True)],
+)
+def test_a_step_in_which_a_rank_dies_is_run_again_and_a_newcomer_takes_over(
+    launch, tmp_path, victim, moment, undo
+):
+    ranks = [
+        launch(rank, undo=undo, dies=[3, moment] if rank == victim else None) for rank in range(3)
+    ]
+    ranks[victim].line_with("dying")
+    ranks[victim] = launch(victim, undo=undo)
+    sizes = require_replay(ranks, tmp_path)
+    assert sizes[:4] == [3, 3, 3, 2] and sizes[-3:] == [3, 3, 3]
+
+
+def test_a_rank_whose_block_is_cut_short_after_the_commit_takes_the_others_state(launch, tmp_path):
+    ranks = [launch(0, stumbles=3), launch(1), launch(2, dies=[3, "after the optimizer"])]
+    ranks[2].line_with("dying")
+    ranks[2] = launch(2)
+    assert require_replay(ranks, tmp_path)[:5] == [3, 3, 3, 3, 2]
+
+
+@pytest.fixture
+def alone():
+    with repliq.Context(alone=True, survive=True, devices="host") as context:
+        model = repliq.torch.DataParallel(context, torch.nn.Linear(2, 2))
+        yield context, model, torch.optim.SGD(model.parameters(), lr=0.1)
+
+
+def test_what_could_not_be_run_again_is_refused(alone):
+    context, model, optimizer = alone
+
+    def late_call():
+        optimizer.step()
+        context.all_gather(b"")
+
+    def accumulate():
+        with model.no_sync():
+            model(torch.ones(2)).sum().backward()
+
+    for work, cause in [(late_call, "or pass undo=True"), (accumulate, "gradients from no_sync")]:
+        with pytest.raises(repliq.ArgumentError, match=cause):
+            for step in repliq.torch.steps(model, optimizer, 2):
+                with step:
+                    work()
+    for work in (optimizer.step, lambda: None):
+        with pytest.raises(repliq.ArgumentError, match="belongs in a `with step:` block"):
+            for _ in repliq.torch.steps(model, optimizer, 2):
+                work()
+
+
+@pytest.mark.parametrize(
+    ("variables", "cause"),
+    [
+        ({"WORLD_SIZE": "2", "RANK": "0"}, "needs ranks that meet at an address"),
+        ({"OMPI_COMM_WORLD_SIZE": "2"}, "needs ranks that meet at an address"),
+        ({**variables_of(2), "RANK": "0", "OMPI_COMM_WORLD_SIZE": "2"}, "mpirun ends all ranks"),
+        ({**variables_of(2), "RANK": "0", "TORCHELASTIC_RUN_ID": "x"}, "torchrun ends or restarts"),
+    ],
+)
+def test_a_launcher_under_which_it_cannot_hold_is_named(monkeypatch, variables, cause):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(repliq.ArgumentError, match=cause):
+        repliq.Context(survive=True, token="t")
+
+
+@on_request
+def test_the_benchmark_runs():
+    result = run(sys.executable, ROOT / "benchmarks/survive.py", env={"BENCH_CHECK_ONLY": "1"})
+    assert succeeded(result).count(": checked") == 4
