@@ -1,8 +1,10 @@
-"""What the loss of a rank costs three that train 25M parameters, with default options.
+"""What the loss of a rank costs three that train 25M parameters, against torchft.
 
-Without arguments it starts the ranks, kills and freezes them, and reads when their steps end.
+It starts the ranks, kills and freezes them, and reads when their steps end. torchft listens on
+every interface, so run this in a network namespace.
 """
 
+import itertools
 import os
 import secrets
 import signal
@@ -12,40 +14,22 @@ import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 from results import CHECK_ONLY, report
 
 RANKS, ROUNDS, STEPS = (3, 1, 2) if CHECK_ONLY else (3, 5, 6)
-WIDTH, LAYERS, BATCH = (64 if CHECK_ONLY else 1443), 12, 32
-
-
-def train(survives: bool) -> None:
-    """Prints the time and the number of ranks at the end of each step."""
-    import repliq.torch
-    import torch
-
-    context = repliq.Context(survive=survives)
-    layers = (torch.nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS))
-    model = repliq.torch.DataParallel(context, torch.nn.Sequential(*layers))
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
-
-    def work() -> None:
-        optimizer.zero_grad()
-        model(torch.rand(BATCH, WIDTH)).square().mean().backward()
-        optimizer.step()
-        print(time.monotonic(), context.ranks, flush=True)
-
-    while not survives:
-        work()
-    for step in repliq.torch.steps(model, optimizer, 10**9):
-        with step:
-            work()
+TUNING = ["--heartbeat_timeout_ms", "500", "--quorum_tick_ms", "10"]
 
 
 class Rank:
     def __init__(self, variables: dict[str, str], mode: str) -> None:
         self.process = subprocess.Popen(
-            [sys.executable, __file__, mode], env=variables, stdout=subprocess.PIPE, text=True
+            [sys.executable, Path(__file__).with_name("survive_ranks.py"), mode],
+            env=variables,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL if "torchft" in mode else None,
+            text=True,
         )
         self.steps: list[tuple[float, int]] = []
         threading.Thread(target=self._read, daemon=True).start()
@@ -69,7 +53,7 @@ class Rank:
 
     def step_time(self, ranks: int) -> float:
         ends = self.wait_for(ranks, STEPS + 2)[2:]
-        return statistics.median(end - start for start, end in zip(ends, ends[1:], strict=False))
+        return statistics.median(end - start for start, end in itertools.pairwise(ends))
 
     def end(self) -> None:
         self.process.kill()
@@ -86,7 +70,14 @@ class Job:
             "REPLIQ_TOKEN": secrets.token_hex(),
             "REPLIQ_LOG_LEVEL": "off",
             "WORLD_SIZE": str(RANKS),
+            "TORCHFT_LIGHTHOUSE": f"http://{address}",
         }
+        self._lighthouse = None
+        if "torchft" in mode:
+            command = ["torchft_lighthouse", "--min_replicas", "2", "--bind", address]
+            self._lighthouse = subprocess.Popen(
+                command + TUNING * ("tuned" in mode), stderr=subprocess.DEVNULL
+            )
         self.ranks = [self.start(rank) for rank in range(RANKS)]
 
     def start(self, rank: int) -> Rank:
@@ -100,12 +91,15 @@ class Job:
             rank.process.send_signal(signal.SIGSTOP)
         for rank in self.ranks:
             rank.end()
+        if self._lighthouse is not None:
+            self._lighthouse.kill()
+            self._lighthouse.wait()
 
 
 def lose_and_replace(
     job: Job, victim: int, how: signal.Signals, phase: float
 ) -> tuple[float, float, float]:
-    """Returns the times of an ordinary step, from a loss to the next step, and of a join's step."""
+    """Returns an ordinary step's time, that from a loss to the next step, and a join's delay."""
     witness = job.ranks[victim - 1]
     step = witness.step_time(RANKS)
     time.sleep(phase * step)
@@ -114,41 +108,30 @@ def lose_and_replace(
     recovery = witness.wait_for(RANKS - 1)[1] - start
     job.ranks[victim].end()
     job.ranks[victim] = job.start(victim)
-    before, after = witness.wait_for(RANKS)
-    return step, recovery, after - before
+    seen = len(witness.steps)
+    witness.wait_for(RANKS, 2)
+    ends = [end for end, _ in witness.steps[seen - 1 :]]
+    return step, recovery, max(end - start for start, end in itertools.pairwise(ends)) - step
 
 
-def main() -> None:
-    def median(values: list[float]) -> float:
-        return 1e3 * statistics.median(values)
-
-    plain = []
-    for _ in range(1 if CHECK_ONLY else 2):
-        with Job("plain") as job:
-            plain += [job.ranks[0].step_time(RANKS) for _ in range(ROUNDS // 2 + 1)]
-    with Job("survive") as job:
-        kills = [
-            lose_and_replace(job, n % RANKS, signal.SIGKILL, n / ROUNDS) for n in range(ROUNDS)
-        ]
-        freeze = lose_and_replace(job, 1, signal.SIGSTOP, 0.5)
-    step, recovery, joining = (median(list(each)) for each in zip(*kills, strict=True))
-    report(
-        "survive.kill",
-        {"repliq": recovery, "two ordinary steps": 2 * step},
-        "to the next step's end",
-    )
-    report(
-        "survive.freeze",
-        {"repliq": 1e3 * freeze[1], "4 s and two steps": 4e3 + 2 * step},
-        "the same",
-    )
-    report(
-        "survive.join",
-        {"repliq": joining, "an ordinary step": step},
-        "the step that takes a newcomer in",
-    )
-    report("survive.overhead", {"repliq": step, "without survive": median(plain)}, "a step")
+def kill_in_turn(job: Job, rounds: int) -> list[float]:
+    """The medians of what lose_and_replace returns, in milliseconds."""
+    kills = [lose_and_replace(job, n % RANKS, signal.SIGKILL, n / rounds) for n in range(rounds)]
+    return [1e3 * statistics.median(each) for each in zip(*kills, strict=True)]
 
 
-if __name__ == "__main__":
-    train(sys.argv[1] == "survive") if len(sys.argv) > 1 else main()
+with Job("plain") as job:
+    plain = 1e3 * statistics.median(job.ranks[0].step_time(RANKS) for _ in range(ROUNDS))
+with Job("repliq") as job:
+    step, recovery, delay = kill_in_turn(job, ROUNDS)
+    thaw = 1e3 * lose_and_replace(job, 1, signal.SIGSTOP, 0.5)[1]
+recoveries, delays = {"repliq": recovery}, {"repliq": delay}
+for mode, rounds in [] if CHECK_ONLY else [("torchft, tuned", ROUNDS), ("torchft", 1)]:
+    with Job(mode) as job:
+        _, recoveries[mode], delays[mode] = kill_in_turn(job, rounds)
+
+report("survive.kill", recoveries, "to the end of the next step")
+report("survive.kill.steps", {"repliq": recovery, "two ordinary steps": 2 * step}, "the same")
+report("survive.freeze", {"repliq": thaw, "4 s and two steps": 4e3 + 2 * step}, "the same")
+report("survive.join", delays, "the longest step around a join, less an ordinary one")
+report("survive.overhead", {"repliq": step, "without survive": plain}, "a step")

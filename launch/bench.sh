@@ -158,8 +158,14 @@ group_shards() {
 }
 
 group_survive() {
+  local python=$root/build/venv/bin/python torchft=$root/build/torchft
   [[ -n ${ALREADY_BUILT:-} ]] || "$root/launch/python.sh"
-  OMP_NUM_THREADS=1 "$root/build/venv/bin/python" "$root/benchmarks/survive.py"
+  if [[ ! -x $torchft/bin/torchft_lighthouse ]]; then
+    "$python" -m pip install --quiet --target "$torchft" opentelemetry-{sdk,exporter-otlp-proto-http}==1.39.0
+    "$python" -m pip install --quiet --target "$torchft" --no-deps --upgrade torchft==0.2.0
+  fi
+  "$root/launch/virtual-hosts.sh" 1 0 env OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=lo PYTHONPATH="$torchft" \
+    PATH="$torchft/bin:$PATH" "$python" "$root/benchmarks/survive.py" || [[ $? -eq 77 ]]
 }
 
 group_tracing() {

@@ -49,58 +49,93 @@ fi
 export REPLIQ_SURVIVE=1 WORLD_SIZE=$((nodes * ranks)) LOCAL_WORLD_SIZE=$ranks
 
 program=("$@")
-# By process id: the local rank. The rest is by local rank.
-local_rank_of=()
+# A rank's file there is empty until it has made a context. It then says "waiting" while the rank is
+# outside the job, and "member" in it. Once all members have closed, it says "finished", or
+# "unfinished" if rank 0 was lost just before.
+seats=$(mktemp -d)
+trap 'rm -rf "$seats"' EXIT
+# By process id.
+seat_of=()
+# By seat, which is the local rank.
 started_at=()
-is_replacement=()
 early_failures=()
-own_failure=()
-has_succeeded=
-is_ending=
-status=1
+has_begun=${REPLIQ_REPLACEMENT:-0}
+is_over=
+has_finished=
+failure=
+last_failure=1
 
-# start LOCAL_RANK IS_REPLACEMENT
 start() {
-  RANK=$((node * ranks + $1)) LOCAL_RANK=$1 REPLIQ_REPLACEMENT=$2 "${program[@]}" &
-  local_rank_of[$!]=$1 started_at[$1]=$SECONDS is_replacement[$1]=$2
+  : >"$seats/$1"
+  (
+    trap - INT QUIT # The shell would have a process in the background ignore them.
+    RANK=$((node * ranks + $1)) LOCAL_RANK=$1 REPLIQ_SEAT_FILE=$seats/$1 REPLIQ_REPLACEMENT=$has_begun \
+      exec "${program[@]}"
+  ) &
+  seat_of[$!]=$1 started_at[$1]=$SECONDS
 }
 
-# Says whether the rank, which has just ended with `status`, should be replaced.
-judge() {
-  local seat=$1 is_early=$((SECONDS - started_at[$1] < 120))
-  if ((status == 0)); then
-    has_succeeded=yes
-    unset 'own_failure[seat]'
-    return 1
+# end_ranks SIGNAL [STATES]: sends it to the ranks whose state matches.
+end_ranks() {
+  local pid
+  for pid in "${!seat_of[@]}"; do
+    [[ ! $(<"$seats/${seat_of[pid]}") =~ ${2:-.*} ]] || kill "-$1" "$pid" 2>/dev/null || true
+  done
+}
+
+has_members() {
+  local seat
+  for seat in "${seat_of[@]}"; do [[ $(<"$seats/$seat") != member ]] || return 0; done
+  return 1
+}
+
+# note_end SEAT STATUS
+note_end() {
+  local seat=$1 status=$2 state name="rank $((node * ranks + $1))"
+  state=$(<"$seats/$seat")
+  [[ -z $state ]] || has_begun=1
+  if [[ $state == *finished || ($status == 0 && -z $state && $has_begun == 0) ]]; then
+    is_over=yes has_finished=yes
+    [[ $state != unfinished ]] || failure=${failure:-1}
+    [[ $status == 0 ]] || failure=$status
+    [[ -z $state ]] || end_ranks TERM '^(waiting)?$'
+    return
   fi
-  if ((status == 128 + 9 || status == 128 + 15)); then
+  [[ $status == 0 || (-n $is_over && $state != member && $has_begun == 1) ]] || last_failure=$status
+  if ((status == 128 + 9 || status == 128 + 15 || SECONDS - started_at[seat] >= 120)); then
     early_failures[seat]=0
   else
-    early_failures[seat]=$((is_early ? ${early_failures[seat]:-0} + 1 : 1))
-    # A replacement that fails at once may only have come after the job's end.
-    ((is_early && is_replacement[seat])) || own_failure[seat]=$status
+    early_failures[seat]=$((${early_failures[seat]:-0} + 1))
   fi
-  [[ -z $has_succeeded$is_ending ]] && ((early_failures[seat] < 3 && (nodes > 1 || ${#local_rank_of[@]} > 0)))
+  if [[ $state == member && $nodes == 1 && -z $is_over ]] && ! has_members; then
+    is_over=yes
+    end_ranks TERM '^(waiting)?$'
+  fi
+  if [[ -z $is_over ]] && ((early_failures[seat] < 3)); then
+    say "$name has ended with status $status, and is replaced"
+    start "$seat"
+  else
+    say "$name has ended with status $status"
+    # A rank that is given up on before the job has begun would keep the others waiting.
+    if [[ $has_begun == 0 ]]; then
+      is_over=yes failure=${failure:-$last_failure}
+      end_ranks TERM
+    fi
+  fi
 }
 
-trap 'is_ending=yes; kill -TERM "${!local_rank_of[@]}" 2>/dev/null || true' INT TERM
-for ((seat = 0; seat < ranks; ++seat)); do start "$seat" "${REPLIQ_REPLACEMENT:-0}"; done
-while ((${#local_rank_of[@]} > 0)); do
-  wait -n -p pid && status=0 || status=$?
-  if [[ -z ${pid:-} ]]; then
-    # A signal has come, or the shell has taken note of an end already.
-    for each in "${!local_rank_of[@]}"; do kill -0 "$each" 2>/dev/null || pid=$each; done
-    [[ -n ${pid:-} ]] || continue
+# A terminal sends its interrupt to the ranks itself.
+trap 'is_over=yes; [[ -t 2 ]] || end_ranks INT' INT
+trap 'is_over=yes; end_ranks TERM' TERM
+for ((seat = 0; seat < ranks; ++seat)); do start "$seat"; done
+while ((${#seat_of[@]} > 0)); do
+  for pid in "${!seat_of[@]}"; do
+    ! kill -0 "$pid" 2>/dev/null || continue
     wait "$pid" && status=0 || status=$?
-  fi
-  seat=${local_rank_of[pid]}
-  unset 'local_rank_of[pid]'
-  if judge "$seat"; then
-    say "rank $((node * ranks + seat)) has ended with status $status, and is replaced"
-    start "$seat" 1
-  elif ((status != 0)); then
-    say "rank $((node * ranks + seat)) has ended with status $status"
-  fi
+    seat=${seat_of[pid]}
+    unset 'seat_of[pid]'
+    note_end "$seat" "$((status < 0 ? 1 : status))"
+  done
+  sleep 0.05 || true
 done
-for status in "${own_failure[@]}"; do exit "$status"; done
-[[ -n $has_succeeded ]] || exit "$status"
+[[ -z $failure && -n $has_finished ]] || exit "${failure:-$last_failure}"

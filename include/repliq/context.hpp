@@ -103,7 +103,8 @@ class REPLIQ_API Context {
   /// returns on every rank that stays in the job, or it throws on them all. On GPUs it waits for
   /// the averages that are queued.
   void commit_step();
-  /// Throws unless a majority of the ranks has this one in the job now. A save does this itself.
+  /// Throws unless a majority of the ranks has had this one in the job within half of the heartbeat
+  /// timeout. It waits only if they have not said so. A save asks them itself.
   void confirm_membership() const;
 
  private:

@@ -245,7 +245,7 @@ class Context:
         self._core.commit_step()
 
     def confirm_membership(self) -> None:
-        """Raises unless a majority has this rank in the job now. A save does this itself."""
+        """Raises unless a majority has lately had this rank in the job. A save asks them itself."""
         self._core.confirm_membership()
 
     def counters(self) -> dict[str, Any]:

@@ -9,7 +9,8 @@ import torch
 from ._context import Context
 from ._data_parallel import DataParallel
 from ._errors import ArgumentError, RankLostError
-from ._training_state import Stateful, TrainingState
+from ._step_memory import Stateful
+from ._training_state import TrainingState
 
 
 def steps(
@@ -81,8 +82,9 @@ class _Loop:
         # The last group in which the ranks have made sure that they have one state.
         self._group: int | None = None
         # Whether this rank has the job's state, as of the start of step `number`.
-        self._is_whole = True
+        self._is_whole = not self._context.is_newcomer
         self._is_in_step = False
+        self._fence = _Fence(self._context)
         # Once the running step is committed: how many collective calls there had been by then.
         self._calls_at_commit: int | None = None
 
@@ -90,14 +92,17 @@ class _Loop:
         with contextlib.ExitStack() as hooks:
             for optimizer in self._training.optimizers:
                 hooks.enter_context(optimizer.register_step_pre_hook(self._before_optimizer))
-            for model in self._training.models:
-                hooks.enter_context(
-                    model.module.register_state_dict_pre_hook(_Fence(self._context))
-                )
-            while self.number < count or not self._is_whole:
+                hooks.enter_context(optimizer.register_state_dict_pre_hook(self._fence))
+            for module in self._training.submodules():
+                hooks.enter_context(module.register_state_dict_pre_hook(self._fence))
+            while True:
                 self._settle()
                 if self.number >= count:
-                    return
+                    # No rank leaves the loop while another still needs its state.
+                    with contextlib.suppress(RankLostError):
+                        self._context.commit_step()
+                        return
+                    continue
                 yield (step := Step(self))
                 if not step._was_entered:
                     raise ArgumentError("the work of each step belongs in a `with step:` block")
@@ -105,6 +110,8 @@ class _Loop:
     def _settle(self) -> None:
         """Until all ranks are in one group, and have one state."""
         context = self._context
+        if not self._is_whole and not context.should_regroup and not context.is_newcomer:
+            context._core.fail("an exception has left its step half done")
         while context.should_regroup or self._group != context._group:
             with contextlib.suppress(RankLostError):
                 if context.should_regroup:
@@ -114,7 +121,8 @@ class _Loop:
                 self._is_whole, self._group = True, context._group
 
     def begin(self) -> None:
-        self._training.remember(everything=self._undo)
+        with self._fence.lifted():
+            self._training.remember(everything=self._undo)
         self._is_in_step, self._calls_at_commit = True, None
 
     def _before_optimizer(self, *_: object) -> None:
@@ -125,6 +133,7 @@ class _Loop:
 
     def _commit(self) -> None:
         if self._calls_at_commit is None:
+            self._training.note_early_writes()
             self._context.commit_step()
             self._calls_at_commit = self._context._core.collective_calls
 
@@ -132,8 +141,13 @@ class _Loop:
         return isinstance(error, RankLostError) and self._context.failed
 
     def abandon(self) -> None:
+        """For an exception that is not the loop's to catch. The program may go on all the same."""
         self._is_in_step = False
-        self._training.forget()
+        if self._calls_at_commit is None:
+            self._is_whole = self._training.roll_back()
+        else:
+            self._training.forget()
+            self._is_whole = False
 
     def end(self, was_cut_short: bool) -> bool:
         """Says whether the step is done."""
@@ -168,6 +182,14 @@ class _Fence:
     def __call__(self, *_: object) -> None:
         if self._context is not None:
             self._context.confirm_membership()
+
+    @contextlib.contextmanager
+    def lifted(self) -> Iterator[None]:
+        context, self._context = self._context, None
+        try:
+            yield
+        finally:
+            self._context = context
 
     def __reduce__(self) -> tuple[object, ...]:
         self()

@@ -1,10 +1,9 @@
 """All that a training step changes: how to take an attempt back, and give it to newcomers."""
 
-import copy
 import io
 import json
-from collections.abc import Mapping
-from typing import Any, Protocol
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import nn
@@ -16,13 +15,8 @@ from ._errors import ArgumentError, NotFoundError
 from ._loan import Loan, device
 from ._optimizer_state import load_optimizer, map_tensors, travels_in_place
 from ._shards import Shard
+from ._step_memory import Stateful, StepMemory
 from ._store import COMMIT_OF_SHARDS, Store
-
-
-class Stateful(Protocol):
-    def state_dict(self) -> Any: ...
-
-    def load_state_dict(self, state: Any, /) -> object: ...
 
 
 class TrainingState:
@@ -41,7 +35,20 @@ class TrainingState:
         self._replicas = [model._require_original() for model in models]
         self.context: Context = self._replicas[0].context
         self._modules = [*models, *(each for each in others if isinstance(each, nn.Module))]
-        self._memory: _Memory | None = None
+        self._memory: StepMemory | None = None
+        # Those that steps have been seen to write before the optimizer does.
+        self._written_early: set[nn.Parameter] = set()
+
+    def submodules(self) -> list[nn.Module]:
+        return list(dict.fromkeys(child for module in self._modules for child in module.modules()))
+
+    def _small_state(self) -> list[Stateful]:
+        """All but the tensors of the modules and the optimizers."""
+        return [
+            *(each for each in self._others if not isinstance(each, nn.Module)),
+            _Options(self.optimizers),
+            _Extras(self.submodules()),
+        ]
 
     def require_nothing_accumulated(self) -> None:
         if any(replica._accumulated_weights for replica in self._replicas):
@@ -51,16 +58,26 @@ class TrainingState:
             )
 
     def remember(self, everything: bool) -> None:
-        small = [each for each in self._others if not isinstance(each, nn.Module)]
-        self._memory = _Memory(
-            self._modules, self.optimizers, small, device(self.context), everything
+        self._memory = StepMemory(
+            self.submodules(),
+            self.optimizers if everything else [],
+            self._small_state(),
+            [p for each in self.optimizers for group in each.param_groups for p in group["params"]],
+            None if everything else self._written_early,
+            device(self.context),
         )
+
+    def note_early_writes(self) -> None:
+        """From the next step on, such parameters are copied, so that they can be put back."""
+        if self._memory is not None:
+            self._written_early.update(self._memory.unprotected_writes())
 
     def forget(self) -> None:
         self._memory = None
 
     def roll_back(self) -> bool:
         """Says whether all is as it was at `remember`."""
+        self.note_early_writes()
         memory, self._memory = self._memory, None
         for module in self._modules:
             module.zero_grad()
@@ -72,16 +89,32 @@ class TrainingState:
         Each rank that has it commits a part, and goes on. The others fetch from them all at once.
         """
         context = self.context
-        claims = context.all_gather(json.dumps([number, loop] if is_whole else None).encode())
-        sources = [rank for rank, claim in enumerate(claims) if json.loads(claim)]
-        if not sources:
-            raise NotFoundError("the job has lost its state: no rank that is left has all of it")
-        number, their_loop = json.loads(claims[sources[0]])
+        own = json.dumps([number if is_whole else -1, loop]).encode()
+        claims = [json.loads(claim) for claim in context.all_gather(own)]
+        number, their_loop = max(claims)
+        if number < 0:
+            raise NotFoundError(
+                "the job has lost its state: every rank that is left is a newcomer, or was cut "
+                "short in a step that had changed parameters; undo=True lets that be run again"
+            )
+        sources = [rank for rank, claim in enumerate(claims) if claim[0] == number]
         if len(sources) < context.ranks:
             store = Store(context, "training state", lazy=True, writer=sources[0])
             outline = self._commit(store, sources)
-            if not is_whole:
-                self._take(store, outline, their_loop == loop)
+        # A collective call between two steps may have returned on only some ranks.
+        small, pickled = self._small_state(), io.BytesIO()
+        with context._input_to("all_gather"):
+            if context.rank == sources[0]:
+                torch.save([each.state_dict() for each in small], pickled)
+        sent = context.all_gather(pickled.getvalue())[sources[0]]
+        if context.rank not in sources:
+            self._take(store, outline, their_loop == loop)
+        if context.rank != sources[0]:
+            states = torch.load(
+                io.BytesIO(sent), _keeping_host(device(context)), weights_only=False
+            )
+            for each, state in zip(small, states, strict=True):
+                each.load_state_dict(state)
         return int(number)
 
     def _model_tensors(self) -> dict[str, torch.Tensor]:
@@ -112,7 +145,7 @@ class TrainingState:
                 outline = [map_tensors(set_aside, optimizers, "optimizers")]
                 tensors = _part_of(tensors, sources.index(context.rank), len(sources))
             if context.rank == sources[0]:
-                others = [each.state_dict() for each in self._others]
+                others = [each.state_dict() for each in self._modules[len(self.models) :]]
                 torch.save([*outline, map_tensors(set_aside, others, "state")], pickled)
             real = {n: torch.view_as_real(t) if t.is_complex() else t for n, t in tensors.items()}
         store.commit_shards(Shard(n, t.detach(), t.shape, [0] * t.ndim) for n, t in real.items())
@@ -137,15 +170,68 @@ class TrainingState:
             return tensors.get(path, like)
 
         optimizers, others = torch.load(io.BytesIO(outline), weights_only=False)
-        if (len(optimizers), len(others)) != (len(self.optimizers), len(self._others)):
-            raise ArgumentError("the job has given steps other optimizers, or other state")
+        modules = self._modules[len(self.models) :]
+        groups = [len(each["param_groups"]) for each in optimizers]
+        if (groups, len(others)) != (
+            [len(each.param_groups) for each in self.optimizers],
+            len(modules),
+        ):
+            raise ArgumentError(
+                "a newcomer cannot join the job, which has other optimizers, parameter groups or "
+                "state; make them all before the first step"
+            )
         optimizers = map_tensors(make_room, optimizers, "optimizers")
         others = map_tensors(make_room, others, "state")
         Loan(self.context).of(tensors).pull(layout)
         for optimizer, state in zip(self.optimizers, optimizers, strict=True):
             load_optimizer(optimizer, state)
-        for other, state in zip(self._others, others, strict=True):
+        for other, state in zip(modules, others, strict=True):
             other.load_state_dict(state)
+
+
+class _Options:
+    """Those of the optimizers' groups, such as their rates."""
+
+    def __init__(self, optimizers: list[torch.optim.Optimizer]) -> None:
+        self._optimizers = optimizers
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return [group for each in self._optimizers for group in each.param_groups]
+
+    def state_dict(self) -> list[dict[str, Any]]:
+        return [{k: v for k, v in group.items() if k != "params"} for group in self._groups()]
+
+    def load_state_dict(self, state: list[dict[str, Any]], /) -> None:
+        for group, options in zip(self._groups(), state, strict=False):
+            group.update(options)
+
+
+class _Extras:
+    """The extra state of modules, and which of their parameters are trained."""
+
+    def __init__(self, modules: list[nn.Module]) -> None:
+        self._modules = [
+            each for each in modules if type(each).get_extra_state is not nn.Module.get_extra_state
+        ]
+        self._parameters = [
+            p for each in modules for p in each._parameters.values() if p is not None
+        ]
+
+    def state_dict(self) -> tuple[list[Any], bytes]:
+        extras = [each.get_extra_state() for each in self._modules]
+        return extras, bytes(parameter.requires_grad for parameter in self._parameters)
+
+    def load_state_dict(self, state: tuple[list[Any], bytes], /) -> None:
+        for module, extra in zip(self._modules, state[0], strict=True):
+            module.set_extra_state(extra)
+        for parameter, is_trained in zip(self._parameters, state[1], strict=True):
+            if parameter.requires_grad != is_trained:
+                parameter.requires_grad_(bool(is_trained))
+
+
+def _keeping_host(place: torch.device) -> Callable[[Any, str], Any]:
+    """For torch.load: what lay on another rank's GPU goes to this rank's."""
+    return lambda storage, tag: storage if tag == "cpu" else storage.to(device=place)
 
 
 def _part_of(tensors: Mapping[str, torch.Tensor], part: int, parts: int) -> dict[str, torch.Tensor]:
@@ -156,63 +242,3 @@ def _part_of(tensors: Mapping[str, torch.Tensor], part: int, parts: int) -> dict
             owners[id(tensors[name])] = lightest = loads.index(min(loads))
             loads[lightest] += tensors[name].nbytes
     return {name: tensor for name, tensor in tensors.items() if owners[id(tensor)] == part}
-
-
-class _Memory:
-    """What a step may change before its optimizer does, and with `everything` all the rest too."""
-
-    def __init__(
-        self,
-        modules: list[nn.Module],
-        optimizers: list[torch.optim.Optimizer],
-        small: list[Stateful],
-        place: torch.device,
-        everything: bool,
-    ) -> None:
-        children = [child for module in modules for child in module.modules()]
-        parameters = {
-            p: None for child in children for p in child._parameters.values() if p is not None
-        }
-        parameters |= {
-            p: None for each in optimizers for g in each.param_groups for p in g["params"]
-        }
-        self._buffers = [
-            (child, name, buffer, buffer.detach().clone())
-            for child in children
-            for name, buffer in child._buffers.items()
-            if buffer is not None and name not in child._non_persistent_buffers_set
-        ]
-        self._values = [(p, p.detach().clone()) for p in parameters] if everything else []
-        self._writes = [] if everything else [(p, p._version) for p in parameters]
-        self._optimizers = [
-            (each, copy.deepcopy(each.state_dict())) for each in optimizers if everything
-        ]
-        self._groups = [
-            (group, copy.deepcopy({key: value for key, value in group.items() if key != "params"}))
-            for each in optimizers
-            for group in each.param_groups
-        ]
-        self._small = [(each, copy.deepcopy(each.state_dict())) for each in small]
-        self._place = place
-        self._random = torch.get_rng_state()
-        self._gpu_random = torch.cuda.get_rng_state(place) if place.type == "cuda" else None
-
-    @torch.no_grad()
-    def restore(self) -> bool:
-        """Says whether it could."""
-        for child, name, buffer, values in self._buffers:
-            child._buffers[name] = buffer.copy_(values)
-        for parameter, values in self._values:
-            parameter.copy_(values)
-        for group, options in self._groups:
-            group.update(options)
-        for optimizer, state in self._optimizers:
-            load_optimizer(optimizer, state)
-        for other, state in self._small:
-            other.load_state_dict(state)
-            # A gradient scaler remembers, outside its state, that it has unscaled.
-            getattr(other, "_per_optimizer_states", {}).clear()
-        torch.set_rng_state(self._random)
-        if self._gpu_random is not None:
-            torch.cuda.set_rng_state(self._gpu_random, self._place)
-        return all(parameter._version == writes for parameter, writes in self._writes)

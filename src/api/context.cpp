@@ -73,7 +73,7 @@ std::uint64_t Context::collective_calls() const noexcept { return state_->group-
 
 Regrouping Context::regroup() { return state_->regroup(); }
 void Context::commit_step() { state_->commit_step(); }
-void Context::confirm_membership() const { state_->group->require_member(true, "go on"); }
+void Context::confirm_membership() const { state_->group->require_member(false, "go on"); }
 
 bool Context::survives() const noexcept { return state_->survival() != nullptr; }
 bool Context::is_newcomer() const noexcept { return survives() && state_->survival()->is_newcomer; }

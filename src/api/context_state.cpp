@@ -135,7 +135,7 @@ void ContextState::close(bool in_haste) noexcept {
   if (!local->memory) return;
   stop_attached();
   // An exception on its way out should be seen soon, even if the other ranks are busy elsewhere.
-  survival_ ? close_together(in_haste)
+  survival_ ? close_together(*survival_, in_haste)
             : leave(*group, replicator, Farewell::close, in_haste ? 5s : group->timeout());
   local->workspaces.reset();
   local->memory.reset();

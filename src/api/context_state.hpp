@@ -54,7 +54,7 @@ struct ContextState : std::enable_shared_from_this<ContextState> {
                        const Options& options);
   /// One attempt at a regroup. Returns the ranks of the newcomers.
   std::vector<int> enter_next_group();
-  void close_together(bool in_haste) noexcept;
+  void close_together(Survival& own, bool in_haste) noexcept;
   void start(Call& call, const Options& options);
   void stop_attached() noexcept;
 

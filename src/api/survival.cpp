@@ -1,5 +1,7 @@
 // The part of a context that outlives lost ranks.
 
+#include <fstream>
+
 #include "api/context_state.hpp"
 #include "net/launchers.hpp"
 #include "net/lone_endpoint.hpp"
@@ -18,6 +20,12 @@ void despite_losses(FunctionRef<void()> work) {
       if (error.code() != ErrorCode::rank_lost) throw;
     }
   }
+}
+
+/// repliq-run learns from this file whether a process that ends has left a job, or finished it.
+void tell_launcher(std::string_view word) {
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): we never set any.
+  if (const char* path = std::getenv("REPLIQ_SEAT_FILE")) std::ofstream(path) << word;
 }
 
 std::string describe_loss(const StoreLoss& loss) {
@@ -60,6 +68,7 @@ void ContextState::start_surviving(std::optional<MPI_Comm> communicator, const L
          options);
   });
   if (survival_->is_newcomer) group->set_outsider();
+  tell_launcher(survival_->is_newcomer ? "waiting" : "member");
 }
 
 void ContextState::add_store(const std::shared_ptr<StoreState>& store) {
@@ -97,10 +106,12 @@ std::vector<int> ContextState::enter_next_group() {
   if (!own.membership || own.membership->is_out()) {
     if (own.membership) own.membership->leave({ErrorCode::other, {}});
     own.is_newcomer = true;
+    tell_launcher("waiting");
     for (const auto& store : own.stores.alive()) store->disown();
     own.membership = apply_to_job(own.launch, own.options);
   }
   join(own.membership->next_endpoint(), own.options);
+  tell_launcher("member");
   own.has_applicants = false;
   own.stores.rejoin(replicator, own.losses);
 
@@ -150,12 +161,16 @@ void ContextState::fail_alone(std::string_view cause) {
 }
 
 /// A rank that left with the last step half agreed could cost the others their majority.
-void ContextState::close_together(bool in_haste) noexcept {
-  const std::shared_ptr<Membership> membership = survival_.value().membership;
+void ContextState::close_together(Survival& own, bool in_haste) noexcept {
   if (in_haste) fail_alone("the context was closed in haste");
+  bool has_lost_first = false;
   for (;;) {
     leave(*group, replicator, Farewell::close, group->timeout());
-    if (!membership || membership->is_out() || !group->has_lost_ranks_before_closing()) break;
+    const std::optional<FatalError> failure = group->failure();
+    if (group->has_wound_up() || !failure || failure->code() != ErrorCode::rank_lost ||
+        !own.membership || own.membership->is_out())
+      break;
+    has_lost_first |= std::ranges::count(failure->ranks(), 0) > 0;
     try {
       enter_next_group();
     } catch (const FatalError& error) {
@@ -164,8 +179,13 @@ void ContextState::close_together(bool in_haste) noexcept {
       break;
     }
   }
-  if (membership) membership->leave({ErrorCode::other, "the context has been closed"});
-  survival_->quarantines.clear();
+  if (group->has_wound_up()) {
+    if (has_lost_first)
+      group->log().error("rank 0 was lost as the job ended, with whatever it was still to do");
+    tell_launcher(has_lost_first ? "unfinished" : "finished");
+  }
+  if (own.membership) own.membership->leave({ErrorCode::other, "the context has been closed"});
+  own.quarantines.clear();
 }
 
 }  // namespace repliq::detail

@@ -96,13 +96,13 @@ void Call::throw_agreed_error() {
   TextsByRank failures;
   std::vector<int> strays;
   std::vector<int> failed;
-  bool has_closing_rank = false;
+  int closing = 0;
   ErrorCode code = ErrorCode::other;
   for (int rank = 0; rank < ranks(); ++rank) {
     MessageReader reader(reports[rank]);
     const std::string_view call = reader.get_text();
     calls.add(call, rank);
-    has_closing_rank |= call == closing_call;
+    closing += call == closing_call ? 1 : 0;
     if (call != calls.first()) strays.push_back(rank);
     if (reader.done()) continue;
     const auto rank_code = reader.get<ErrorCode>();
@@ -111,8 +111,8 @@ void Call::throw_agreed_error() {
     failed.push_back(rank);
   }
 
-  // In a job that outlives lost ranks, one that ends early is lost like any other.
-  if (!strays.empty() && has_closing_rank && group_.tenure_ != nullptr) {
+  // In a job that outlives lost ranks, a minority that ends early is lost like any other.
+  if (closing > 0 && 2 * closing <= ranks() && group_.tenure_ != nullptr) {
     if (description_ == closing_call) fail(ErrorCode::other, "the other ranks go on without it");
     wait("a rank to leave", [] { return false; });
   }

@@ -175,9 +175,9 @@ void Group::close(Farewell farewell, std::chrono::milliseconds patience,
   closed_ = true;
 }
 
-bool Group::has_lost_ranks_before_closing() const {
+std::optional<FatalError> Group::failure() const {
   const std::lock_guard lock(cause_mutex_);
-  return cause_ && cause_->code() == ErrorCode::rank_lost && !has_wound_up_;
+  return cause_;
 }
 
 void Group::disconnect() noexcept {

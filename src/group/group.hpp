@@ -141,7 +141,9 @@ class Group {
   /// Ranks that make other calls meanwhile get an AgreedError.
   void close(Farewell farewell, std::chrono::milliseconds patience,
              FunctionRef<void(Call&)> last_step) noexcept;
-  bool has_lost_ranks_before_closing() const;
+  /// In a job that outlives lost ranks: whether all members have come to the close of the job.
+  bool has_wound_up() const noexcept { return has_wound_up_; }
+  std::optional<FatalError> failure() const;
   /// After close, once no other thread uses the group: ends its transport and its endpoint.
   void disconnect() noexcept;
 

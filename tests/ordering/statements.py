@@ -7,10 +7,10 @@ EVENT = r"(?<![\w.>:])(?:detail::)?"
 # The start of a call, and what stands for it once it is cut. FIRST is its first argument.
 CALLS = {
     r"\b(?:order_after|follow_home|note_use|hold_until|wait_until_idle)\((?!never)": "void()",
-    r"\b(?:holds_\.add|holds_\.apply_to|follow|hold)\(": "void()",
+    r"\b(?:holds_\.add|holds_\.apply_to|follow|hold)\((?!address)": "void()",
     r"(?:service_?\.|passes\.|(?<![\w.>:]))finish\((?=queue|service|\))": "void()",
     r"\bcheck\((?=cuda\w+Synchronize|cudaStreamWaitEvent)": "void()",
-    EVENT + r"wait\((?!\)|call,|what,)": "void()",
+    EVENT + r'wait\((?!\)|call,|what,|")': "void()",
     EVENT + r"done\((?!\))": "true",
     r"\.drained\(|\bbackend_?(?:\.|->)idle\(": "true",
     r"\blease_to_queue\(": "std::shared_ptr<Storage>(FIRST)",

@@ -1,19 +1,25 @@
 """repliq-run --survive, and the example that it runs."""
 
+import contextlib
 import os
 import random
 import signal
+import sys
 from pathlib import Path
 
 import pytest
-from conftest import BUILD, ROOT, run
+from conftest import BUILD, ROOT, run, succeeded
 from processes import Process
 
 SURVIVE = [ROOT / "launch/run.sh", "--survive"]
 
 
-def children_of(process):
-    return Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
+def ranks_of(launcher):
+    ranks = []
+    for child in Path(f"/proc/{launcher.pid}/task/{launcher.pid}/children").read_text().split():
+        with contextlib.suppress(OSError):
+            ranks += [int(child)] * Path(f"/proc/{child}/comm").read_text().startswith("example")
+    return ranks
 
 
 def test_fashion_mnist_reaches_84_percent_while_ranks_are_killed(start):
@@ -23,10 +29,10 @@ def test_fashion_mnist_reaches_84_percent_while_ranks_are_killed(start):
     job.line_with("3 ranks")
     chance, line = random.Random(1), ""
     for _ in range(3):
-        os.kill(int(chance.choice(children_of(job))), signal.SIGKILL)
+        os.kill(chance.choice(ranks_of(job)), signal.SIGKILL)
         while "3 ranks" not in (line := job.line()) and "accuracy" not in line:
             pass
-        if "accuracy" in line:
+        if "accuracy" in line or int(line.split()[1].rstrip(":")) > 1200:
             break
     assert job.has_logged("2 ranks")
     line = line if "accuracy" in line else job.line_with("accuracy")
@@ -34,20 +40,55 @@ def test_fashion_mnist_reaches_84_percent_while_ranks_are_killed(start):
     assert job.end(None) == 0
 
 
-# In each, rank 0 runs until rank 1 has made the file $0.
-KILLED_ONCE = '[ $REPLIQ_REPLACEMENT = 1 ] || kill -9 $$; touch "$0"'
-ALWAYS_FAILING = 'echo >>"$0.starts"; [ $(wc -l <"$0.starts") != 3 ] || touch "$0"; exit 5'
+# Its first argument is run after each step. The job ends after some steps with three ranks.
+PROGRAM = """
+import os, sys, time, repliq
+context = repliq.Context(survive=True, devices="host")
+is_original, seat, full_steps = not context.is_newcomer, os.environ["RANK"], 0
+while full_steps < 5:
+    try:
+        if context.should_regroup:
+            context.regroup()
+            full_steps = 0
+        context.commit_step()
+    except repliq.RankLostError:
+        continue
+    full_steps += context.ranks == 3
+    exec(sys.argv[1])
+    time.sleep(0.01)
+"""
+ONCE = "is_original and seat == '0' and full_steps == "
 
 
 @pytest.mark.parametrize(
-    ("script", "status", "starts"),
-    [('touch "$0"', 0, 2), (KILLED_ONCE, 0, 3), (ALWAYS_FAILING, 5, 4)],
+    ("action", "status", "message"),
+    [
+        ("", 0, ""),
+        (ONCE + "1 and os.kill(os.getpid(), 9)", 0, "status 137, and is replaced"),
+        (ONCE + "1 and sys.exit(0)", 0, "status 0, and is replaced"),
+        (
+            ONCE + "5 and (time.sleep(0.5), os.kill(os.getpid(), 9))",
+            1,
+            "rank 0 was lost as the job ended",
+        ),
+        (ONCE + "5 and (context.close(), sys.exit(7))", 7, ""),
+        ("typo", 1, "NameError"),
+    ],
 )
-def test_the_status_is_that_of_ranks_which_failed_by_themselves(tmp_path, script, status, starts):
-    wait = 'until [ -e "$0" ]; do sleep 0.02; done'
-    script = f"echo $WORLD_SIZE; if [ $RANK = 0 ]; then {wait}; else {script}; fi"
-    result = run(*SURVIVE, "-n", 2, "sh", "-c", script, tmp_path / "done")
-    assert (result.returncode, result.stdout.split()) == (status, ["2"] * starts), result.stderr
+def test_the_status_says_whether_the_job_has_finished(action, status, message):
+    result = run(*SURVIVE, "-n", 3, sys.executable, "-c", PROGRAM, action)
+    assert result.returncode == status and message in result.stderr, result.stderr
+    assert "search for the job" not in result.stderr
+
+
+def test_a_rank_that_dies_before_the_job_has_begun_is_started_again(tmp_path):
+    is_first = f"os.environ['RANK'] == '1' and os.system('mkdir {tmp_path}/x') == 0"
+    once = f"import os; {is_first} and os._exit(3)"
+    succeeded(run(*SURVIVE, "-n", 3, sys.executable, "-c", once + PROGRAM, ""))
+    assert (
+        run(*SURVIVE, "-n", 2, "sh", "-c", "[ $RANK = 0 ] && exec sleep 600; exit 5").returncode
+        == 5
+    )
 
 
 def test_sigterm_ends_every_rank_and_replaces_none(start):

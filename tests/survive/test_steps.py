@@ -59,6 +59,13 @@ def test_a_rank_whose_block_is_cut_short_after_the_commit_takes_the_others_state
     assert require_replay(ranks, tmp_path)[:5] == [3, 3, 3, 3, 2]
 
 
+def test_a_rank_that_catches_an_exception_from_half_a_step_comes_back_as_a_newcomer(
+    launch, tmp_path
+):
+    ranks = [launch(rank, raises=3 if rank == 0 else None) for rank in range(3)]
+    assert require_replay(ranks, tmp_path)[:4] == [3, 3, 3, 3]
+
+
 @pytest.fixture
 def alone():
     with repliq.Context(alone=True, survive=True, devices="host") as context:
@@ -107,4 +114,4 @@ def test_a_launcher_under_which_it_cannot_hold_is_named(monkeypatch, variables, 
 @on_request
 def test_the_benchmark_runs():
     result = run(sys.executable, ROOT / "benchmarks/survive.py", env={"BENCH_CHECK_ONLY": "1"})
-    assert succeeded(result).count(": checked") == 4
+    assert succeeded(result).count(": checked") == 5

@@ -1,5 +1,6 @@
 """A rank that trains with repliq.torch.steps, and the same training in one plain process."""
 
+import contextlib
 import copy
 import json
 import os
@@ -33,6 +34,15 @@ def make(seed):
     return module, optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
 
 
+@torch.no_grad()
+def prepare(module, optimizer, step):
+    """It changes a parameter, and once, which ones are trained."""
+    optimizer.zero_grad()
+    module[0].bias.mul_(0.9)
+    if step == 1:
+        module[2].bias.requires_grad_(False)
+
+
 def loss_of(model, step, rank):
     batch = torch.rand(4, 8, generator=torch.Generator().manual_seed(100 * step + rank)).double()
     return (model(batch) - batch[:, :1]).square().mean()
@@ -51,7 +61,7 @@ def outcome(module, optimizer, scheduler, ranks):
 def replay(sizes):
     module, optimizer, scheduler = make(0)
     for step, ranks in enumerate(sizes):
-        optimizer.zero_grad()
+        prepare(module, optimizer, step)
         # Buffers are those of rank 0.
         others = [copy.deepcopy(module) for _ in range(1, ranks)]
         for rank, replica in enumerate([module, *others]):
@@ -59,13 +69,14 @@ def replay(sizes):
         for own, *theirs in zip(
             module.parameters(), *(each.parameters() for each in others), strict=True
         ):
-            own.grad += sum(each.grad for each in theirs)
+            if own.requires_grad:
+                own.grad += sum(each.grad for each in theirs)
         optimizer.step()
         scheduler.step()
     return outcome(module, optimizer, scheduler, sizes)
 
 
-def train(folder, undo=False, dies=None, stumbles=None):
+def train(folder, undo=False, dies=None, stumbles=None, raises=None):
     """Until the last three steps have had three ranks."""
     context = repliq.Context(survive=True)
     module, optimizer, scheduler = make(os.getpid() if context.is_newcomer else 0)
@@ -80,9 +91,9 @@ def train(folder, undo=False, dies=None, stumbles=None):
 
     module[0].weight.register_hook(lambda _: may_die("backward"))
     for step in repliq.torch.steps(model, optimizer, 10**6, state=[scheduler, record], undo=undo):
-        with step:
+        with contextlib.suppress(OSError), step:
             record.ranks.append(context.ranks)
-            optimizer.zero_grad()
+            prepare(module, optimizer, step.number)
             loss_of(model, step.number, context.rank).backward()
             may_die("before the commit")
             optimizer.step()
@@ -93,8 +104,10 @@ def train(folder, undo=False, dies=None, stumbles=None):
                 while not context.failed:
                     time.sleep(0.01)
                 store["w"] = torch.ones(1)
+            if step.number == raises:
+                raise OSError
             scheduler.step()
-        if step.is_done and record.ranks[-3:] == [3, 3, 3] and 2 in record.ranks:
+        if step.is_done and record.ranks[-3:] == [3, 3, 3] and step.number > 5:
             break
         time.sleep(0.05 if context.ranks < 3 else 0)
     torch.save(outcome(module, optimizer, scheduler, record.ranks), f"{folder}/{os.getpid()}.pt")

@@ -164,7 +164,9 @@ class TcpMembership final : public Membership,
     Lock lock(mutex_);
     if (std::exchange(has_left_, true)) return;
     if (!out_) out_ = cause;
-    react();
+    epoch_ = 0;
+    changed_.notify_all();
+    flush_soon();
     // The others may need the last view that this process has learnt.
     changed_.wait_for(lock, 200ms, [&] { return is_cut_off_; });
     lock.unlock();

@@ -1,0 +1,76 @@
+"""One rank for survive.py. After each step it prints the time, and how many ranks took part."""
+
+import os
+import sys
+import time
+from datetime import timedelta
+from typing import Any
+
+import torch
+from results import CHECK_ONLY
+
+WIDTH, LAYERS, BATCH = (64 if CHECK_ONLY else 1443), 12, 32
+module = torch.nn.Sequential(*(torch.nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS)))
+optimizer = torch.optim.AdamW(module.parameters(), lr=1e-5, fused=True)
+
+
+def compute_gradients(model: torch.nn.Module) -> None:
+    model(torch.rand(BATCH, WIDTH)).square().mean().backward()
+
+
+def with_repliq(survives: bool) -> None:
+    import repliq.torch
+
+    context = repliq.Context(survive=survives)
+    model = repliq.torch.DataParallel(context, module)
+
+    def work() -> None:
+        optimizer.zero_grad()
+        compute_gradients(model)
+        optimizer.step()
+        print(time.monotonic(), context.ranks, flush=True)
+
+    while not survives:
+        work()
+    for step in repliq.torch.steps(model, optimizer, 10**9):
+        with step:
+            work()
+
+
+def with_torchft(is_tuned: bool) -> None:
+    """It averages one flat gradient, as torchft's own DDP wrapper does not outlive a kill."""
+    import torchft
+
+    def load(state: dict[str, Any]) -> None:
+        module.load_state_dict(state["model"])
+        optimizer.load_state_dict(state["optimizer"])
+
+    store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    manager = torchft.Manager(
+        torchft.ProcessGroupGloo(),
+        load,
+        lambda: {"model": module.state_dict(), "optimizer": optimizer.state_dict()},
+        min_replica_size=2,
+        rank=0,
+        world_size=1,
+        store_addr="127.0.0.1",
+        store_port=store.port,
+        replica_id=os.environ["RANK"],
+        heartbeat_interval=timedelta(milliseconds=50 if is_tuned else 100),
+    )
+    sizes = [parameter.numel() for parameter in module.parameters()]
+    flat = torch.zeros(sum(sizes))
+    for parameter, part in zip(module.parameters(), flat.split(sizes), strict=True):
+        parameter.grad = part.view_as(parameter)
+    while True:
+        manager.start_quorum()
+        flat.zero_()
+        compute_gradients(module)
+        manager.allreduce(flat).wait()
+        if manager.should_commit():
+            optimizer.step()
+            print(time.monotonic(), manager.num_participants(), flush=True)
+
+
+mode = sys.argv[1]
+with_torchft("tuned" in mode) if "torchft" in mode else with_repliq(mode == "repliq")
