@@ -120,8 +120,13 @@ def kill_in_turn(job: Job, rounds: int) -> list[float]:
     return [1e3 * statistics.median(each) for each in zip(*kills, strict=True)]
 
 
-with Job("plain") as job:
-    plain = 1e3 * statistics.median(job.ranks[0].step_time(RANKS) for _ in range(ROUNDS))
+with Job("both") as job:
+    job.ranks[0].wait_for(0, ROUNDS * STEPS)
+    pairs = list(itertools.pairwise(job.ranks[0].steps[2:]))
+    guarded, plain = (
+        1e3 * statistics.median(end - start for (start, _), (end, ranks) in pairs if ranks == size)
+        for size in (RANKS, 0)
+    )
 with Job("repliq") as job:
     step, recovery, delay = kill_in_turn(job, ROUNDS)
     thaw = 1e3 * lose_and_replace(job, 1, signal.SIGSTOP, 0.5)[1]
@@ -134,4 +139,4 @@ report("survive.kill", recoveries, "to the end of the next step")
 report("survive.kill.steps", {"repliq": recovery, "two ordinary steps": 2 * step}, "the same")
 report("survive.freeze", {"repliq": thaw, "4 s and two steps": 4e3 + 2 * step}, "the same")
 report("survive.join", delays, "the longest step around a join, less an ordinary one")
-report("survive.overhead", {"repliq": step, "without survive": plain}, "a step")
+report("survive.overhead", {"repliq": guarded, "without survive": plain}, "steps of each, in turn")

@@ -1,5 +1,6 @@
 """One rank for survive.py. After each step it prints the time, and how many ranks took part."""
 
+import copy
 import os
 import sys
 import time
@@ -18,23 +19,28 @@ def compute_gradients(model: torch.nn.Module) -> None:
     model(torch.rand(BATCH, WIDTH)).square().mean().backward()
 
 
-def with_repliq(survives: bool) -> None:
+def with_repliq(compares: bool) -> None:
+    """If it `compares`, every other step is in a context without `survive`, and prints 0 ranks."""
     import repliq.torch
 
-    context = repliq.Context(survive=survives)
-    model = repliq.torch.DataParallel(context, module)
-
-    def work() -> None:
-        optimizer.zero_grad()
+    def work(model: torch.nn.Module, descent: torch.optim.Optimizer) -> None:
+        descent.zero_grad()
         compute_gradients(model)
-        optimizer.step()
-        print(time.monotonic(), context.ranks, flush=True)
+        descent.step()
 
-    while not survives:
-        work()
+    if compares:
+        plain = repliq.torch.DataParallel(repliq.Context(), copy.deepcopy(module))
+        plain_optimizer = torch.optim.AdamW(plain.parameters(), lr=1e-5, fused=True)
+    context = repliq.Context(survive=True)
+    model = repliq.torch.DataParallel(context, module)
     for step in repliq.torch.steps(model, optimizer, 10**9):
         with step:
-            work()
+            work(model, optimizer)
+        if step.is_done:
+            print(time.monotonic(), context.ranks, flush=True)
+        if compares:
+            work(plain, plain_optimizer)
+            print(time.monotonic(), 0, flush=True)
 
 
 def with_torchft(is_tuned: bool) -> None:
@@ -73,4 +79,4 @@ def with_torchft(is_tuned: bool) -> None:
 
 
 mode = sys.argv[1]
-with_torchft("tuned" in mode) if "torchft" in mode else with_repliq(mode == "repliq")
+with_torchft("tuned" in mode) if "torchft" in mode else with_repliq(mode == "both")

@@ -254,7 +254,8 @@ endif()
 # What launch/sanitize.sh builds and runs.
 set(threaded host.2ranks host.memory host.follow)
 set(others unit host.shards.3ranks host.lazy.3ranks host.lazy.unshared host.training.3ranks host.direct)
-add_custom_target(tsan_suites DEPENDS job_tests memory_tests lazy_tests training_tests follow_tests shard_tests)
+add_custom_target(tsan_suites DEPENDS job_tests memory_tests lazy_tests training_tests follow_tests shard_tests
+                                      regroup_tests)
 add_custom_target(asan_suites DEPENDS tsan_suites unit_tests)
 if(REPLIQ_HAS_NCCL)
   add_dependencies(tsan_suites gpu_tests sim_cudart sim_nccl)
@@ -265,6 +266,7 @@ endif()
 set_tests_properties(${threaded} PROPERTIES LABELS "asan;tsan")
 set_tests_properties(${others} PROPERTIES LABELS asan)
 set_tests_properties(host.tcp.lazy host.tcp.training host.tcp.shards PROPERTIES LABELS tsan)
+set_tests_properties(host.tcp.regroup PROPERTIES LABELS "asan;tsan")
 
 # Examples and benchmarks check their own results.
 function(add_program_test name ranks program)
