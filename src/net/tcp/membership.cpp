@@ -6,6 +6,7 @@
 #include <asio/post.hpp>
 
 #include "core/ranges.hpp"
+#include "core/thread_pool.hpp"
 #include "net/membership/agreement.hpp"
 #include "net/membership/heartbeat.hpp"
 #include "net/membership/verdicts.hpp"
@@ -260,11 +261,12 @@ class TcpMembership final : public Membership,
     is_cut_off_ = out_ && links_.is_empty();
     changed_.notify_all();
     // A logger may have to wait, as Python's does for its lock, and heartbeats must not.
-    if (!lines_.empty() &&
-        (!logging_.valid() || logging_.wait_for(0s) == std::future_status::ready)) {
-      logging_ = std::async(std::launch::async, [log = log_, lines = std::exchange(lines_, {})] {
-        for (const std::string& line : lines) log.warn(line);
-      });
+    if (lines_.empty() || !logging_.finished()) return;
+    lines_being_logged_ = std::exchange(lines_, {});
+    try {
+      logging_.start();
+    } catch (const std::system_error&) {
+      // The system has no thread to spare, and the program gets the same as its error.
     }
   }
 
@@ -353,7 +355,10 @@ class TcpMembership final : public Membership,
   bool has_left_ = false;
   bool is_cut_off_ = false;
   std::vector<std::string> lines_;
-  std::future<void> logging_;
+  std::vector<std::string> lines_being_logged_;
+  Task logging_{[this] {
+    for (const std::string& line : lines_being_logged_) log_.warn(line);
+  }};
 
   std::mutex door_mutex_;
   std::optional<Door> door_;
