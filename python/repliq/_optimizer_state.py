@@ -27,16 +27,10 @@ def broadcast_optimizer(
     place = device(context)
     tensors: dict[str, torch.Tensor] = {}
 
-    def set_aside(path: str, tensor: torch.Tensor) -> torch.Tensor:
-        if not travels_in_place(tensor, place):
-            return tensor
-        tensors[path] = tensor
-        return torch.empty_like(tensor, device="meta")
-
     with context._input_to("all_gather"):
         if root not in range(context.ranks):
             raise ArgumentError(f"the root cannot be rank {root}: the job has {context.ranks}")
-        outline = map_tensors(set_aside, optimizer.state_dict())
+        outline = set_aside(optimizer.state_dict(), place, tensors)
         pickled = io.BytesIO()
         if context.rank == root:
             torch.save(outline, pickled)
@@ -65,10 +59,22 @@ def broadcast_optimizer(
         load_optimizer(optimizer, state)
 
 
-def travels_in_place(tensor: torch.Tensor, place: torch.device) -> bool:
-    """Large tensors do. Numbers on the host, such as step counts, are pickled."""
-    is_elsewhere = tensor.is_cpu and (place.type != "cpu" or tensor.dim() == 0)
-    return tensor.layout == torch.strided and not is_elsewhere
+def set_aside(
+    state: Any, place: torch.device, tensors: dict[str, torch.Tensor], path: str = "optimizer"
+) -> Any:
+    """Adds the state's large tensors to `tensors`, and returns it with meta tensors in their place.
+
+    Numbers on the host, such as step counts, stay in it, to be pickled.
+    """
+
+    def replace(name: str, tensor: torch.Tensor) -> torch.Tensor:
+        is_elsewhere = tensor.is_cpu and (place.type != "cpu" or tensor.dim() == 0)
+        if tensor.layout != torch.strided or is_elsewhere:
+            return tensor
+        tensors[name] = tensor
+        return torch.empty_like(tensor, device="meta")
+
+    return map_tensors(replace, state, path)
 
 
 def load_optimizer(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:

@@ -1,4 +1,7 @@
-"""Keeps weights that a failed average has reached from being saved."""
+"""Keeps weights that may be wrong or stale from being saved."""
+
+import contextlib
+from collections.abc import Callable, Iterator
 
 from torch import nn
 from torch.utils.hooks import RemovableHandle
@@ -6,23 +9,33 @@ from torch.utils.hooks import RemovableHandle
 from ._context import Context
 
 
-class _SaveGuard:
-    def __init__(self, context: Context | None) -> None:
-        self._context = context
+class SaveGuard:
+    """A hook for `state_dict`, whose `check` raises if the state must not be saved."""
+
+    def __init__(self, check: Callable[[], None] | None) -> None:
+        self._check = check
 
     def __call__(self, *_: object) -> None:
-        if self._context is not None:
-            self._context.synchronize()
+        if self._check is not None:
+            self._check()
+
+    @contextlib.contextmanager
+    def lifted(self) -> Iterator[None]:
+        check, self._check = self._check, None
+        try:
+            yield
+        finally:
+            self._check = check
 
     def __reduce__(self) -> tuple[object, ...]:
         """To pickle or copy the module is to save it too. The copy has no context to ask."""
         self()
-        return _SaveGuard, (None,)
+        return SaveGuard, (None,)
 
 
 def guard_saves(context: Context, module: nn.Module) -> RemovableHandle | None:
     """On a GPU, makes the module's `state_dict` wait for queued averages, and raise their error."""
     if context.device().kind == "host":
         return None
-    handle: RemovableHandle = module.register_state_dict_pre_hook(_SaveGuard(context))
+    handle: RemovableHandle = module.register_state_dict_pre_hook(SaveGuard(context.synchronize))
     return handle

@@ -9,6 +9,7 @@ import torch
 from ._context import Context
 from ._data_parallel import DataParallel
 from ._errors import ArgumentError, RankLostError
+from ._save_guard import SaveGuard
 from ._step_memory import Stateful
 from ._training_state import TrainingState
 
@@ -84,7 +85,8 @@ class _Loop:
         # Whether this rank has the job's state, as of the start of step `number`.
         self._is_whole = not self._context.is_newcomer
         self._is_in_step = False
-        self._fence = _Fence(self._context)
+        # A rank that was voted out while it was frozen must not save its state on waking.
+        self._guard = SaveGuard(self._context.confirm_membership)
         # Once the running step is committed: how many collective calls there had been by then.
         self._calls_at_commit: int | None = None
 
@@ -92,9 +94,9 @@ class _Loop:
         with contextlib.ExitStack() as hooks:
             for optimizer in self._training.optimizers:
                 hooks.enter_context(optimizer.register_step_pre_hook(self._before_optimizer))
-                hooks.enter_context(optimizer.register_state_dict_pre_hook(self._fence))
+                hooks.enter_context(optimizer.register_state_dict_pre_hook(self._guard))
             for module in self._training.submodules():
-                hooks.enter_context(module.register_state_dict_pre_hook(self._fence))
+                hooks.enter_context(module.register_state_dict_pre_hook(self._guard))
             while True:
                 self._settle()
                 if self.number >= count:
@@ -121,7 +123,7 @@ class _Loop:
                 self._is_whole, self._group = True, context._group
 
     def begin(self) -> None:
-        with self._fence.lifted():
+        with self._guard.lifted():
             self._training.remember(everything=self._undo)
         self._is_in_step, self._calls_at_commit = True, None
 
@@ -171,26 +173,3 @@ class _Loop:
         # A rank that was cut short takes the state of those that have run their blocks to the end.
         self._is_whole = not was_cut_short
         return not was_cut_short
-
-
-class _Fence:
-    """A rank that was voted out while it was frozen must not save its state on waking."""
-
-    def __init__(self, context: Context | None) -> None:
-        self._context = context
-
-    def __call__(self, *_: object) -> None:
-        if self._context is not None:
-            self._context.confirm_membership()
-
-    @contextlib.contextmanager
-    def lifted(self) -> Iterator[None]:
-        context, self._context = self._context, None
-        try:
-            yield
-        finally:
-            self._context = context
-
-    def __reduce__(self) -> tuple[object, ...]:
-        self()
-        return _Fence, (None,)

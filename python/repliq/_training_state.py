@@ -13,7 +13,7 @@ from ._core import UNSAVED
 from ._data_parallel import DataParallel
 from ._errors import ArgumentError, NotFoundError
 from ._loan import Loan, device
-from ._optimizer_state import load_optimizer, map_tensors, travels_in_place
+from ._optimizer_state import load_optimizer, map_tensors, set_aside
 from ._shards import Shard
 from ._step_memory import Stateful, StepMemory
 from ._store import COMMIT_OF_SHARDS, Store
@@ -131,22 +131,15 @@ class TrainingState:
         context, place = self.context, device(self.context)
         pickled = io.BytesIO()
         tensors: dict[str, torch.Tensor] = {}
-
-        def set_aside(path: str, tensor: torch.Tensor) -> torch.Tensor:
-            if not travels_in_place(tensor, place):
-                return tensor
-            tensors[path] = tensor
-            return torch.empty_like(tensor, device="meta")
-
         with store._input_to(COMMIT_OF_SHARDS):
             if context.rank in sources:
                 tensors = self._model_tensors()
                 optimizers = [each.state_dict() for each in self.optimizers]
-                outline = [map_tensors(set_aside, optimizers, "optimizers")]
+                outline = [set_aside(optimizers, place, tensors, "optimizers")]
                 tensors = _part_of(tensors, sources.index(context.rank), len(sources))
             if context.rank == sources[0]:
                 others = [each.state_dict() for each in self._modules[len(self.models) :]]
-                torch.save([*outline, map_tensors(set_aside, others, "state")], pickled)
+                torch.save([*outline, set_aside(others, place, tensors, "state")], pickled)
             real = {n: torch.view_as_real(t) if t.is_complex() else t for n, t in tensors.items()}
         store.commit_shards(Shard(n, t.detach(), t.shape, [0] * t.ndim) for n, t in real.items())
         return context.all_gather(pickled.getvalue())[sources[0]]
