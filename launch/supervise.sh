@@ -49,8 +49,8 @@ fi
 export REPLIQ_SURVIVE=1 WORLD_SIZE=$((nodes * ranks)) LOCAL_WORLD_SIZE=$ranks
 
 program=("$@")
-# A rank's file there is empty until it has made a context. It then says "waiting" while the rank is
-# outside the job, and "member" in it. Once all members have closed, it says "finished", or
+# A rank's file there is empty until it has made a context. Its last line is then "waiting" while the
+# rank is outside the job, and "member" in it. Once all members have closed, it is "finished", or
 # "unfinished" if rank 0 was lost just before.
 seats=$(mktemp -d)
 trap 'rm -rf "$seats"' EXIT
@@ -58,6 +58,7 @@ trap 'rm -rf "$seats"' EXIT
 seat_of=()
 # By seat, which is the local rank.
 started_at=()
+is_replacement=()
 early_failures=()
 has_begun=${REPLIQ_REPLACEMENT:-0}
 is_over=
@@ -72,27 +73,32 @@ start() {
     RANK=$((node * ranks + $1)) LOCAL_RANK=$1 REPLIQ_SEAT_FILE=$seats/$1 REPLIQ_REPLACEMENT=$has_begun \
       exec "${program[@]}"
   ) &
-  seat_of[$!]=$1 started_at[$1]=$SECONDS
+  seat_of[$!]=$1 started_at[$1]=$SECONDS is_replacement[$1]=$has_begun
 }
+
+state_of() { tail -n 1 "$seats/$1"; }
 
 # end_ranks SIGNAL [STATES]: sends it to the ranks whose state matches.
 end_ranks() {
   local pid
   for pid in "${!seat_of[@]}"; do
-    [[ ! $(<"$seats/${seat_of[pid]}") =~ ${2:-.*} ]] || kill "-$1" "$pid" 2>/dev/null || true
+    [[ ! $(state_of "${seat_of[pid]}") =~ ${2:-.*} ]] || kill "-$1" "$pid" 2>/dev/null || true
   done
 }
 
+# A rank that has begun the job with the others may not have said so yet.
 has_members() {
   local seat
-  for seat in "${seat_of[@]}"; do [[ $(<"$seats/$seat") != member ]] || return 0; done
+  for seat in "${seat_of[@]}"; do
+    case $(state_of "$seat"),${is_replacement[seat]} in member,* | ,0) return 0 ;; esac
+  done
   return 1
 }
 
 # note_end SEAT STATUS
 note_end() {
   local seat=$1 status=$2 state name="rank $((node * ranks + $1))"
-  state=$(<"$seats/$seat")
+  state=$(state_of "$seat")
   [[ -z $state ]] || has_begun=1
   if [[ $state == *finished || ($status == 0 && -z $state && $has_begun == 0) ]]; then
     is_over=yes has_finished=yes

@@ -23,9 +23,11 @@ void despite_losses(FunctionRef<void()> work) {
 }
 
 /// repliq-run learns from this file whether a process that ends has left a job, or finished it.
+/// Lines are appended, since a file that is rewritten is empty for a moment.
 void tell_launcher(std::string_view word) {
   // NOLINTNEXTLINE(concurrency-mt-unsafe): we never set any.
-  if (const char* path = std::getenv("REPLIQ_SEAT_FILE")) std::ofstream(path) << word;
+  const char* path = std::getenv("REPLIQ_SEAT_FILE");
+  if (path != nullptr) std::ofstream(path, std::ios::app) << word << '\n';
 }
 
 std::string describe_loss(const StoreLoss& loss) {

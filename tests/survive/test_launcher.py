@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from conftest import BUILD, ROOT, run, succeeded
+from jobs import variables_of
 from processes import Process
 
 SURVIVE = [ROOT / "launch/run.sh", "--survive"]
@@ -89,6 +90,25 @@ def test_a_rank_that_dies_before_the_job_has_begun_is_started_again(tmp_path):
         run(*SURVIVE, "-n", 2, "sh", "-c", "[ $RANK = 0 ] && exec sleep 600; exit 5").returncode
         == 5
     )
+
+
+def test_ranks_that_are_slow_to_say_that_they_are_members_outlive_the_first(tmp_path):
+    script = """
+    if [ $REPLIQ_REPLACEMENT = 1 ]; then touch "$0"; fi
+    if [ ! -e "$0" ] && [ $RANK = 0 ]; then echo member >>"$REPLIQ_SEAT_FILE"; kill -9 $$; fi
+    until [ -e "$0" ]; do sleep 0.01; done
+    trap '' TERM; echo finished >>"$REPLIQ_SEAT_FILE"
+    """
+    result = run(*SURVIVE, "-n", 3, "sh", "-c", script, tmp_path / "replaced")
+    assert "status 137, and is replaced" in result.stderr
+
+
+def test_a_rank_never_takes_back_what_it_has_told_the_launcher(tmp_path):
+    seat = tmp_path / "seat"
+    program = "import repliq; c = repliq.Context(survive=True, token='t'); c.regroup(); c.close()"
+    variables = {**variables_of(1), "RANK": "0", "REPLIQ_SEAT_FILE": str(seat)}
+    succeeded(run(sys.executable, "-c", program, env=variables))
+    assert seat.read_text().split() == ["member", "member", "finished"]
 
 
 def test_sigterm_ends_every_rank_and_replaces_none(start):
