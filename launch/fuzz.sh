@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Usage: [SECONDS_EACH=600] fuzz.sh [checkpoint] [manifest] [delta] [handshake] [messages]
+# Usage: [SECONDS_EACH=600] fuzz.sh [checkpoint] [manifest] [delta] [handshake] [heartbeat] [messages]
 #
 # Fuzzes those decoders, or all of them, with libFuzzer under ASan and UBSan. What it learns stays in
 # build-fuzz/ for the next run, and so does an input that fails.
@@ -12,7 +12,7 @@ cmake --preset fuzz >&2
 # seed FILE HEADER DATA, for a header of under 256 bytes.
 seed() { printf "\\x$(printf %x ${#2})\\0\\0\\0\\0\\0\\0\\0%s%s" "$2" "$3" >"$1"; }
 
-[[ $# -gt 0 ]] || set -- checkpoint manifest delta handshake messages
+[[ $# -gt 0 ]] || set -- checkpoint manifest delta handshake heartbeat messages
 for name in "$@"; do
   cmake --build build-fuzz --parallel "$(nproc)" --target "fuzz_$name" >&2
   mkdir -p "build-fuzz/$name/corpus"

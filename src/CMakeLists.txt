@@ -67,6 +67,7 @@ add_library(repliq_objects OBJECT
   net/descriptor_socket.cpp
   net/mailbox.cpp
   net/membership/agreement.cpp
+  net/membership/fork_fence.cpp
   net/membership/heartbeat.cpp
   net/mpi/endpoint.cpp
   net/mpi/library.cpp
@@ -81,6 +82,7 @@ add_library(repliq_objects OBJECT
   net/tcp/join.cpp
   net/tcp/link.cpp
   net/tcp/membership.cpp
+  net/tcp/job_search.cpp
   net/tcp/mesh.cpp
   net/tcp/network.cpp
   net/tcp/rendezvous.cpp

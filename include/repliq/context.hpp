@@ -24,6 +24,14 @@ struct ContextState;
 struct Access;
 }  // namespace detail
 
+/// What a newcomer has passed to Context::ask_members.
+struct Question {
+  std::uint64_t newcomer = 0;
+  std::string text;
+  /// This rank's IP address, as the newcomer reaches it. A store for it can be served there.
+  std::string own_host;
+};
+
 /// One rank's runtime: its devices, its memory and its links to the other ranks.
 ///
 /// Making and destroying a context are collective. Every rank makes the collective calls of a
@@ -106,6 +114,13 @@ class REPLIQ_API Context {
   /// Throws unless a majority of the ranks has had this one in the job within half of the heartbeat
   /// timeout. It waits only if they have not said so. A save asks them itself.
   void confirm_membership() const;
+
+  /// For a newcomer that prepares before its first regroup, while the members go on without it.
+  /// Waits until each member that it can hear has answered, and returns the answers.
+  std::vector<std::string> ask_members(std::string_view question);
+  /// For a member: those of the newcomers that have neither joined nor gone yet. It does not wait.
+  std::vector<Question> questions() const;
+  void answer(const Question& question, std::string_view text);
 
  private:
   friend struct detail::Access;

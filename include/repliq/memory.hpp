@@ -121,6 +121,10 @@ class REPLIQ_API MemoryManager {
   /// know can only have their bytes zeroed.
   void fill(const Array& target, double value, Stream stream = {});
 
+  /// A 64-bit hash of each array's values, which is the same on every device and for any strides.
+  /// It tells accidents apart, and is not cryptographic. It waits for the work on `stream`.
+  std::vector<std::uint64_t> digests(std::span<const Array> arrays, Stream stream = {});
+
   /// The offsets of every Array::sub_tensor along `kept`, from the cache of the array's device.
   /// `stream` is the one that will read them there, and must outlive them.
   SubTensors sub_tensors(const Array& array, const Dims& kept, Stream stream = {},
@@ -133,6 +137,8 @@ class REPLIQ_API MemoryManager {
   MemoryStats stats(Device device) const { return allocator(device).stats(); }
   /// The allocator of the host replicas that this rank holds for its node.
   MemoryStats host_replica_stats() const;
+  /// Leaves that much idle in it, so that a later commit need not wait for fresh pages.
+  void warm_host_replicas(std::size_t bytes);
   /// Copies by this manager and by workspaces, counted on the GPU that they involve, if any.
   Bandwidth bandwidth(Device device, Direction direction) const;
   void reset_bandwidth();

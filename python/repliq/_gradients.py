@@ -63,6 +63,8 @@ class Gradients:
         self.slots = slots
         # Those that have ever required a gradient. Freezing one again needs no new layout.
         self.trained: list[Slot] = []
+        # The names of the last layout, in the order in which their gradients became ready.
+        self.order: list[str] = []
         self.refusal = ""
         self._context = context
         self._suffix = suffix
@@ -78,6 +80,19 @@ class Gradients:
         self.trained, self._forms, self._copy = [], [], None
         for slot in self.slots:
             slot.view = None
+
+    def adopt(self, order: list[str]) -> None:
+        """For a new group whose ranks all do so with one order. It spares them a first pass."""
+        names = set(order)
+        trained = [slot for slot in self.slots if slot.name in names]
+        forms: list[object] = [_form_of(slot.parameter) for slot in trained]
+        is_usable = self._copy is not None and self._copy.valid
+        if is_usable and (order, trained, forms) == (self.order, self.trained, self._forms):
+            return
+        self.start_over()
+        if order:
+            self.trained, self._forms = trained, forms
+            self._lay_out(order)
 
     def begin(self, weight: float, overlaps: bool) -> None:
         before = set(self.trained)
@@ -216,10 +231,15 @@ class Gradients:
         """Collective. Every rank takes the order of the first that has seen any gradient."""
         own = [slot.name for slot in self._arrived]
         orders = self._context.all_gather(json.dumps(own).encode() if own else b"")
-        order = {name: at for at, name in enumerate(json.loads(next(filter(None, orders), b"[]")))}
+        with self._context._input_to("start_average"):
+            return self._lay_out(json.loads(next(filter(None, orders), b"[]")))
+
+    def _lay_out(self, names: list[str]) -> WorkingCopy:
+        order = {name: at for at, name in enumerate(names)}
+        slots = sorted(self.trained, key=lambda slot: order.get(slot.name, len(order)))
         arrays = {}
         # An average goes from the last array to the first.
-        for slot in sorted(self.trained, key=lambda slot: -order.get(slot.name, len(order))):
+        for slot in reversed(slots):
             dtype, shape, _ = _form_of(slot.parameter)
             axes = _memory_order(slot.parameter)
             # The name has what else must be the same on every rank.
@@ -228,14 +248,13 @@ class Gradients:
             parts = [2] if dtype.is_complex else []
             arrays[slot.array_name] = dtype.to_real(), [shape[axis] for axis in axes] + parts
 
-        with self._context._input_to("start_average"):
-            torch.cuda.empty_cache()  # PyTorch would keep what the activations had.
-            copy = WorkingCopy.allocate(self._context, arrays)
+        torch.cuda.empty_cache()  # PyTorch would keep what the activations had.
+        copy = WorkingCopy.allocate(self._context, arrays)
         for slot in self.trained:
             view = from_dlpack(copy[slot.array_name])
             if slot.parameter.is_complex():
                 view = torch.view_as_complex(view)
             axes = _memory_order(slot.parameter)
             slot.view = view.permute([axes.index(axis) for axis in range(len(axes))]).detach()
-        self._copy = copy
+        self._copy, self.order = copy, [slot.name for slot in slots]
         return copy

@@ -31,6 +31,7 @@ class Replica:
         self.context = context
         self.syncs = True
         self.weight: float | None = None
+        self.averages = 0
         self._module = module
         with context._input_to(name_broadcast(0)):
             self._tensors = ModuleTensors(module, ignore)
@@ -97,6 +98,7 @@ class Replica:
             with torch.no_grad():
                 self._gradients.average(self._weight())
                 self._reconcile(has_no_pass)
+            self.averages += 1
         except BaseException:
             self._gradients.discard()
             raise
@@ -120,12 +122,20 @@ class Replica:
             slot.parameter.grad = None
         self._accumulated_weights.clear()
 
+    @property
+    def gradient_order(self) -> list[str]:
+        return self._gradients.order
+
+    def enter_group(self, gradient_order: list[str]) -> None:
+        """After a regroup, with the same order on all ranks. Without one, a pass finds it anew."""
+        self._group = self.context._group
+        self._gradients.adopt(gradient_order)
+        self.buffers.start_over()
+        self._start_afresh()
+
     def _follow_regroup(self) -> None:
         if self._group != self.context._group:
-            self._group = self.context._group
-            self._gradients.start_over()
-            self.buffers.start_over()
-            self._start_afresh()
+            self.enter_group([])
 
     def _would_average(self) -> bool:
         return self.syncs and any(slot.parameter.requires_grad for slot in self._gradients.slots)

@@ -23,9 +23,11 @@ class StepMemory:
         small: list[Stateful],
         trained: list[nn.Parameter],
         copied: set[nn.Parameter] | None,
+        gradients: dict[nn.Parameter, torch.Tensor],
         place: torch.device,
     ) -> None:
-        """It copies buffers, the optimizers' and the small state, and all or some parameters."""
+        """It copies all that it is given. Of the parameters, `copied` may name fewer."""
+        self.gradients = {p: gradient.clone() for p, gradient in gradients.items()}
         own = (p for module in modules for p in module._parameters.values() if p is not None)
         parameters = dict.fromkeys([*own, *trained])
         self._values = {p: p.detach().clone() for p in parameters if copied is None or p in copied}

@@ -6,6 +6,8 @@ from types import TracebackType
 
 import torch
 
+from ._briefing import Briefings, prepare_to_join
+from ._catch_up import CatchUp
 from ._context import Context
 from ._data_parallel import DataParallel
 from ._errors import ArgumentError, RankLostError
@@ -79,7 +81,8 @@ class _Loop:
         self._training = training
         self._context: Context = training.context
         self._undo = undo
-        self._ordinal = self._context._attached[_Loop] = self._context._attached.get(_Loop, 0) + 1
+        ordinal = self._context._attached[_Loop] = self._context._attached.get(_Loop, 0) + 1
+        self._catch_up = CatchUp(training, ordinal)
         # The last group in which the ranks have made sure that they have one state.
         self._group: int | None = None
         # Whether this rank has the job's state, as of the start of step `number`.
@@ -91,7 +94,10 @@ class _Loop:
         self._calls_at_commit: int | None = None
 
     def run(self, count: int) -> Iterator[Step]:
+        if self._context.is_newcomer and self._context._group == 0:
+            prepare_to_join(self._training, self._catch_up)
         with contextlib.ExitStack() as hooks:
+            briefings = hooks.enter_context(contextlib.closing(Briefings(self._training)))
             for optimizer in self._training.optimizers:
                 hooks.enter_context(optimizer.register_step_pre_hook(self._before_optimizer))
                 hooks.enter_context(optimizer.register_state_dict_pre_hook(self._guard))
@@ -102,9 +108,13 @@ class _Loop:
                 if self.number >= count:
                     # No rank leaves the loop while another still needs its state.
                     with contextlib.suppress(RankLostError):
+                        self._catch_up.finish()
                         self._context.commit_step()
                         return
                     continue
+                if not self._context.is_newcomer:
+                    with self._guard.lifted():
+                        briefings.attend()
                 yield (step := Step(self))
                 if not step._was_entered:
                     raise ArgumentError("the work of each step belongs in a `with step:` block")
@@ -115,11 +125,14 @@ class _Loop:
         if not self._is_whole and not context.should_regroup and not context.is_newcomer:
             context._core.fail("an exception has left its step half done")
         while context.should_regroup or self._group != context._group:
+            self._is_whole &= not self._catch_up.abandon()
             with contextlib.suppress(RankLostError):
                 if context.should_regroup:
                     context.regroup()
                 self._is_whole &= not context.is_newcomer
-                self.number = self._training.share(self._is_whole, self.number, self._ordinal)
+                self.number = self._catch_up.run(self.number if self._is_whole else None)
+                if self._undo:
+                    self._catch_up.finish()
                 self._is_whole, self._group = True, context._group
 
     def begin(self) -> None:
@@ -127,15 +140,17 @@ class _Loop:
             self._training.remember(everything=self._undo)
         self._is_in_step, self._calls_at_commit = True, None
 
-    def _before_optimizer(self, *_: object) -> None:
+    def _before_optimizer(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         if not self._is_in_step:
             raise ArgumentError("an optimizer's step belongs in a `with step:` block")
         if not self._undo:
             self._commit()
+        self._training.note_optimizer_step(optimizer)
 
     def _commit(self) -> None:
         if self._calls_at_commit is None:
             self._training.note_early_writes()
+            self._catch_up.finish()
             self._context.commit_step()
             self._calls_at_commit = self._context._core.collective_calls
 
@@ -155,7 +170,7 @@ class _Loop:
         """Says whether the step is done."""
         self._is_in_step = False
         if not was_cut_short:
-            self._training.require_nothing_accumulated()
+            self._training.require_nothing_unaveraged()
             with contextlib.suppress(RankLostError):
                 self._commit()
         if self._calls_at_commit is None:

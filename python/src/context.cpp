@@ -137,6 +137,11 @@ void bind_context(nb::module_& module) {
       .def_ro("newcomers", &Regrouping::newcomers)
       .def_ro("stores", &Regrouping::stores);
 
+  nb::class_<Question>(module, "Question")
+      .def_ro("newcomer", &Question::newcomer)
+      .def_ro("text", &Question::text)
+      .def_ro("own_host", &Question::own_host);
+
   using Self = const ContextHandle&;
   nb::class_<ContextHandle>(module, "Context")
       .def(nb::init<Options, std::optional<MPI_Fint>>(), nb::arg(), nb::arg().none())
@@ -188,6 +193,27 @@ void bind_context(nb::module_& module) {
              const std::shared_ptr<Context> context = self.open();
              const WithoutGil blocking;
              context->commit_step();
+           })
+      .def("ask_members",
+           [](Self self, std::string_view question) {
+             const std::shared_ptr<Context> context = self.open();
+             const WithoutGil blocking;
+             return context->ask_members(question);
+           })
+      .def("questions", [](Self self) { return self.open()->questions(); })
+      .def("answer", [](Self self, const Question& question,
+                        std::string_view text) { self.open()->answer(question, text); })
+      .def("digests",
+           [](Self self, const std::vector<Array>& arrays, Stream stream) {
+             const std::shared_ptr<Context> context = self.open();
+             const WithoutGil blocking;
+             return context->memory().digests(arrays, stream);
+           })
+      .def("warm_host_replicas",
+           [](Self self, std::size_t bytes) {
+             const std::shared_ptr<Context> context = self.open();
+             const WithoutGil blocking;
+             context->memory().warm_host_replicas(bytes);
            })
       .def("confirm_membership",
            [](Self self) {

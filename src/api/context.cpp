@@ -75,6 +75,24 @@ Regrouping Context::regroup() { return state_->regroup(); }
 void Context::commit_step() { state_->commit_step(); }
 void Context::confirm_membership() const { state_->group->require_member(false, "go on"); }
 
+std::vector<std::string> Context::ask_members(std::string_view question) {
+  return state_->ask_members(std::string(question));
+}
+
+std::vector<Question> Context::questions() const {
+  std::vector<Question> all;
+  if (const detail::Membership* membership = state_->membership()) {
+    for (auto& [newcomer, text] : membership->questions())
+      all.push_back({newcomer, std::move(text), membership->own_host()});
+  }
+  return all;
+}
+
+void Context::answer(const Question& question, std::string_view text) {
+  if (detail::Membership* membership = state_->membership())
+    membership->answer(question.newcomer, std::string(text));
+}
+
 bool Context::survives() const noexcept { return state_->survival() != nullptr; }
 bool Context::is_newcomer() const noexcept { return survives() && state_->survival()->is_newcomer; }
 bool Context::should_regroup() const noexcept {

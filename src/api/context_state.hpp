@@ -26,9 +26,12 @@ struct ContextState : std::enable_shared_from_this<ContextState> {
   /// As Context has them.
   Regrouping regroup();
   void commit_step();
+  std::vector<Message> ask_members(const Message& question);
   void fail_alone(std::string_view cause);
   /// Null without Options::survive.
   const Survival* survival() const noexcept { return survival_ ? &*survival_ : nullptr; }
+  /// Null unless this process is in a job with others, or has been.
+  Membership* membership() const;
   void add_store(const std::shared_ptr<StoreState>& store);
 
   /// Collective. Ends all communication, and leaves the replicas.

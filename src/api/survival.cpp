@@ -101,6 +101,23 @@ Regrouping ContextState::regroup() {
   return report;
 }
 
+std::vector<Message> ContextState::ask_members(const Message& question) {
+  group->refuse_if_forked("a question to the members");
+  if (!survival_ || survival_->membership || !group->is_outsider())
+    reject("cannot ask the members: only a newcomer can, before its first regroup");
+  std::vector<Message> answers;
+  despite_losses([&] {
+    survival_->application = apply_to_job(survival_->launch, survival_->options);
+    answers = survival_->application->ask_members(question);
+  });
+  return answers;
+}
+
+Membership* ContextState::membership() const {
+  group->refuse_if_forked("a talk with newcomers");
+  return survival_ ? survival_->membership.get() : nullptr;
+}
+
 std::vector<int> ContextState::enter_next_group() {
   Survival& own = survival_.value();
   stop_attached();
@@ -110,7 +127,8 @@ std::vector<int> ContextState::enter_next_group() {
     own.is_newcomer = true;
     tell_launcher("waiting");
     for (const auto& store : own.stores.alive()) store->disown();
-    own.membership = apply_to_job(own.launch, own.options);
+    const std::shared_ptr<Membership> asked = std::exchange(own.application, nullptr);
+    own.membership = asked && !asked->is_out() ? asked : apply_to_job(own.launch, own.options);
   }
   join(own.membership->next_endpoint(), own.options);
   tell_launcher("member");
@@ -187,6 +205,7 @@ void ContextState::close_together(Survival& own, bool in_haste) noexcept {
     tell_launcher(has_lost_first ? "unfinished" : "finished");
   }
   if (own.membership) own.membership->leave({ErrorCode::other, "the context has been closed"});
+  own.application.reset();
   own.quarantines.clear();
 }
 

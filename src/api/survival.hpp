@@ -16,6 +16,8 @@ struct Survival {
   Options options;
   /// Null in a job of one process, and in a newcomer until it first regroups.
   std::shared_ptr<Membership> membership{};
+  /// That of a newcomer which has asked the members, until it regroups.
+  std::shared_ptr<Membership> application{};
   StoreRoster stores{};
   /// Those of past groups that are not over, and last the present group's.
   std::list<Quarantine> quarantines{};

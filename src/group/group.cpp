@@ -222,7 +222,7 @@ FatalError Group::note_failure(const FatalError& cause) const {
 void Group::require_member(bool strict, std::string_view action) const {
   if (is_outsider_)
     reject("cannot {}: this process is a newcomer, and has not joined its job yet", action);
-  if (tenure_ != nullptr && !is_forked()) tenure_->membership->confirm(strict, action);
+  if (tenure_ != nullptr) tenure_->membership->confirm(strict, action);
 }
 
 void Group::abandon(std::shared_ptr<const void> memory) noexcept {

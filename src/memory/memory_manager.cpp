@@ -5,6 +5,7 @@
 #include "core/array_access.hpp"
 #include "core/settings.hpp"
 #include "memory/array_copy.hpp"
+#include "memory/digests.hpp"
 #include "memory/elementwise.hpp"
 #include "memory/new_array.hpp"
 #include "memory/reclaim_schedule.hpp"
@@ -83,6 +84,11 @@ void MemoryManager::fill(const Array& target, double value, Stream stream) {
   fill_array(*state_->pools, target, value, stream);
 }
 
+std::vector<std::uint64_t> MemoryManager::digests(std::span<const Array> arrays, Stream stream) {
+  for (const Array& array : arrays) require_local(state_->pools->backend(), array);
+  return digest_values(*state_->pools, arrays, stream);
+}
+
 SubTensors MemoryManager::sub_tensors(const Array& array, const Dims& kept, Stream stream,
                                       const SubTensorOptions& options) {
   Pools& pools = *state_->pools;
@@ -105,6 +111,17 @@ Allocator MemoryManager::allocator(Device device, MemoryKind kind) const {
 
 MemoryStats MemoryManager::host_replica_stats() const {
   return state_->pools->host_replicas().stats();
+}
+
+void MemoryManager::warm_host_replicas(std::size_t bytes) {
+  // The allocator is locked while it grows, and so it grows a little at a time.
+  constexpr std::size_t stride = 8 * mib;
+  constexpr std::size_t page = 4 * kib;
+  std::vector<Block> blocks;
+  for (std::size_t done = 0; done < bytes; done += stride) {
+    const auto fresh = blocks.emplace_back(state_->pools->host_replicas().allocate(stride)).bytes();
+    for (std::size_t at = 0; at < fresh.size(); at += page) fresh[at] = {};
+  }
 }
 
 Bandwidth MemoryManager::bandwidth(Device device, Direction direction) const {

@@ -89,6 +89,7 @@ class Job {
     /// The epoch of its program's group, which is 0 while it regroups.
     std::uint64_t group = 0;
     bool is_newcomer = true;
+    bool is_preparing = agreement.standing() == Standing::applicant;
     bool is_committing = false;
     std::uint64_t applied = 0;
 
@@ -159,6 +160,7 @@ class Job {
   void send(Process& process) {
     for (const View& view : process.agreement.take_views()) {
       require(views_.try_emplace(view.epoch, view).first->second == view, "an epoch has two views");
+      require(!process.is_preparing, "an applicant is let in before it is ready");
       const auto stays = [&](ProcessId id) { return view.has(id); };
       require(view.epoch == 1 || views_.at(view.epoch - 1).is_majority(stays),
               "a minority goes on");
@@ -214,6 +216,10 @@ class Job {
 
   void run_program(Process& process) {
     Agreement& agreement = process.agreement;
+    if (agreement.standing() == Standing::applicant && below(8) == 0) {
+      process.is_preparing = false;
+      agreement.get_ready();
+    }
     if (agreement.standing() != Standing::member) return;
     const View& view = agreement.view();
     if (process.group == 0) return regroup(process);
@@ -228,7 +234,7 @@ class Job {
     process.is_committing = true;
     if (arrived.size() < view.members.size() || !agreement.count_step()) return;
     apply(process);
-    if (view.members[0].id == process.id() && agreement.has_applicants()) agreement.stop();
+    if (view.members[0].id == process.id() && agreement.has_ready_applicants()) agreement.stop();
   }
 
   void regroup(Process& process) {

@@ -38,6 +38,7 @@ Agreement::Agreement(Member self, View known) : own_{.self = std::move(self)} {
     enter(std::move(known));
   } else {
     known_ = std::move(known);
+    own_.is_preparing = true;
   }
   advance();
 }
@@ -67,6 +68,22 @@ std::vector<Member> Agreement::applicants() const {
       waiting.push_back(peer.last->self);
   }
   return waiting;
+}
+
+std::vector<Member> Agreement::ready_applicants() const {
+  std::vector<Member> ready = applicants();
+  std::erase_if(ready,
+                [&](const Member& each) { return peers_.at(each.id).last.value().is_preparing; });
+  return ready;
+}
+
+std::optional<std::vector<ProcessId>> Agreement::members_in_reach() const {
+  if (known_.epoch == 0) return std::nullopt;
+  std::vector<ProcessId> members;
+  for (const Member& member : known_.members) {
+    if (!suspects(member.id)) members.push_back(member.id);
+  }
+  return members;
 }
 
 std::vector<Member> Agreement::correspondents() const {
@@ -108,6 +125,11 @@ void Agreement::set_silent(ProcessId peer, bool is_silent) {
 
 void Agreement::note_closed(ProcessId peer) {
   peers_[peer].is_closed = true;
+  advance();
+}
+
+void Agreement::get_ready() {
+  own_.is_preparing = false;
   advance();
 }
 
@@ -233,7 +255,7 @@ std::optional<View> Agreement::plan() const {
   }
   if (!view().is_majority([&](ProcessId id) { return next.has(id); })) return std::nullopt;
   // With no more newcomers than that, those who stay are a majority without them.
-  for (Member& applicant : applicants()) {
+  for (Member& applicant : ready_applicants()) {
     if (next.members.size() < 2 * staying.size()) next.members.push_back(std::move(applicant));
   }
   return next;

@@ -23,7 +23,7 @@ class Agreement {
  public:
   enum class Standing { applicant, member, voted_out, without_majority };
 
-  /// An applicant, unless `known` has it.
+  /// An applicant that is preparing, unless `known` has it.
   Agreement(Member self, View known);
 
   Standing standing() const noexcept { return standing_; }
@@ -42,6 +42,8 @@ class Agreement {
   /// Time has passed: much more than a message should take.
   void tick();
 
+  /// For an applicant: the next view may have it.
+  void get_ready();
   /// Asks for the next view.
   void stop(Fault fault = {});
   /// Counts a step that all members have reached, unless this one has stopped.
@@ -50,7 +52,11 @@ class Agreement {
 
   /// By rank, and empty for a member that has not given one in this epoch.
   std::vector<Message> endpoints() const;
-  bool has_applicants() const { return !applicants().empty(); }
+  bool has_ready_applicants() const { return !ready_applicants().empty(); }
+  /// Those that this member can hear, ready or not.
+  std::vector<Member> applicants() const;
+  /// For an applicant: the members that it can hear, once it has heard who they are.
+  std::optional<std::vector<ProcessId>> members_in_reach() const;
   /// Null unless that member has been heard in this epoch.
   const Standpoint* standpoint_of(ProcessId member) const;
 
@@ -64,7 +70,7 @@ class Agreement {
   bool is_out() const noexcept { return standing_ > Standing::member; }
   bool suspects(ProcessId peer) const;
   bool is_closed(ProcessId peer) const;
-  std::vector<Member> applicants() const;
+  std::vector<Member> ready_applicants() const;
   void enter(View next);
 
   /// Draws the consequences of whatever has changed.

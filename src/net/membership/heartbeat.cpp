@@ -53,10 +53,11 @@ Message write_heartbeat(const Heartbeat& heartbeat) {
         builder, write_view(builder, own->view), builder.CreateVector(own->suspects),
         builder.CreateString(own->endpoint), own->has_stopped, own->steps,
         static_cast<std::uint8_t>(own->fault.code), builder.CreateString(own->fault.text),
-        &promised, &accepted, write_view(builder, own->proposal));
+        &promised, &accepted, write_view(builder, own->proposal), own->is_preparing);
   }
+  const auto note = heartbeat.note ? builder.CreateString(*heartbeat.note) : 0;
   builder.Finish(schema::CreateHeartbeatRecord(builder, heartbeat.stamp, heartbeat.echo,
-                                               heartbeat.is_urgent, record));
+                                               heartbeat.is_urgent, record, note));
   return {reinterpret_cast<const char*>(builder.GetBufferPointer()), builder.GetSize()};
 }
 
@@ -64,12 +65,14 @@ Heartbeat read_heartbeat(const Message& message, const Member& sender) {
   const auto* record = verified<schema::HeartbeatRecord>(message);
   require_heartbeat(record != nullptr);
   Heartbeat heartbeat{record->stamp(), record->echo(), record->is_urgent()};
+  if (record->note() != nullptr) heartbeat.note = record->note()->str();
   const schema::StandpointRecord* said = record->standpoint();
   if (said == nullptr) return heartbeat;
   require_heartbeat(is_aligned(said->suspects()));
   const Standpoint& read = heartbeat.standpoint.emplace(
       Standpoint{.self = sender,
                  .view = read_view(*said->view(), message.size()),
+                 .is_preparing = said->is_preparing(),
                  .suspects = {said->suspects()->begin(), said->suspects()->end()},
                  .endpoint = said->endpoint()->str(),
                  .has_stopped = said->has_stopped(),

@@ -16,6 +16,8 @@ struct Heartbeat {
   bool is_urgent = false;
   /// Only if it has changed.
   std::optional<Standpoint> standpoint{};
+  /// An applicant's question to a member, or that member's answer. Each is sent once.
+  std::optional<Message> note{};
 };
 
 Message write_heartbeat(const Heartbeat& heartbeat);

@@ -2,8 +2,10 @@
 
 #include <chrono>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <string_view>
+#include <vector>
 
 #include <repliq/error.hpp>
 #include <repliq/options.hpp>
@@ -34,11 +36,19 @@ class Membership {
   virtual bool count_step(std::uint64_t epoch) = 0;
   /// How many steps the job has committed. It is 0 for a process that is out of it.
   virtual std::uint64_t steps() const = 0;
+  /// Whether any have called next_endpoint.
   virtual bool has_applicants() const = 0;
+
+  /// As Context has them. An applicant may ask once, before next_endpoint.
+  virtual std::vector<Message> ask_members(const Message& question) = 0;
+  virtual std::map<std::uint64_t, Message> questions() const = 0;
+  virtual void answer(std::uint64_t applicant, Message text) = 0;
+  virtual std::string own_host() const = 0;
 
   virtual bool is_out() const = 0;
   /// Throws unless a majority still had this process in the job: at some time after this call
-  /// began, or unless it is `strict`, too lately for silence to have changed that.
+  /// began, or unless it is `strict`, too lately for silence to have changed that. A forked child
+  /// may call this, and nothing else.
   virtual void confirm(bool strict, std::string_view action) = 0;
 
   /// All members are closing. No newcomer finds the job from now on, and no departure is a loss.
@@ -59,7 +69,7 @@ struct Tenure {
 
 /// Starts a job with the other ranks of `launch`. Returns null if the job is running already.
 std::shared_ptr<Membership> found_job(const Launch& launch, const Options& options);
-/// Finds the running job, and asks to be let in. Throws if nobody answers in time.
+/// Finds the running job, as an applicant. Throws if nobody answers in time.
 std::shared_ptr<Membership> apply_to_job(const Launch& launch, const Options& options);
 
 }  // namespace repliq::detail

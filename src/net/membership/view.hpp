@@ -67,6 +67,8 @@ struct Standpoint {
   Member self{};
   /// Of epoch 0 while the process is an *applicant*, which waits to be let in.
   View view{};
+  /// Whether it is an applicant that is not to be let in yet.
+  bool is_preparing = false;
   /// The members that it cannot hear.
   std::vector<ProcessId> suspects{};
   /// Where its endpoint for the view's group listens, once its program has asked for that group.

@@ -1,4 +1,4 @@
-#include "net/membership/membership.hpp"
+#include "net/tcp/membership.hpp"
 
 #include <condition_variable>
 #include <mutex>
@@ -8,12 +8,12 @@
 #include "core/ranges.hpp"
 #include "core/thread_pool.hpp"
 #include "net/membership/agreement.hpp"
+#include "net/membership/fork_fence.hpp"
 #include "net/membership/heartbeat.hpp"
 #include "net/membership/verdicts.hpp"
 #include "net/tcp/door.hpp"
 #include "net/tcp/endpoint.hpp"
 #include "net/tcp/heartbeat_links.hpp"
-#include "net/tcp/meeting.hpp"
 
 namespace repliq::detail {
 namespace {
@@ -26,13 +26,6 @@ using Standing = Agreement::Standing;
 constexpr int ticks_of_silence = 16;
 
 std::int64_t stamp_of(Clock::time_point time) { return time.time_since_epoch().count(); }
-
-View view_of(std::uint64_t epoch, const std::vector<Message>& cards) {
-  View view{.epoch = epoch};
-  for (const Message& card : cards)
-    view.members.push_back({decode<Card>(card, largest_hello).nonce, card});
-  return view;
-}
 
 class TcpMembership final : public Membership,
                             public std::enable_shared_from_this<TcpMembership>,
@@ -64,6 +57,7 @@ class TcpMembership final : public Membership,
     const auto all_have_asked = [&] {
       Lock lock(mutex_);
       if (out_) throw FatalError(*out_);
+      agreement_.get_ready();
       const View& view = agreement_.view();
       if (view.epoch == used_epoch_) agreement_.stop();
       if (view.epoch > std::max(used_epoch_, offered)) {
@@ -122,35 +116,78 @@ class TcpMembership final : public Membership,
   }
   bool has_applicants() const override {
     const Lock lock(mutex_);
-    return agreement_.has_applicants();
+    return agreement_.has_ready_applicants();
   }
+
+  std::vector<Message> ask_members(const Message& question) override {
+    std::vector<Message> answers;
+    const auto all_have_answered = [&] {
+      Lock lock(mutex_);
+      changed_.wait_for(lock, 20ms);
+      if (out_) throw FatalError(*out_);
+      const auto members = agreement_.members_in_reach();
+      if (!members) return false;
+      answers.clear();
+      for (const ProcessId member : *members) {
+        Contact& contact = contacts_[member];
+        if (contact.note) answers.push_back(*contact.note);
+        if (std::exchange(contact.was_asked, true)) continue;
+        contact.note_to_send = question;
+        flush_soon();
+      }
+      return answers.size() == members->size();
+    };
+    StartClock(launch_, options_, "the newcomer's question").wait(all_have_answered, [] {
+      return "the members to answer";
+    });
+    return answers;
+  }
+  std::map<std::uint64_t, Message> questions() const override {
+    const Lock lock(mutex_);
+    std::map<std::uint64_t, Message> all;
+    for (const Member& applicant : out_ ? std::vector<Member>() : agreement_.applicants()) {
+      const auto contact = contacts_.find(applicant.id);
+      if (contact == contacts_.end()) continue;
+      if (const std::optional<Message>& note = contact->second.note) all[applicant.id] = *note;
+    }
+    return all;
+  }
+  void answer(std::uint64_t applicant, Message text) override {
+    const Lock lock(mutex_);
+    const auto contact = contacts_.find(applicant);
+    if (contact == contacts_.end()) return;
+    contact->second.note_to_send = std::move(text);
+    flush_soon();
+  }
+  std::string own_host() const override {
+    const Lock lock(mutex_);
+    return decode<Card>(agreement_.own().self.card, largest_hello).address;
+  }
+
   bool is_out() const override {
     const Lock lock(mutex_);
     return out_.has_value();
   }
 
   void confirm(bool strict, std::string_view action) override {
-    const std::int64_t since =
-        stamp_of(Clock::now() - (strict ? Clock::duration() : launch_.heartbeat_timeout / 2));
-    // No view can have been chosen while a majority had not stopped.
-    const auto vouches = [&](ProcessId id) {
-      const Standpoint* said = agreement_.standpoint_of(id);
-      const auto contact = contacts_.find(id);
-      return said != nullptr && !said->has_stopped &&
-             (said == &agreement_.own() ||
-              (contact != contacts_.end() && contact->second.echo >= since));
-    };
+    const Clock::time_point since =
+        Clock::now() - (strict ? Clock::duration() : launch_.heartbeat_timeout / 2);
+    if (fence_.is_in_child()) {
+      if (fence_.is_vouched_for(since, launch_.heartbeat_timeout)) return;
+      throw FatalError(ErrorCode::rank_lost,
+                       fmt::format("cannot {}: the rank that this process was forked from is no "
+                                   "longer in its job",
+                                   action));
+    }
     Lock lock(mutex_);
-    while (!is_winding_up_ && (out_ || !agreement_.view().is_majority(vouches))) {
+    while (!is_winding_up_ && !is_vouched_for(since)) {
       if (out_) {
         throw FatalError(out_->code(), fmt::format("cannot {}: {}", action, out_->what()),
                          out_->ranks());
       }
-      for (auto& [id, contact] : contacts_) contact.is_due = contact.is_urgent = true;
-      flush_soon();
+      ask_for_echoes();
       const std::uint64_t epoch = epoch_;
-      changed_.wait_for(lock, 100ms,
-                        [&] { return epoch != epoch_ || agreement_.view().is_majority(vouches); });
+      changed_.wait_for(lock, 100ms, [&] { return epoch != epoch_ || is_vouched_for(since); });
     }
   }
 
@@ -158,6 +195,7 @@ class TcpMembership final : public Membership,
     close_door();
     const Lock lock(mutex_);
     is_winding_up_ = !out_;
+    if (is_winding_up_) fence_.wind_up();
   }
 
   void leave(const FatalError& cause) noexcept override {
@@ -165,6 +203,7 @@ class TcpMembership final : public Membership,
     Lock lock(mutex_);
     if (std::exchange(has_left_, true)) return;
     if (!out_) out_ = cause;
+    fence_.note_out();
     epoch_ = 0;
     changed_.notify_all();
     flush_soon();
@@ -184,6 +223,10 @@ class TcpMembership final : public Membership,
     /// Its newest stamp, and the newest of this process's that it has sent back.
     std::int64_t stamp = 0;
     std::int64_t echo = 0;
+    /// The question or the answer that has come from it.
+    std::optional<Message> note;
+    std::optional<Message> note_to_send;
+    bool was_asked = false;
   };
 
   void open_door() {
@@ -215,7 +258,22 @@ class TcpMembership final : public Membership,
     return fmt::format("{} of the new group to call regroup", name_ranks(late));
   }
 
-  // The caller of these four holds the mutex.
+  // The callers of the functions from here to `report` hold the mutex.
+
+  /// No view can have been chosen while a majority had not stopped.
+  bool is_vouched_for(Clock::time_point since) const {
+    return !out_ && agreement_.view().is_majority([&](ProcessId id) {
+      const Standpoint* said = agreement_.standpoint_of(id);
+      const auto contact = contacts_.find(id);
+      return said != nullptr && !said->has_stopped &&
+             (said == &agreement_.own() ||
+              (contact != contacts_.end() && contact->second.echo >= stamp_of(since)));
+    });
+  }
+  void ask_for_echoes() {
+    for (auto& [id, contact] : contacts_) contact.is_due = contact.is_urgent = true;
+    flush_soon();
+  }
 
   /// Acts on what has changed in the agreement.
   void react() {
@@ -231,6 +289,8 @@ class TcpMembership final : public Membership,
     }
     if (agreement_.standing() == Standing::without_majority) give_up("have gone");
     epoch_ = out_ ? 0 : entered_.epoch;
+    if (out_) fence_.note_out();
+    if (const auto since = fence_.poll(); since && is_vouched_for(*since)) fence_.vouch(*since);
     changed_.notify_all();
     if (std::exchange(revision_, agreement_.revision()) != revision_ || out_ || has_mail_)
       flush_soon();
@@ -289,6 +349,7 @@ class TcpMembership final : public Membership,
     if (agreement_.own().has_stopped && ++stopped_ticks_ * period > launch_.timeout)
       give_up(fmt::format("have been out of reach for {} s", in_seconds(launch_.timeout)));
     react();
+    if (fence_.poll()) ask_for_echoes();
     flush_soon();
   }
 
@@ -296,12 +357,14 @@ class TcpMembership final : public Membership,
     const Lock lock(mutex_);
     Contact& contact = contacts_[peer];
     const bool has_news = contact.revision_sent != agreement_.revision();
-    if (!std::exchange(contact.is_due, false) && !has_news) return std::nullopt;
+    if (!std::exchange(contact.is_due, false) && !has_news && !contact.note_to_send)
+      return std::nullopt;
     contact.revision_sent = agreement_.revision();
     const Standpoint& own = agreement_.own();
     return write_heartbeat({stamp_of(Clock::now()), own.has_stopped || out_ ? 0 : contact.stamp,
                             std::exchange(contact.is_urgent, false),
-                            has_news ? std::optional(own) : std::nullopt});
+                            has_news ? std::optional(own) : std::nullopt,
+                            std::exchange(contact.note_to_send, {})});
   }
 
   void on_message(const Member& from, const Message& message) override {
@@ -314,6 +377,7 @@ class TcpMembership final : public Membership,
     contact.echo = std::max(contact.echo, heartbeat.echo);
     contact.is_due |= heartbeat.is_urgent;
     if (out_) return;
+    if (heartbeat.note) contact.note = std::move(heartbeat.note);
     if (heartbeat.standpoint) agreement_.hear(std::move(*heartbeat.standpoint));
     if (was_silent) agreement_.set_silent(from.id, false);
     react();
@@ -347,6 +411,7 @@ class TcpMembership final : public Membership,
   /// Why this process is no longer in the job.
   std::optional<FatalError> out_;
   std::map<ProcessId, Contact> contacts_;
+  ForkFence fence_;
   std::int64_t stopped_ticks_ = 0;
   /// Whether a message has come that may need an answer.
   bool has_mail_ = false;
@@ -366,61 +431,13 @@ class TcpMembership final : public Membership,
   HeartbeatLinks links_;
 };
 
-/// The cards of a running job's members, or none if `door` gives up.
-std::vector<Message> wait_at(const Door& door, StartClock& clock, const Launch& launch) {
-  std::vector<Message> cards;
-  const auto has_answer = [&] {
-    const bool has_given_up = door.has_given_up();
-    cards = door.found();
-    if (cards.empty() && !has_given_up) std::this_thread::sleep_for(2ms);
-    return has_given_up || !cards.empty();
-  };
-  clock.wait(has_answer, [&] { return "a running job at " + launch.rendezvous; });
-  return cards;
-}
-
-/// A running job answers within a second, so a long wait would only be for one that has ended.
-std::vector<Message> find_running_job(Launch launch, const Options& options) {
-  launch.start_timeout = std::min<std::chrono::milliseconds>(launch.start_timeout, 30s);
-  StartClock clock(launch, options, "the search for the job");
-  return wait_at(Door(launch.token, parse_addresses(launch.rendezvous), true), clock, launch);
-}
-
 }  // namespace
 
-std::shared_ptr<Membership> found_job(const Launch& launch, const Options& options) {
-  StartClock clock(launch, options);
-  const std::vector<Address> addresses = parse_addresses(launch.rendezvous);
-  if (launch.is_replacement) {
-    find_running_job(launch, options);
-    return nullptr;
-  }
-  const auto is_running = [&] {
-    return !wait_at(Door(launch.token, addresses, false), clock, launch).empty();
-  };
-  if (is_running()) return nullptr;
-
-  const Binding binding = bind_for_job(launch, clock);
-  Listening listening = listen_as(introduce_this_process(), launch.token, binding);
-  std::vector<Message> cards;
-  try {
-    cards = meet_at_address(launch, listening.card, clock);
-  } catch (const Error& error) {
-    // A survivor may have taken the address just now.
-    if (error.code() != ErrorCode::transport || !is_running()) throw;
-  }
-  if (cards.empty()) return nullptr;
+std::shared_ptr<Membership> make_tcp_membership(const Launch& launch, const Options& options,
+                                                const Binding& binding, Listening listening,
+                                                View known) {
   return std::make_shared<TcpMembership>(launch, options, binding, std::move(listening),
-                                         view_of(1, cards));
-}
-
-std::shared_ptr<Membership> apply_to_job(const Launch& launch, const Options& options) {
-  StartClock clock(launch, options, "the regroup");
-  const std::vector<Message> cards = find_running_job(launch, options);
-  const Binding binding = bind_for_job(launch, clock);
-  return std::make_shared<TcpMembership>(launch, options, binding,
-                                         listen_as(introduce_this_process(), launch.token, binding),
-                                         view_of(0, cards));
+                                         std::move(known));
 }
 
 }  // namespace repliq::detail

@@ -1,0 +1,169 @@
+"""Gives the training state to the ranks of a new group that lack it."""
+
+import io
+import json
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ._arriving_state import ArrivingState
+from ._core import UNSAVED
+from ._errors import ArgumentError, NotFoundError
+from ._loan import Loan, device
+from ._optimizer_state import map_tensors, set_aside
+from ._parts import as_real, fingerprints, form_of, frozen_among, part_of
+from ._shards import Shard
+from ._store import COMMIT_OF_SHARDS, Store
+from ._training_state import Tensors, TrainingState
+
+
+class CatchUp:
+    """Each rank that has the state, a *source*, commits a part of it and goes on. The others fetch
+    from them all at once: first the model, and then, during their passes, the optimizers' state.
+    Tensors of the model that they have already are left out.
+    """
+
+    def __init__(self, training: TrainingState, loop: int) -> None:
+        """`loop` counts the context's calls of `steps`."""
+        self._training = training
+        self._context = training.context
+        self._loop = loop
+        # What a newcomer has prepared: memory for the optimizers, and the frozen tensors' digests.
+        self.room = Tensors()
+        self.fingerprints: dict[str, str] | None = None
+        self._arriving: ArrivingState | None = None
+
+    def run(self, number: int | None) -> int:
+        """Collective. Takes the step at whose start this rank's state is, and returns the job's."""
+        context, training = self._context, self._training
+        held, self.fingerprints = self.fingerprints, None
+        if held is None:
+            frozen = frozen_among(training.model_tensors()) if number is None else {}
+            held = fingerprints(context, frozen)
+        own = json.dumps([-1 if number is None else number, self._loop, held]).encode()
+        claims = [json.loads(claim) for claim in context.all_gather(own)]
+        newest, their_loop = max(claim[:2] for claim in claims)
+        if newest < 0:
+            raise NotFoundError(
+                "the job has lost its state: every rank that is left is a newcomer, or was cut "
+                "short in a step that had changed parameters; undo=True lets that be run again"
+            )
+        sources = [rank for rank, claim in enumerate(claims) if claim[0] == newest]
+        if lacking := [set(claim[2].items()) for claim in claims if claim[0] != newest]:
+            store = Store(context, "training state", lazy=True, writer=sources[0])
+            outline, left_out = self._commit(store, sources, dict(set.intersection(*lacking)))
+
+        # A collective call between two steps may have returned on only some ranks.
+        small, pickled = training.small_state(), io.BytesIO()
+        with context._input_to("all_gather"):
+            if context.rank == sources[0]:
+                orders = [replica.gradient_order for replica in training.replicas]
+                torch.save([orders, *(each.state_dict() for each in small)], pickled)
+        sent = io.BytesIO(context.all_gather(pickled.getvalue())[sources[0]])
+        if context.rank not in sources:
+            if their_loop != self._loop:
+                raise ArgumentError(
+                    "a newcomer cannot join the job, which is in a later call of steps; make one "
+                    "call for the whole training"
+                )
+            self._take(store, outline, left_out)
+        orders, *states = torch.load(sent, _keeping_host(device(context)), weights_only=False)
+        if context.rank != sources[0]:
+            for each, state in zip(small, states, strict=True):
+                each.load_state_dict(state)
+        for replica, order in zip(training.replicas, orders, strict=True):
+            replica.enter_group(order)
+        return int(newest)
+
+    def finish(self) -> None:
+        """Waits for the optimizers' state, if that is on its way."""
+        if self._arriving is not None:
+            self._arriving.load()
+            self._arriving = None
+
+    def abandon(self) -> bool:
+        """Before a regroup, which no fetch outlives. Says whether the state is left incomplete."""
+        arriving, self._arriving = self._arriving, None
+        return arriving is not None and arriving.drop()
+
+    def _commit(
+        self, store: Store, sources: list[int], held: dict[str, str]
+    ) -> tuple[bytes, set[str]]:
+        """Collective. `held` has the fingerprints that all other ranks have in common.
+
+        Returns the first source's state less its large tensors, and the names that were left out.
+        """
+        context, training = self._context, self._training
+        pickled, tensors, same = io.BytesIO(), Tensors(), list[str]()
+        with store._input_to(COMMIT_OF_SHARDS):
+            if context.rank in sources:
+                model, share = training.model_tensors(), (sources.index(context.rank), len(sources))
+                tensors = part_of({name: model.pop(name) for name in model.keys() & held}, *share)
+                same = [n for n, own in fingerprints(context, tensors).items() if own == held[n]]
+                tensors = {name: tensors[name] for name in tensors.keys() - same}
+                states, of_optimizers = training.optimizer_states()
+                tensors |= part_of(model, *share) | part_of(of_optimizers, *share)
+            if context.rank == sources[0]:
+                accumulated = training.accumulated_gradients()
+                rest = (
+                    [each.state_dict() for each in training.other_modules],
+                    [accumulated.get(parameter) for parameter in training.trained()],
+                )
+                torch.save([states, *set_aside(rest, device(context), tensors, "rest")], pickled)
+            real = {name: as_real(tensor) for name, tensor in tensors.items()}
+        store.commit_shards(Shard(n, t, t.shape, [0] * t.ndim) for n, t in real.items())
+        reports = context.all_gather(json.dumps(same).encode())
+        left_out = {name for report in reports for name in json.loads(report)}
+        return context.all_gather(pickled.getvalue())[sources[0]], left_out
+
+    def _take(self, store: Store, outline: bytes, left_out: set[str]) -> None:
+        training, version = self._training, store.snapshot()
+        states, others, gradients = torch.load(io.BytesIO(outline), weights_only=False)
+        own = [[len(group["params"]) for group in o.param_groups] for o in training.optimizers]
+        theirs = [[len(group["params"]) for group in each["param_groups"]] for each in states]
+        if (theirs, len(others)) != (own, len(training.other_modules)):
+            raise ArgumentError(
+                "a newcomer cannot join the job, which has other optimizers, parameter groups or "
+                "state; make them all before the first step"
+            )
+        shapes = {name: tuple(version._core.info(name).shape) for name in version._every_name()}
+        tensors = {
+            name: tensor
+            for name, tensor in training.model_tensors().items()
+            if name not in left_out
+            if UNSAVED not in name or shapes.get(name) == tuple(as_real(tensor).shape)
+        }
+        others, gradients = self._make_room((others, gradients), "rest", tensors)
+        Loan(self._context).of(tensors).pull(version)
+        for other, state in zip(training.other_modules, others, strict=True):
+            other.load_state_dict(state)
+        pairs = zip(training.trained(), gradients, strict=True)
+        training.set_gradients({p: gradient for p, gradient in pairs if gradient is not None})
+
+        tensors = {}
+        states = self._make_room(states, "optimizers", tensors)
+        self.room.clear()
+        staged = Loan(self._context).of(tensors).stage(version)
+        self._arriving = ArrivingState(training.optimizers, states, staged)
+        if self._arriving.needs_load_now:
+            self.finish()
+
+    def _make_room(self, outline: Any, path: str, tensors: Tensors) -> Any:
+        """Puts real tensors in the place of meta tensors, and adds them to `tensors`."""
+
+        def replace(name: str, like: torch.Tensor) -> torch.Tensor:
+            if not like.is_meta:
+                return like
+            room = self.room.get(name)
+            if room is None or form_of(room) != form_of(like):
+                room = torch.empty_like(like, device=device(self._context))
+            tensors[name] = room
+            return room
+
+        return map_tensors(replace, outline, path)
+
+
+def _keeping_host(place: torch.device) -> Callable[[Any, str], Any]:
+    """For torch.load: what lay on another rank's GPU goes to this rank's."""
+    return lambda storage, tag: storage if tag == "cpu" else storage.to(device=place)
