@@ -44,13 +44,14 @@ inline std::span<const int> part_of(std::span<const int> all, std::size_t part, 
   return all.first(all.size() * (part + 1) / parts).subspan(all.size() * part / parts);
 }
 
-inline void descend(const repliq::WorkingCopy& model, const repliq::WorkingCopy& gradients) {
+inline void descend(const repliq::WorkingCopy& model, const repliq::WorkingCopy& gradients,
+                    float rate = learning_rate) {
   for (const auto& [name, gradient] : gradients.arrays()) {
     float* parameter = Network::floats(model[name]).data();
     float* velocity = Network::floats(model["velocity." + name]).data();
     for (const float slope : Network::floats(gradient)) {
       *velocity = momentum * *velocity + slope;
-      *parameter++ -= learning_rate * *velocity++;
+      *parameter++ -= rate * *velocity++;
     }
   }
 }

@@ -21,7 +21,7 @@ class Trainer {
     while (step() < steps) {
       try {
         if (context_.should_regroup()) regroup();
-        if (step() < steps) make_step();
+        if (step() < steps) make_step(steps);
       } catch (const repliq::FatalError& error) {
         // Nothing of the step has been applied, on any rank that goes on.
         if (error.code() != repliq::ErrorCode::rank_lost) throw;
@@ -46,7 +46,7 @@ class Trainer {
     }
   }
 
-  void make_step() {
+  void make_step(int steps) {
     const auto own =
         part_of(batches_.of(static_cast<int>(step())), context_.rank(), context_.ranks());
     gradients_.weight = static_cast<double>(own.size());
@@ -55,7 +55,9 @@ class Trainer {
     if (!own.empty()) network_.run(model_, training_, own, &gradients_.copy);
     repliq::average({gradients_});
     context_.commit_step();
-    descend(model_, gradients_.copy);
+    // The rate falls to zero, so that the result hardly depends on when ranks were lost.
+    const float left = 1 - static_cast<float>(step()) / static_cast<float>(steps);
+    descend(model_, gradients_.copy, learning_rate * left);
     ++step();
     if (std::exchange(ranks_, context_.ranks()) != context_.ranks() && context_.rank() == 0)
       std::cout << "step " << step() << ": " << ranks_ << " ranks" << std::endl;

@@ -43,14 +43,16 @@ def test_the_settings_of_the_compose_file_without_ssh_make_a_job(small_model, tm
     assert json.loads(succeeded(on_hosts(2, 0, "sh", "-c", script)))["transports"] == ["TCP"]
 
 
-def test_the_parts_of_the_kubernetes_job_agree():
-    service, job = yaml.safe_load_all((DOCKER / "job.yaml").read_text())
+@pytest.mark.parametrize("file", ["job.yaml", "job-survive.yaml"])
+def test_the_parts_of_a_kubernetes_job_agree(file):
+    service, job = yaml.safe_load_all((DOCKER / file).read_text())
     name, pod = job["metadata"]["name"], job["spec"]["template"]["spec"]
     (container,) = pod["containers"]
     variables = {each["name"]: each.get("value") for each in container["env"]}
     assert service["spec"]["selector"] == {"job-name": name}
     assert pod["subdomain"] == service["metadata"]["name"]
-    assert variables["REPLIQ_RENDEZVOUS"].startswith(f"{name}-0.{pod['subdomain']}:")
+    for index, address in enumerate(variables["REPLIQ_RENDEZVOUS"].split(",")):
+        assert address.startswith(f"{name}-{index}.{pod['subdomain']}:")
     assert int(variables["WORLD_SIZE"]) == job["spec"]["completions"] == job["spec"]["parallelism"]
     mounts = {mount["name"]: mount["mountPath"] for mount in container["volumeMounts"]}
     assert variables["REPLIQ_TOKEN_FILE"] == mounts["token"] + "/token"

@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
@@ -13,6 +14,15 @@ from conftest import AWKWARD_ARGUMENTS, BUILD, LAUNCHER, PRINT_ARGUMENTS, REPLIQ
 ISOLATED = ["unshare", "-nu", "--pid", "--fork", "--kill-child", "--mount-proc"]
 ARGUMENTS = [word for word in AWKWARD_ARGUMENTS if word != ":"]  # sbatch drops that one.
 WAYS = {"srun": "", "mpirun": LAUNCHER}
+
+
+def surviving_job(out):
+    """As docs/surviving.md has it, but that three tasks of one node stand in for the nodes."""
+    words = ["env", "REPLIQ_RENDEZVOUS=localhost:7000,localhost:7001", "REPLIQ_TOKEN=t"]
+    words += ["srun", "-n", 3, "--no-kill", "--kill-on-bad-exit=0", LAUNCHER, "--survive", "-n", 1]
+    words += [sys.executable, ROOT / "tests/support/short_job.py"]
+    words += ["is_original and seat == '0' and os.kill(os.getpid(), 9)"]
+    return f"({shlex.join(map(str, words))} 2>{out}.err; echo $? >{out}.status) &"
 
 
 @pytest.fixture(scope="module")
@@ -36,6 +46,7 @@ def jobs():
                 words = ["env", f"LAUNCHER={launcher}", "sbatch", *options]
                 words += [ROOT / "launch/job.sbatch", *program]
                 script.append(f"({shlex.join(map(str, words))}; echo $? >{out}.status) &")
+        script.append(surviving_job(f"{folder}/srun.survive"))
         script.append("wait")
         env = {"OMPI_MCA_mpi_yield_when_idle": "1", "OMPI_MCA_btl_tcp_if_include": "lo"}
         env["OMPI_MCA_oob_tcp_if_include"] = "lo"
@@ -63,3 +74,8 @@ def test_arguments_arrive_unharmed(jobs, way):
 def test_a_killed_rank_fails_the_job_at_once(jobs, way):
     assert jobs[f"{way}.killed.status"] != "0\n"
     assert "timed out" not in jobs[f"{way}.killed.err"]
+
+
+def test_a_job_with_survive_outlives_a_rank_and_replaces_it(jobs):
+    assert jobs["srun.survive.status"] == "0\n", jobs["srun.survive.err"]
+    assert "rank 0 has ended with status 137, and is replaced" in jobs["srun.survive.err"]

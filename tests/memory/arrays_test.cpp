@@ -123,6 +123,27 @@ TEST_F(Arrays, ConvertWithRoundingAndSaturation) {
   EXPECT_THAT(read(matrix), ElementsAre(8, 1, 9, 3));
 }
 
+TEST_F(Arrays, HaveDigestsThatDependOnTheirValuesAlone) {
+  const Array turned = counting({30, 50}).transpose();
+  const std::vector<Array> arrays{turned, memory.clone(turned, device), memory.clone(turned, {}),
+                                  counting({50, 30})};
+  const std::vector<std::uint64_t> digests = memory.digests(arrays);
+  EXPECT_THAT(digests, ElementsAre(digests[2], digests[2], digests[0], ::testing::Ne(digests[0])));
+}
+
+TEST_F(Arrays, AreCommittedIntoHostReplicasThatWereWarmed) {
+  Store store(context, "test", {.mode = Sync::lazy});
+  const Array array = counting({5 * mebibyte});
+  memory.warm_host_replicas(array.bytes());
+  const MemoryStats warm = memory.host_replica_stats();
+  EXPECT_GE(warm.cached_bytes, array.bytes());
+  const Shard whole{"w", array, array.shape(), {0}};
+  store.commit_shards(std::vector(context.rank() == 0 ? 1 : 0, whole));
+  // A GPU's values pass through buckets, which may come from there too.
+  EXPECT_LE(memory.host_replica_stats().reserved_bytes - warm.reserved_bytes,
+            device.is_host() ? 0 : array.bytes() - 1);
+}
+
 TEST_F(Arrays, AreCollectedOnceAndThenInvalid) {
   Store store(context, "test");
   const Array array = memory.allocate(DType::f32, {100}, device, {}, {.zeroed = true});

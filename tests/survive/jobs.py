@@ -6,6 +6,8 @@ import socket
 from conftest import BUILD
 from processes import Process, eventually
 
+TRAINER = BUILD / "bin/surviving_trainer"
+
 
 def free_ports(count):
     with contextlib.ExitStack() as sockets:
@@ -26,17 +28,20 @@ def variables_of(ranks, doors=2):
 
 
 class Job:
-    """Of tests/survive/trainer.cpp."""
+    """Of tests/survive/trainer.cpp, or of a program that takes and prints the same.
 
-    def __init__(self, start, folder, ranks, doors=2, **variables):
-        self._start, self._stop_file = start, folder / "stop"
+    `command_of` gives the command for a seat.
+    """
+
+    def __init__(self, start, folder, ranks, doors=2, command_of=lambda _: [TRAINER], **variables):
+        self._start, self._stop_file, self._command_of = start, folder / "stop", command_of
         self._variables = {**variables_of(ranks, doors), **variables}
         self.history = []
         self.ranks = [self._launch(rank) for rank in range(ranks)]
 
     def _launch(self, rank):
         seat = {"RANK": str(rank), "LOCAL_RANK": str(rank)}
-        command = [BUILD / "bin/surviving_trainer", self._stop_file]
+        command = [*self._command_of(rank), self._stop_file]
         self.history.append(self._start(Process, *command, **self._variables, **seat))
         return self.history[-1]
 

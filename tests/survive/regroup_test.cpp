@@ -146,6 +146,28 @@ TEST_P(Regroup, WorkingCopiesOutliveAveragesThatFailAndNothingPilesUp) {
             100 * kibibyte);
 }
 
+TEST_P(Regroup, ANewcomerIsAnsweredWhileTheMembersGoOnWithoutIt) {
+  EXPECT_THAT(message_of([&] { context->ask_members(""); }), HasSubstr("only a newcomer can"));
+  lose(0);
+  barrier();
+  if (!context) {
+    start();
+    const std::vector<std::string> answers = context->ask_members("ranks?");
+    EXPECT_EQ(answers.size(), world_size() - 1);
+    EXPECT_THAT(answers, Each("ranks? " + std::to_string(world_size() - 1)));
+  } else {
+    while (context->questions().empty()) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    context->all_gather("");
+    context->commit_step();
+    EXPECT_FALSE(context->should_regroup());
+    EXPECT_THAT(context->regroup().newcomers, IsEmpty());
+    const Question question = context->questions().at(0);
+    context->answer(question, question.text + " " + std::to_string(context->ranks()));
+  }
+  EXPECT_EQ(take_in().newcomers, Ranks{last_rank()});
+  EXPECT_THAT(context->questions(), IsEmpty());
+}
+
 TEST_P(Regroup, ARankThatEndsEarlyIsLostLikeAnyOther) {
   if (world_rank() == 1) return;
   EXPECT_EQ(thrown_by<FatalError>([&] { store->sync(); }).ranks(), Ranks{1});

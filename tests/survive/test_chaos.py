@@ -2,10 +2,12 @@
 
 import os
 import random
+import sys
 import time
 from pathlib import Path
 
 import pytest
+from conftest import on_hosts, succeeded
 from jobs import Job
 from processes import eventually
 
@@ -51,13 +53,34 @@ def test_kills_at_random_moments_leave_one_history_and_leak_nothing(
     job.require_one_history()
 
 
-@pytest.mark.parametrize("frozen", [0, 2])
-def test_a_frozen_rank_is_voted_out_and_comes_back_as_a_newcomer(start, tmp_path, frozen):
-    job = Job(start, tmp_path, 3, REPLIQ_HEARTBEAT_TIMEOUT="1s")
+@pytest.mark.timeout(240 + 10 * KILLS)
+def test_kills_in_the_calls_of_stores_tear_no_version_and_no_checkpoint(start, tmp_path):
+    command = [sys.executable, Path(__file__).with_name("store_worker.py")]
+    job, chance = Job(start, tmp_path, 3, command_of=lambda _: command), random.Random(KILLS)
+    for _ in range(KILLS):
+        job.wait_for_steps()
+        time.sleep(chance.random() * 0.1)
+        job.replace(chance.randrange(3))
+    job.wait_for_steps()
+    job.finish()
+
+
+def test_a_partition_leaves_one_job_which_the_others_join_when_it_heals(tmp_path):
+    script, tests = Path(__file__).with_name("partition.py"), Path(__file__).parents[1]
+    variables = {"PYTHONPATH": f"{tests}:{tests}/support"}
+    succeeded(on_hosts(4, 0, sys.executable, script, tmp_path, env=variables))
+
+
+@pytest.mark.parametrize(("frozen", "on_gpus"), [(0, False), (2, False), (1, True)])
+def test_a_frozen_rank_is_voted_out_and_comes_back_as_a_newcomer(
+    start, tmp_path, request, frozen, on_gpus
+):
+    variables = request.getfixturevalue("simulator") if on_gpus else {}
+    job = Job(start, tmp_path, 4, **variables, REPLIQ_HEARTBEAT_TIMEOUT="1s")
     for _ in range(2):
         job.wait_for_steps()
         job.ranks[frozen].freeze()
-        job.wait_for_steps({0, 1, 2} - {frozen})
+        job.wait_for_steps({0, 1, 2, 3} - {frozen})
         job.ranks[frozen].thaw()
     job.wait_for_steps()
     assert job.ranks[frozen].has_logged("the job has gone on without")

@@ -41,23 +41,7 @@ def test_fashion_mnist_reaches_84_percent_while_ranks_are_killed(start):
     assert job.end(None) == 0
 
 
-# Its first argument is run after each step. The job ends after some steps with three ranks.
-PROGRAM = """
-import os, sys, time, repliq
-context = repliq.Context(survive=True, devices="host")
-is_original, seat, full_steps = not context.is_newcomer, os.environ["RANK"], 0
-while full_steps < 5:
-    try:
-        if context.should_regroup:
-            context.regroup()
-            full_steps = 0
-        context.commit_step()
-    except repliq.RankLostError:
-        continue
-    full_steps += context.ranks == 3
-    exec(sys.argv[1])
-    time.sleep(0.01)
-"""
+JOB = [*SURVIVE, "-n", 3, sys.executable, ROOT / "tests/support/short_job.py"]
 ONCE = "is_original and seat == '0' and full_steps == "
 
 
@@ -77,15 +61,14 @@ ONCE = "is_original and seat == '0' and full_steps == "
     ],
 )
 def test_the_status_says_whether_the_job_has_finished(action, status, message):
-    result = run(*SURVIVE, "-n", 3, sys.executable, "-c", PROGRAM, action)
+    result = run(*JOB, action)
     assert result.returncode == status and message in result.stderr, result.stderr
     assert "search for the job" not in result.stderr
 
 
 def test_a_rank_that_dies_before_the_job_has_begun_is_started_again(tmp_path):
     is_first = f"os.environ['RANK'] == '1' and os.system('mkdir {tmp_path}/x') == 0"
-    once = f"import os; {is_first} and os._exit(3)"
-    succeeded(run(*SURVIVE, "-n", 3, sys.executable, "-c", once + PROGRAM, ""))
+    succeeded(run(*JOB, "", f"{is_first} and os._exit(3)"))
     assert (
         run(*SURVIVE, "-n", 2, "sh", "-c", "[ $RANK = 0 ] && exec sleep 600; exit 5").returncode
         == 5

@@ -25,14 +25,14 @@ def launch(start, tmp_path):
     return one
 
 
-def require_replay(processes, folder):
+def require_replay(processes, folder, passes=1):
     """Returns the number of ranks in each step."""
     for process in processes:
         assert process.end(None) == 0, "".join(process.log)
     first, *others = (torch.load(Path(folder, f"{each.pid}.pt")) for each in processes)
     for other in others:
         torch.testing.assert_close(other, first, rtol=0, atol=0)
-    torch.testing.assert_close(first, torch_trainer.replay(first["ranks"]))
+    torch.testing.assert_close(first, torch_trainer.replay(first["ranks"], passes))
     return first["ranks"]
 
 
@@ -50,6 +50,37 @@ def test_a_step_in_which_a_rank_dies_is_run_again_and_a_newcomer_takes_over(
     ranks[victim] = launch(victim, undo=undo)
     sizes = require_replay(ranks, tmp_path)
     assert sizes[:4] == [3, 3, 3, 2] and sizes[-3:] == [3, 3, 3]
+
+
+def test_gradients_that_wait_for_a_later_block_outlive_a_loss_and_reach_a_newcomer(
+    launch, tmp_path
+):
+    ranks = [
+        launch(rank, passes=7, dies=[10, "backward"] if rank == 0 else None) for rank in range(3)
+    ]
+    ranks[0].line_with("dying")
+    ranks[0] = launch(0, passes=7)
+    assert require_replay(ranks, tmp_path, passes=7)[9:11] == [3, 2]
+
+
+def test_a_newcomer_takes_what_is_frozen_while_the_others_train(launch, tmp_path):
+    ranks = [launch(rank, dies=[3, "backward"] if rank == 2 else None) for rank in range(3)]
+    ranks[2].line_with("dying")
+    ranks[2] = launch(2, is_slow=True)
+    assert require_replay(ranks, tmp_path).count(2) > 6
+    *lists, counters = (json.loads(line) for line in ranks[2].log if line.startswith(('["', "{")))
+    served = {name.removeprefix("model 0: ") for names in lists for name in names}
+    assert {"left", "right"} <= served and "same" not in served
+    assert counters["shared_memory"]["bytes_received"] < torch_trainer.FROZEN_BYTES
+
+
+def test_a_source_may_die_while_a_newcomer_fetches_the_optimizers_state(launch, tmp_path):
+    deaths = [["a join", "the start"], None, [3, "backward"]]
+    ranks = [launch(rank, dies=deaths[rank]) for rank in range(3)]
+    for victim in (2, 0):
+        ranks[victim].line_with("dying")
+        ranks[victim] = launch(victim)
+    require_replay(ranks, tmp_path)
 
 
 def test_a_rank_whose_block_is_cut_short_after_the_commit_takes_the_others_state(launch, tmp_path):

@@ -7,8 +7,10 @@ import os
 import signal
 import sys
 import time
+from pathlib import Path
 
 import repliq
+import repliq._briefing
 import repliq.torch
 import torch
 from torch import nn
@@ -27,19 +29,32 @@ class Record:
         self.ranks = list(state["ranks"])
 
 
+FROZEN_BYTES = 8 << 20
+
+
 def make(seed):
     torch.manual_seed(seed)
     module = nn.Sequential(nn.Linear(8, 300), nn.ReLU(), nn.Linear(300, 64), nn.BatchNorm1d(64))
     optimizer = torch.optim.SGD(module.double().parameters(), lr=0.01, momentum=0.9)
+    # Every process has the first, a newcomer lacks the next two, and each step changes the last.
+    size = FROZEN_BYTES // 4
+    frozen = torch.ones(size), torch.rand(size), torch.rand(size), torch.rand(size // 8)
+    for name, values in zip(["same", "left", "right", "drifting"], frozen, strict=True):
+        module.register_parameter(name, nn.Parameter(values, requires_grad=False))
     return module, optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
 
 
 @torch.no_grad()
-def prepare(module, optimizer, step):
-    """It changes a parameter, and once, which ones are trained."""
-    optimizer.zero_grad()
+def prepare(module, optimizer, step, passes):
+    """It changes a parameter, an option and the optimizer's state, and once, what is trained."""
+    if step % passes == 0:
+        optimizer.zero_grad()
     module[0].bias.mul_(0.9)
-    if step == 1:
+    module.drifting[0] += 1
+    optimizer.param_groups[0]["momentum"] = 0.9 - step % 3 / 10
+    if passes > 1 and module[0].weight in optimizer.state:
+        module[0].bias.add_(optimizer.state[module[0].weight]["momentum_buffer"][:, 0] / 100)
+    if step == passes:
         module[2].bias.requires_grad_(False)
 
 
@@ -58,12 +73,13 @@ def outcome(module, optimizer, scheduler, ranks):
     }
 
 
-def replay(sizes):
+def replay(sizes, passes):
     module, optimizer, scheduler = make(0)
     for step, ranks in enumerate(sizes):
-        prepare(module, optimizer, step)
+        prepare(module, optimizer, step, passes)
         # Buffers are those of rank 0.
-        others = [copy.deepcopy(module) for _ in range(1, ranks)]
+        shared = {id(each): each for each in module.parameters(recurse=False)}
+        others = [copy.deepcopy(module, dict(shared)) for _ in range(1, ranks)]
         for rank, replica in enumerate([module, *others]):
             (loss_of(replica, step, rank) / ranks).backward()
         for own, *theirs in zip(
@@ -71,21 +87,39 @@ def replay(sizes):
         ):
             if own.requires_grad:
                 own.grad += sum(each.grad for each in theirs)
-        optimizer.step()
-        scheduler.step()
+        if step % passes == passes - 1:
+            optimizer.step()
+            scheduler.step()
     return outcome(module, optimizer, scheduler, sizes)
 
 
-def train(folder, undo=False, dies=None, stumbles=None, raises=None):
-    """Until the last three steps have had three ranks."""
+def hold_up_briefing(folder):
+    """The newcomer lets the job make three more steps, and prints what it is then served."""
+
+    def follow(*arguments, **options):
+        count = Path(folder, "steps").stat().st_size
+        while Path(folder, "steps").stat().st_size < count + 3:
+            time.sleep(0.01)
+        follower = repliq.follow(*arguments, **options)
+        print(json.dumps(list(follower)))
+        return follower
+
+    repliq._briefing.follow = follow
+
+
+def train(folder, undo=False, passes=1, dies=None, stumbles=None, raises=None, is_slow=False):
+    """Until the last three steps have had three ranks. The optimizer has every `passes`th."""
     context = repliq.Context(survive=True)
+    if is_slow:
+        hold_up_briefing(folder)
     module, optimizer, scheduler = make(os.getpid() if context.is_newcomer else 0)
     model, record = repliq.torch.DataParallel(context, module), Record()
 
     store = repliq.Store(context, "weights", lazy=True)
 
     def may_die(moment):
-        if dies == [step.number, moment]:
+        has_grown = record.ranks[-2:] == [2, 3]
+        if dies in ([step.number, moment], ["a join" if has_grown else None, moment]):
             print("dying", flush=True)
             os.kill(os.getpid(), signal.SIGKILL)
 
@@ -93,10 +127,12 @@ def train(folder, undo=False, dies=None, stumbles=None, raises=None):
     for step in repliq.torch.steps(model, optimizer, 10**6, state=[scheduler, record], undo=undo):
         with contextlib.suppress(OSError), step:
             record.ranks.append(context.ranks)
-            prepare(module, optimizer, step.number)
+            may_die("the start")
+            prepare(module, optimizer, step.number, passes)
             loss_of(model, step.number, context.rank).backward()
             may_die("before the commit")
-            optimizer.step()
+            if applies := step.number % passes == passes - 1:
+                optimizer.step()
             may_die("after the optimizer")
             if undo:
                 context.all_gather(b"")
@@ -106,10 +142,15 @@ def train(folder, undo=False, dies=None, stumbles=None, raises=None):
                 store["w"] = torch.ones(1)
             if step.number == raises:
                 raise OSError
-            scheduler.step()
-        if step.is_done and record.ranks[-3:] == [3, 3, 3] and step.number > 5:
+            if applies:
+                scheduler.step()
+        if step.is_done and record.ranks[-3:] == [3, 3, 3] and step.number > 2 * passes + 3:
             break
+        if step.is_done and context.rank == 0:
+            with open(f"{folder}/steps", "a") as steps:
+                steps.write(".")
         time.sleep(0.05 if context.ranks < 3 else 0)
+    print(json.dumps(context.counters()))
     torch.save(outcome(module, optimizer, scheduler, record.ranks), f"{folder}/{os.getpid()}.pt")
 
 
