@@ -1,12 +1,14 @@
 """What the loss of a rank costs three that train 25M parameters, against torchft.
 
 It starts the ranks, kills and freezes them, and reads when their steps end. torchft listens on
-every interface, so run this in a network namespace.
+every interface, so run this in a network namespace. With the argument "hosts", each rank runs on a
+host of launch/virtual-hosts.sh.
 """
 
 import itertools
 import os
 import secrets
+import shlex
 import signal
 import socket
 import statistics
@@ -19,13 +21,18 @@ from pathlib import Path
 from results import CHECK_ONLY, report
 
 RANKS, ROUNDS, STEPS = (3, 1, 2) if CHECK_ONLY else (3, 5, 6)
+ON_HOSTS = sys.argv[1:] == ["hosts"]
 TUNING = ["--heartbeat_timeout_ms", "500", "--quorum_tick_ms", "10"]
 
 
 class Rank:
     def __init__(self, variables: dict[str, str], mode: str) -> None:
+        script, host = Path(__file__).with_name("survive_ranks.py"), int(variables["RANK"]) + 1
+        command = [sys.executable, str(script), mode]
         self.process = subprocess.Popen(
-            [sys.executable, Path(__file__).with_name("survive_ranks.py"), mode],
+            [os.environ["AGENT"], f"host{host}", "exec", shlex.join(command)]
+            if ON_HOSTS
+            else command,
             env=variables,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL if "torchft" in mode else None,
@@ -63,7 +70,7 @@ class Rank:
 class Job:
     def __init__(self, mode: str) -> None:
         with socket.create_server(("127.0.0.1", 0)) as free:
-            address = f"127.0.0.1:{free.getsockname()[1]}"
+            address = f"{'10.77.0.1' if ON_HOSTS else '127.0.0.1'}:{free.getsockname()[1]}"
         self._mode = mode
         self._variables = os.environ | {
             "REPLIQ_RENDEZVOUS": address,
@@ -120,23 +127,39 @@ def kill_in_turn(job: Job, rounds: int) -> list[float]:
     return [1e3 * statistics.median(each) for each in zip(*kills, strict=True)]
 
 
-with Job("both") as job:
-    job.ranks[0].wait_for(0, ROUNDS * STEPS)
-    pairs = list(itertools.pairwise(job.ranks[0].steps[2:]))
-    guarded, plain = (
-        1e3 * statistics.median(end - start for (start, _), (end, ranks) in pairs if ranks == size)
-        for size in (RANKS, 0)
-    )
-with Job("repliq") as job:
-    step, recovery, delay = kill_in_turn(job, ROUNDS)
-    thaw = 1e3 * lose_and_replace(job, 1, signal.SIGSTOP, 0.5)[1]
-recoveries, delays = {"repliq": recovery}, {"repliq": delay}
-for mode, rounds in [] if CHECK_ONLY else [("torchft, tuned", ROUNDS), ("torchft", 1)]:
-    with Job(mode) as job:
-        _, recoveries[mode], delays[mode] = kill_in_turn(job, rounds)
+def on_one_host() -> None:
+    with Job("both") as job:
+        job.ranks[0].wait_for(0, ROUNDS * STEPS)
+        pairs = list(itertools.pairwise(job.ranks[0].steps[2:]))
+        guarded, plain = (
+            1e3
+            * statistics.median(end - start for (start, _), (end, ranks) in pairs if ranks == size)
+            for size in (RANKS, 0)
+        )
+    with Job("repliq") as job:
+        step, recovery, delay = kill_in_turn(job, ROUNDS)
+        thaw = 1e3 * lose_and_replace(job, 1, signal.SIGSTOP, 0.5)[1]
+    recoveries, delays = {"repliq": recovery}, {"repliq": delay}
+    for mode, rounds in [] if CHECK_ONLY else [("torchft, tuned", ROUNDS), ("torchft", 1)]:
+        with Job(mode) as job:
+            _, recoveries[mode], delays[mode] = kill_in_turn(job, rounds)
 
-report("survive.kill", recoveries, "to the end of the next step")
-report("survive.kill.steps", {"repliq": recovery, "two ordinary steps": 2 * step}, "the same")
-report("survive.freeze", {"repliq": thaw, "4 s and two steps": 4e3 + 2 * step}, "the same")
-report("survive.join", delays, "the longest step around a join, less an ordinary one")
-report("survive.overhead", {"repliq": guarded, "without survive": plain}, "steps of each, in turn")
+    report("survive.kill", recoveries, "to the end of the next step")
+    report("survive.kill.steps", {"repliq": recovery, "two ordinary steps": 2 * step}, "the same")
+    report("survive.freeze", {"repliq": thaw, "4 s and two steps": 4e3 + 2 * step}, "the same")
+    report("survive.join", delays, "the longest step around a join, less an ordinary one")
+    report(
+        "survive.overhead", {"repliq": guarded, "without survive": plain}, "steps of each, in turn"
+    )
+
+
+def on_hosts() -> None:
+    for case, kind in [("survive.join.3hosts", ""), ("survive.join.frozen.3hosts", ", frozen")]:
+        delays = {}
+        for mode in ["repliq"] if CHECK_ONLY else ["repliq", "torchft, tuned"]:
+            with Job(mode + kind) as job:
+                delays[mode] = kill_in_turn(job, min(ROUNDS, 3))[2]
+        report(case, delays, "the longest step around a join, less an ordinary one")
+
+
+on_hosts() if ON_HOSTS else on_one_host()

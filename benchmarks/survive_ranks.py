@@ -2,6 +2,7 @@
 
 import copy
 import os
+import socket
 import sys
 import time
 from datetime import timedelta
@@ -12,7 +13,11 @@ from results import CHECK_ONLY
 
 WIDTH, LAYERS, BATCH = (64 if CHECK_ONLY else 1443), 12, 32
 module = torch.nn.Sequential(*(torch.nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS)))
-optimizer = torch.optim.AdamW(module.parameters(), lr=1e-5, fused=True)
+mode = sys.argv[1]
+if "frozen" in mode:
+    module[:-1].requires_grad_(False)
+trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+optimizer = torch.optim.AdamW(trained, lr=1e-5, fused=True)
 
 
 def compute_gradients(model: torch.nn.Module) -> None:
@@ -51,7 +56,8 @@ def with_torchft(is_tuned: bool) -> None:
         module.load_state_dict(state["model"])
         optimizer.load_state_dict(state["optimizer"])
 
-    store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    host = socket.gethostname()
+    store = torch.distributed.TCPStore(host, 0, is_master=True, wait_for_workers=False)
     manager = torchft.Manager(
         torchft.ProcessGroupGloo(),
         load,
@@ -59,14 +65,14 @@ def with_torchft(is_tuned: bool) -> None:
         min_replica_size=2,
         rank=0,
         world_size=1,
-        store_addr="127.0.0.1",
+        store_addr=host,
         store_port=store.port,
         replica_id=os.environ["RANK"],
         heartbeat_interval=timedelta(milliseconds=50 if is_tuned else 100),
     )
-    sizes = [parameter.numel() for parameter in module.parameters()]
+    sizes = [parameter.numel() for parameter in trained]
     flat = torch.zeros(sum(sizes))
-    for parameter, part in zip(module.parameters(), flat.split(sizes), strict=True):
+    for parameter, part in zip(trained, flat.split(sizes), strict=True):
         parameter.grad = part.view_as(parameter)
     while True:
         manager.start_quorum()
@@ -78,5 +84,4 @@ def with_torchft(is_tuned: bool) -> None:
             print(time.monotonic(), manager.num_participants(), flush=True)
 
 
-mode = sys.argv[1]
 with_torchft("tuned" in mode) if "torchft" in mode else with_repliq(mode == "both")

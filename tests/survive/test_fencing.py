@@ -36,20 +36,21 @@ def ranks(start):
     return processes
 
 
-def test_the_write_that_it_finishes_on_waking_misses_their_memory(ranks):
-    *survivors, zombie = ranks
+@pytest.mark.parametrize("frozen", range(3))
+def test_the_write_that_it_finishes_on_waking_misses_their_memory(ranks, frozen):
+    zombie, survivors = ranks[frozen], ranks[:frozen] + ranks[frozen + 1 :]
     allocate = "repliq.WorkingCopy.allocate(c, {'x': ('float32', 16 << 20)})"
     on_all(ranks, f"a = {allocate}; repliq.average(a); 0")
-    # With so little between the averages, the rank is frozen in the middle of one.
+    # With so little between the averages, the rank is often frozen in the middle of a write.
     for rank in ranks:
         rank.ask("until_lost(lambda: repliq.average(a))")
     time.sleep(0.3)
     zombie.freeze()
-    assert [rank.value() for rank in survivors] == [[2], [2]]
+    assert [rank.value() for rank in survivors] == [[frozen]] * 2
     on_all(survivors, f"c.regroup(); a.zero(); b = {allocate}; repliq.average(b); 0")
     on_all(survivors, "np.asarray(a['x'])[:] = 7; np.asarray(b['x'])[:] = 8; 0")
     zombie.thaw()
-    assert zombie.value() == [2]
+    assert zombie.value() == [frozen]
     assert on_all(survivors, "values(a['x']) + values(b['x'])") == [[7, 8], [7, 8]]
 
 
