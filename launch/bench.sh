@@ -164,7 +164,9 @@ group_survive() {
     "$python" -m pip install --quiet --target "$torchft" opentelemetry-{sdk,exporter-otlp-proto-http}==1.39.0
     "$python" -m pip install --quiet --target "$torchft" --no-deps --upgrade torchft==0.2.0
   fi
-  local run=(env OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=eth0 PYTHONPATH="$torchft" PATH="$torchft/bin:$PATH"
+  # Without cached bytecode, each replacement would compile PyTorch anew.
+  local run=(env PYTHONDONTWRITEBYTECODE= PYTHONPYCACHEPREFIX="$root/build/pycache" OMP_NUM_THREADS=1
+    GLOO_SOCKET_IFNAME=eth0 PYTHONPATH="$torchft" PATH="$torchft/bin:$PATH"
     "$python" "$root/benchmarks/survive.py")
   "$root/launch/virtual-hosts.sh" 1 0 "${run[@]}" || [[ $? -eq 77 ]]
   LINK_RATE=1gbit "$root/launch/virtual-hosts.sh" 3 0 "${run[@]}" hosts || [[ $? -eq 77 ]]
