@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <climits>
 #include <cstdint>
 #include <functional>
@@ -32,6 +33,8 @@ enum class Tag : std::uint8_t {
   replication,  ///< Between replication services.
 };
 
+inline constexpr std::array message_tags{Tag::notice, Tag::watchdog, Tag::liveness,
+                                         Tag::replication};
 constexpr bool carries_messages(Tag tag) { return tag >= Tag::notice; }
 
 /// The most bytes in one send, since MPI counts them in an int.
@@ -102,7 +105,7 @@ class Endpoint {
     return nullptr;
   }
 
-  /// `orderly` says that every rank is closing, and that nothing is in flight.
+  /// `orderly` says that every rank is closing, and that nothing but messages is in flight.
   virtual void close(bool orderly) noexcept = 0;
 };
 

@@ -11,10 +11,7 @@ Mailbox::~Mailbox() {
   for (auto& receipt : receipts_) abandon(std::move(receipt));
 }
 
-// A message ends with the id of its peers, since MPI may deliver a late one for a freed
-// communicator to the communicator that took its place.
 void Mailbox::send(int to, Message message) {
-  message += MessageWriter().put(endpoint_.peers().id()).take();
   if (message.size() > largest_send)
     fail(ErrorCode::transport, "a control message is larger than 2 GiB");
   const auto text = std::make_shared<Message>(std::move(message));
@@ -54,9 +51,6 @@ std::optional<Mailbox::Received> Mailbox::take() {
     }
     Message text = std::move(*queue.front().text);
     queue.pop_front();
-    const Message id = MessageWriter().put(endpoint_.peers().id()).take();
-    if (!text.ends_with(id)) continue;
-    text.resize(text.size() - id.size());
     --balance_;
     return Received{from, std::move(text)};
   }

@@ -1,21 +1,48 @@
 #include <atomic>
 #include <bit>
+#include <thread>
 
 #include "training/fixture.hpp"
 
 namespace {
 std::atomic<std::uint64_t> control_messages = 0;
+/// Those that come unannounced: how many this rank has sent, less how many it has received.
+std::atomic<std::int64_t> message_balance = 0;
 }  // namespace
 
-// MPI's profiling interface lets this stand in front of the real one. Tag 0 is for a call's steps.
+// MPI's profiling interface lets these stand in front of the real ones. Tag 0 is for a call's
+// steps, and those from 7 are for messages.
 int MPI_Isend(const void* buffer, int count, MPI_Datatype type, int to, int tag, MPI_Comm ranks,
               MPI_Request* request) {
   if (tag == 0) ++control_messages;
+  if (tag >= 7) ++message_balance;
   return PMPI_Isend(buffer, count, type, to, tag, ranks, request);
+}
+
+int MPI_Imrecv(void* buffer, int count, MPI_Datatype type, MPI_Message* message,
+               MPI_Request* request) {
+  --message_balance;
+  return PMPI_Imrecv(buffer, count, type, message, request);
 }
 
 namespace repliq::test {
 namespace {
+
+TEST(Closing, LeavesNoMessageForTheNextCommunicator) {
+  using std::chrono::milliseconds;
+  if (over_tcp()) GTEST_SKIP() << "it counts the calls of MPI";
+  NEEDS_RANKS(2);
+  const std::int64_t before = message_balance;
+  // Waits count as slow at once, so roll calls and their answers are on their way at each close.
+  for (int round = 0; round < 10; ++round) {
+    const Context brief(
+        {.devices = "host", .stall_warning = milliseconds(1), .log_level = LogLevel::off});
+    if (round % brief.ranks() == brief.rank()) std::this_thread::sleep_for(milliseconds(5));
+  }
+  std::int64_t left = message_balance - before;
+  MPI_Allreduce(MPI_IN_PLACE, &left, 1, MPI_INT64_T, MPI_SUM, MPI_COMM_WORLD);
+  EXPECT_EQ(left, 0);
+}
 
 using Plans = TrainingTest;
 

@@ -2,13 +2,19 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <cstring>
 
+#include "core/abandon.hpp"
+#include "core/backoff.hpp"
 #include "core/random.hpp"
 #include "net/mpi/library.hpp"
 
 namespace repliq::detail {
 namespace {
+
+/// All ranks have agreed to close by then, so only one that has just frozen takes longer.
+constexpr std::chrono::seconds longest_drain(10);
 
 /// Collective.
 Peers learn_peers(MPI_Comm communicator) {
@@ -49,6 +55,7 @@ class MpiEndpoint final : public Endpoint {
     check_mpi(MPI_Comm_dup(parent, &communicator_), "MPI_Comm_dup");
     MPI_Comm_set_errhandler(communicator_, MPI_ERRORS_RETURN);
     peers_ = learn_peers(communicator_);
+    messages_to_ = std::vector<std::atomic<std::uint64_t>>(peers_.ranks());
   }
 
   const Peers& peers() const noexcept override { return peers_; }
@@ -59,6 +66,7 @@ class MpiEndpoint final : public Endpoint {
     check_mpi(MPI_Isend(bytes.data(), static_cast<int>(bytes.size()), MPI_BYTE, to,
                         static_cast<int>(tag), communicator_, &handle),
               "MPI_Isend");
+    if (carries_messages(tag)) ++messages_to_[to];
     return wrap(handle);
   }
 
@@ -86,6 +94,7 @@ class MpiEndpoint final : public Endpoint {
     const auto text = std::make_shared<Message>(bytes, '\0');
     MPI_Request handle = MPI_REQUEST_NULL;
     check_mpi(MPI_Imrecv(text->data(), bytes, MPI_BYTE, &message, &handle), "MPI_Imrecv");
+    ++messages_taken_;
     return Incoming{status.MPI_SOURCE, text, wrap(handle)};
   }
 
@@ -115,11 +124,49 @@ class MpiEndpoint final : public Endpoint {
 
   void close(bool orderly) noexcept override {
     if (!orderly) return;
-    if (!mpi_is_finalized()) MPI_Comm_free(&communicator_);
+    if (!mpi_is_finalized() && drain()) MPI_Comm_free(&communicator_);
     end_using_mpi_cleanly();
   }
 
  private:
+  /// Collective. Receives and drops the messages that are left for this rank, such as answers to a
+  /// roll call in the last wait. Returns false if that takes too long.
+  ///
+  /// Open MPI gives a late message for a freed communicator to the next one that has its number.
+  /// There it takes the place of a real message, and so a later context would hang or fail.
+  bool drain() noexcept {
+    struct Buffers {
+      std::vector<std::uint64_t> sent;
+      std::uint64_t due = 0;
+      std::vector<std::shared_ptr<Message>> texts{};
+    };
+    std::shared_ptr<Buffers> buffers;
+    try {
+      buffers = std::make_shared<Buffers>(Buffers{{messages_to_.begin(), messages_to_.end()}});
+      MPI_Request handle = MPI_REQUEST_NULL;
+      check_mpi(MPI_Ireduce_scatter_block(buffers->sent.data(), &buffers->due, 1, MPI_UINT64_T,
+                                          MPI_SUM, communicator_, &handle),
+                "MPI_Ireduce_scatter_block");
+      std::vector<Request> requests{wrap(handle)};
+      for (const Clock::time_point start = Clock::now(); Clock::now() - start < longest_drain;) {
+        for (const Tag tag : message_tags) {
+          while (const std::optional<Incoming> message = next_message(tag)) {
+            buffers->texts.push_back(message->text);
+            requests.push_back(message->request);
+          }
+        }
+        poll(requests);
+        if (std::ranges::all_of(requests, &Request::finished) && messages_taken_ == buffers->due)
+          return true;
+        back_off(Clock::now() - start);
+      }
+    } catch (const std::exception&) {
+      // The communicator then stays, which does no harm.
+    }
+    abandon(buffers);
+    return false;
+  }
+
   // A handle is a pointer in some MPI libraries, and an int in others.
   // NOLINTBEGIN(bugprone-sizeof-expression,bugprone-multi-level-implicit-pointer-conversion)
   Request wrap(MPI_Request handle) {
@@ -137,6 +184,8 @@ class MpiEndpoint final : public Endpoint {
 
   MPI_Comm communicator_ = MPI_COMM_NULL;
   Peers peers_;
+  std::vector<std::atomic<std::uint64_t>> messages_to_;
+  std::atomic<std::uint64_t> messages_taken_ = 0;
 };
 
 }  // namespace
