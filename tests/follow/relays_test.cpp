@@ -39,6 +39,17 @@ TEST_F(Relays, FollowersOfOneHostShareOneCopyThatOutlivesItsOwner) {
   EXPECT_TRUE(read(second, held.get("w")) == pattern(relayed_bytes, 6));
 }
 
+TEST_F(Relays, OneThatHasItsValuesOnlyOnADeviceServesItsHostFromThere) {
+  commit({"w"}, relayed_bytes, 1);
+  serve();
+  const Follower first = follow(address, usual());
+  const Follower second = follow(address, usual());
+  first.snapshot().prefetch().wait();
+  for (const Follower& follower : {second, first})
+    EXPECT_TRUE(holds(follower.context(), follower, "w", pattern(relayed_bytes, 1)));
+  EXPECT_EQ(received(second), 0);
+}
+
 TEST_F(Relays, TheServerSendsOneCopyToFollowersThatReadAtOnce) {
   commit({"a", "b", "c"}, relayed_bytes, 1);
   serve();

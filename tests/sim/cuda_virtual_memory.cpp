@@ -21,6 +21,8 @@ struct Allocation {
   std::size_t bytes;
   int gpu;
   bool is_shareable;
+  /// A process may import its own, as two followers in it do.
+  bool is_imported = false;
 };
 
 /// A handle is a position in this.
@@ -91,7 +93,7 @@ CUresult map(CUdeviceptr start, std::size_t bytes, std::size_t offset,
       machine.refuse(CUDA_ERROR_INVALID_VALUE, "part of an allocation was mapped");
     const std::string path =
         "/proc/" + std::to_string(allocation.process) + "/fd/" + std::to_string(allocation.file);
-    const bool is_imported = allocation.process != getpid();
+    const bool is_imported = allocation.is_imported;
     const Descriptor file(is_imported ? open(path.c_str(), O_RDWR | O_CLOEXEC) : -1);
     machine.memory.map(as_pointer(start), {bytes, allocation.gpu, {}, handle, is_imported},
                        is_imported ? file.get() : allocation.file, allocation.offset);
@@ -154,6 +156,7 @@ CUresult import_handle(CUmemGenericAllocationHandle* handle, void* descriptor,
     const auto file = static_cast<int>(reinterpret_cast<std::intptr_t>(descriptor));
     if (pread(file, &allocation, sizeof allocation, 0) != sizeof allocation)
       machine.refuse(CUDA_ERROR_INVALID_VALUE, "a descriptor of something else was imported");
+    allocation.is_imported = true;
     *handle = add(allocation);
   });
 }
