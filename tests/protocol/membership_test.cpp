@@ -75,6 +75,8 @@ class Job {
           }))
         return false;
     }
+    // Members that still hear most others cannot know this, and give up at their deadline.
+    if (!has_linked_majority()) return false;
     throw std::logic_error("the members neither go on nor give up");
   }
 
@@ -100,6 +102,24 @@ class Job {
 
   std::size_t below(std::size_t count) { return random_() % count; }
   ProcessId new_id() { return random_(); }
+
+  /// Whether the newest view has a majority of live members with open links between them all.
+  bool has_linked_majority() const {
+    const std::vector<Member>& members = newest().members;
+    for (unsigned subset = 1; subset < 1U << members.size(); ++subset) {
+      std::set<ProcessId> chosen;
+      for (std::size_t rank = 0; rank < members.size(); ++rank) {
+        if ((subset >> rank & 1U) != 0) chosen.insert(members[rank].id);
+      }
+      const auto is_chosen = [&](ProcessId id) { return chosen.contains(id); };
+      // A dead process has closed its link to itself too.
+      const auto is_linked = [&](ProcessId id) {
+        return std::ranges::none_of(processes_.at(id).closed, is_chosen);
+      };
+      if (newest().is_majority(is_chosen) && std::ranges::all_of(chosen, is_linked)) return true;
+    }
+    return false;
+  }
 
   void start(ProcessId id, const View& known) {
     send(processes_.emplace(id, Process{Agreement({id}, known)}).first->second);
