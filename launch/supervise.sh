@@ -63,6 +63,8 @@ early_failures=()
 has_begun=${REPLIQ_REPLACEMENT:-0}
 is_over=
 has_finished=
+# When ranks that have not closed with the others are killed. One may be frozen.
+grace_ends=
 failure=
 last_failure=1
 
@@ -82,7 +84,8 @@ state_of() { tail -n 1 "$seats/$1"; }
 end_ranks() {
   local pid
   for pid in "${!seat_of[@]}"; do
-    [[ ! $(state_of "${seat_of[pid]}") =~ ${2:-.*} ]] || kill "-$1" "$pid" 2>/dev/null || true
+    [[ $(state_of "${seat_of[pid]}") =~ ${2:-.*} ]] || continue
+    { kill "-$1" "$pid" && kill -CONT "$pid"; } 2>/dev/null || true
   done
 }
 
@@ -104,7 +107,9 @@ note_end() {
     is_over=yes has_finished=yes
     [[ $state != unfinished ]] || failure=${failure:-1}
     [[ $status == 0 ]] || failure=$status
-    [[ -z $state ]] || end_ranks TERM '^(waiting)?$'
+    [[ -n $state ]] || return 0
+    end_ranks TERM '^(waiting)?$'
+    grace_ends=${grace_ends:-$((SECONDS + 10))}
     return
   fi
   [[ $status == 0 || (-n $is_over && $state != member && $has_begun == 1) ]] || last_failure=$status
@@ -142,6 +147,7 @@ while ((${#seat_of[@]} > 0)); do
     unset 'seat_of[pid]'
     note_end "$seat" "$((status < 0 ? 1 : status))"
   done
+  [[ -z $grace_ends ]] || ((SECONDS < grace_ends)) || end_ranks KILL '^(waiting|member)?$'
   sleep 0.05 || true
 done
 [[ -z $failure && -n $has_finished ]] || exit "${failure:-$last_failure}"

@@ -1,20 +1,28 @@
 """Jobs of plain processes that outlive lost ranks."""
 
-import contextlib
+import atexit
 import socket
 
 from conftest import BUILD
 from processes import Process, eventually
 
 TRAINER = BUILD / "bin/surviving_trainer"
+_held_ports = []
 
 
 def free_ports(count):
-    with contextlib.ExitStack() as sockets:
-        bound = [
-            sockets.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [each.getsockname()[1] for each in bound]
+    """No other process can be given them, but a listener may share them."""
+    for _ in range(count):
+        _held_ports.append(holder := socket.socket())
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+    return [each.getsockname()[1] for each in _held_ports[-count:]]
+
+
+@atexit.register
+def _let_ports_go():
+    for holder in _held_ports:
+        holder.close()
 
 
 def variables_of(ranks, doors=2):

@@ -86,6 +86,16 @@ def test_ranks_that_are_slow_to_say_that_they_are_members_outlive_the_first(tmp_
     assert "status 137, and is replaced" in result.stderr
 
 
+def test_a_rank_that_stays_frozen_is_killed_once_the_job_has_finished():
+    script = """
+    echo member >>"$REPLIQ_SEAT_FILE"
+    while [ $RANK = 1 ]; do kill -STOP $$; done
+    echo finished >>"$REPLIQ_SEAT_FILE"
+    """
+    result = run(*SURVIVE, "-n", 3, "sh", "-c", script)
+    assert result.returncode == 0 and "rank 1 has ended with status 137" in result.stderr
+
+
 def test_a_rank_never_takes_back_what_it_has_told_the_launcher(tmp_path):
     seat = tmp_path / "seat"
     program = "import repliq; c = repliq.Context(survive=True, token='t'); c.regroup(); c.close()"
@@ -95,8 +105,8 @@ def test_a_rank_never_takes_back_what_it_has_told_the_launcher(tmp_path):
 
 
 def test_sigterm_ends_every_rank_and_replaces_none(start):
-    job = start(Process, *SURVIVE, "-n", 2, "sh", "-c", "echo here; exec sleep 600")
-    assert [job.line(), job.line()] == ["here", "here"]
+    job = start(Process, *SURVIVE, "-n", 2, "sh", "-c", "echo $$; exec sleep 600")
+    os.kill(max(int(job.line()), int(job.line())), signal.SIGSTOP)
     assert job.end(signal.SIGTERM) == 128 + signal.SIGTERM
     assert not job.has_logged("replaced")
 
