@@ -111,6 +111,10 @@ class REPLIQ_API Context {
   /// returns on every rank that stays in the job, or it throws on them all. On GPUs it waits for
   /// the averages that are queued.
   void commit_step();
+  /// In place of commit_step, for a rank that cannot finish its step but stays in the job. The
+  /// group ends as after a loss, with no ranks in the error, so that all regroup and run the step
+  /// again.
+  void abort_step();
   /// Throws unless a majority of the ranks has had this one in the job within half of the heartbeat
   /// timeout. It waits only if they have not said so. A save asks them itself.
   void confirm_membership() const;

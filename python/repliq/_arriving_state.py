@@ -1,12 +1,11 @@
 """The state of a newcomer's optimizers, which it fetches during its first passes."""
 
-import collections
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from ._optimizer_state import load_optimizer
+from ._optimizer_state import load_optimizer, loads_plainly
 from ._working_copy import StagedPull
 
 
@@ -34,23 +33,29 @@ class ArrivingState:
             if not _has_plain_state(optimizer):
                 load_optimizer(optimizer, state)
             elif isinstance(vars(optimizer)["state"], _StandIn):
+                _StandIn.remove_from(optimizer)
                 # The step may have changed their options by now.
-                groups = optimizer.param_groups
+                options = [dict(group) for group in optimizer.param_groups]
                 load_optimizer(optimizer, state)
-                optimizer.param_groups = groups
+                for group, own in zip(optimizer.param_groups, options, strict=True):
+                    group.update(own)
 
     def drop(self) -> bool:
         """Says whether it had yet to be loaded."""
         staged, self._staged = self._staged, None
         for optimizer, _ in self._awaited:
-            if isinstance(vars(optimizer).get("state"), _StandIn):
-                optimizer.state = collections.defaultdict(dict)
+            _StandIn.remove_from(optimizer)
         return staged is not None
 
 
 class _StandIn:
     def __init__(self, optimizer: torch.optim.Optimizer, load: Callable[[], None]) -> None:
-        self._optimizer, self._load = optimizer, load
+        self._optimizer, self._load, self._replaced = optimizer, load, optimizer.state
+
+    @staticmethod
+    def remove_from(optimizer: torch.optim.Optimizer) -> None:
+        if isinstance(stand_in := vars(optimizer).get("state"), _StandIn):
+            optimizer.state = stand_in._replaced
 
     def _state(self) -> dict[Any, Any]:
         self._load()
@@ -83,8 +88,5 @@ class _StandIn:
 
 def _has_plain_state(optimizer: torch.optim.Optimizer) -> bool:
     """Whether all of it lies in `state`, so that no use of it can go unnoticed."""
-    return (
-        type(optimizer).load_state_dict is torch.optim.Optimizer.load_state_dict
-        and not optimizer._optimizer_load_state_dict_pre_hooks
-        and not optimizer._optimizer_load_state_dict_post_hooks
-    )
+    wraps = any(isinstance(each, torch.optim.Optimizer) for each in vars(optimizer).values())
+    return loads_plainly(optimizer) and not wraps

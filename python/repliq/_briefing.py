@@ -7,6 +7,7 @@ catch-up compares digests again.
 
 import contextlib
 import json
+import logging
 import secrets
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -42,7 +43,9 @@ class Briefings:
     def attend(self) -> None:
         """Between two steps."""
         core = self._training.context._core
-        questions = {question.newcomer: question for question in core.questions()}
+        # A rank that was voted out has come back as another member, which has yet to answer.
+        asked = [] if self._training.context.is_newcomer else core.questions()
+        questions = {question.newcomer: question for question in asked}
         for newcomer in self._open.keys() - questions:
             self._worker.submit(self._open.pop(newcomer).close)
         for newcomer, question in questions.items():
@@ -81,8 +84,8 @@ class _Briefing:
         if self._work is None or not self._work.done():
             return None
         work, self._work = self._work, None
-        with contextlib.suppress(Error, MemoryError):
-            work.result()
+        if (error := work.exception()) is not None:
+            logging.getLogger("repliq").warning("a newcomer cannot be briefed: %s", error)
         return self._answer
 
     def close(self) -> None:
@@ -133,7 +136,7 @@ def _fetch(servers: list[tuple[str, str]], model: Tensors) -> Tensors:
         followers: list[Follower] = []
         for address, token in servers:
             with contextlib.suppress(Error):
-                follower = follow(address, relay=False, token=token, start_timeout=2, **_ASIDE)
+                follower = follow(address, relay=False, token=token, start_timeout=10, **_ASIDE)
                 followers.append(closing.enter_context(follower))
         versions = [follower.snapshot() for follower in followers]
         fetches = [version.prefetch() for version in versions]

@@ -1,21 +1,35 @@
 """Gives the training state to the ranks of a new group that lack it."""
 
+import hashlib
 import io
 import json
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from ._arriving_state import ArrivingState
 from ._core import UNSAVED
-from ._errors import ArgumentError, NotFoundError
+from ._errors import ArgumentError, NotFoundError, local_error
 from ._loan import Loan, device
 from ._optimizer_state import map_tensors, set_aside
 from ._parts import as_real, fingerprints, form_of, frozen_among, part_of
 from ._shards import Shard
+from ._step_memory import load_between_steps, random_state, set_random_state
 from ._store import COMMIT_OF_SHARDS, Store
 from ._training_state import Tensors, TrainingState
+
+
+class _Claim(NamedTuple):
+    """What a rank says that it has."""
+
+    number: int
+    """The step at whose start its state is, or -1."""
+    loop: int
+    frozen: dict[str, str]
+    """Only from a rank without the state."""
+    trained: str
+    random: str
 
 
 class CatchUp:
@@ -33,24 +47,35 @@ class CatchUp:
         self.room = Tensors()
         self.fingerprints: dict[str, str] | None = None
         self._arriving: ArrivingState | None = None
+        self._is_taking = False
+        # Whether the ranks draw the same random numbers, as far as this one has seen.
+        self._shares_random = False
+        # The sources of the last catch-up, until its outcome has been checked.
+        self._unchecked: list[int] = []
+        self._updates = 0
 
     def run(self, number: int | None) -> int:
         """Collective. Takes the step at whose start this rank's state is, and returns the job's."""
-        context, training = self._context, self._training
-        held, self.fingerprints = self.fingerprints, None
-        if held is None:
-            frozen = frozen_among(training.model_tensors()) if number is None else {}
-            held = fingerprints(context, frozen)
-        own = json.dumps([-1 if number is None else number, self._loop, held]).encode()
-        claims = [json.loads(claim) for claim in context.all_gather(own)]
-        newest, their_loop = max(claim[:2] for claim in claims)
-        if newest < 0:
+        context, training, place = self._context, self._training, device(self._context)
+        claims = [_Claim(*json.loads(each)) for each in context.all_gather(self._claim(number))]
+        first = max(claims, key=lambda claim: claim.number)
+        if first.number < 0:
             raise NotFoundError(
                 "the job has lost its state: every rank that is left is a newcomer, or was cut "
                 "short in a step that had changed parameters; undo=True lets that be run again"
             )
-        sources = [rank for rank, claim in enumerate(claims) if claim[0] == newest]
-        if lacking := [set(claim[2].items()) for claim in claims if claim[0] != newest]:
+        # Parameters differ if some ranks have run a write that could not be put back.
+        sources = [
+            rank
+            for rank, claim in enumerate(claims)
+            if (claim.number, claim.trained) == (first.number, first.trained)
+        ]
+        if len(sources) > 1:
+            self._shares_random = all(claims[rank].random == first.random for rank in sources)
+        lacking = [set(each.frozen.items()) for at, each in enumerate(claims) if at not in sources]
+        self._unchecked, self._updates = sources if lacking else [], 0
+        self._is_taking = context.rank not in sources
+        if lacking:
             store = Store(context, "training state", lazy=True, writer=sources[0])
             outline, left_out = self._commit(store, sources, dict(set.intersection(*lacking)))
 
@@ -59,22 +84,52 @@ class CatchUp:
         with context._input_to("all_gather"):
             if context.rank == sources[0]:
                 orders = [replica.gradient_order for replica in training.replicas]
-                torch.save([orders, *(each.state_dict() for each in small)], pickled)
+                random = random_state(place) if self._shares_random else None
+                torch.save([orders, random, *(each.state_dict() for each in small)], pickled)
         sent = io.BytesIO(context.all_gather(pickled.getvalue())[sources[0]])
         if context.rank not in sources:
-            if their_loop != self._loop:
+            if first.loop != self._loop:
                 raise ArgumentError(
                     "a newcomer cannot join the job, which is in a later call of steps; make one "
                     "call for the whole training"
                 )
             self._take(store, outline, left_out)
-        orders, *states = torch.load(sent, _keeping_host(device(context)), weights_only=False)
+        orders, random, *states = torch.load(sent, _keeping_host(place), weights_only=False)
+        self._shares_random = random is not None
         if context.rank != sources[0]:
             for each, state in zip(small, states, strict=True):
-                each.load_state_dict(state)
+                load_between_steps(each, state)
+            if random is not None:
+                set_random_state(random, place)
         for replica, order in zip(training.replicas, orders, strict=True):
             replica.enter_group(order)
-        return int(newest)
+        self._is_taking = False
+        return first.number
+
+    def note_update(self) -> None:
+        """An optimizer has made its step."""
+        self._updates += 1
+
+    def check(self) -> None:
+        """Collective, between steps. Soon after a catch-up, tests whether it brought all the state.
+
+        A rank whose parameters have moved away from the sources' raises, and so leaves the job.
+        """
+        if not self._unchecked or self._updates < 2 * len(self._training.optimizers):
+            return
+        sources, self._unchecked = self._unchecked, []
+        own = self._training.trained_fingerprints()
+        every = self._context.all_gather(json.dumps(own).encode())
+        theirs = json.loads(every[sources[0]])
+        if own != theirs and all(every[rank] == every[sources[0]] for rank in sources):
+            name = next(name for name in own | theirs if own.get(name) != theirs.get(name))
+            message = (
+                f"{name} has come to differ from the job's since this rank took its state: the "
+                "steps depend on something else, such as an optimizer inside another, or random "
+                "numbers that are not PyTorch's. Pass that to `steps` too"
+            )
+            self._context._core.fail(message)
+            raise local_error("mismatch", message)
 
     def finish(self) -> None:
         """Waits for the optimizers' state, if that is on its way."""
@@ -85,7 +140,19 @@ class CatchUp:
     def abandon(self) -> bool:
         """Before a regroup, which no fetch outlives. Says whether the state is left incomplete."""
         arriving, self._arriving = self._arriving, None
-        return arriving is not None and arriving.drop()
+        return (arriving is not None and arriving.drop()) or self._is_taking
+
+    def _claim(self, number: int | None) -> bytes:
+        training = self._training
+        frozen, self.fingerprints = self.fingerprints, None
+        if number is None:
+            if frozen is None:
+                frozen = fingerprints(self._context, frozen_among(training.model_tensors()))
+            return json.dumps(_Claim(-1, self._loop, frozen, "", "")).encode()
+        trained = json.dumps(training.trained_fingerprints()).encode()
+        random = bytes(torch.cat(random_state(device(self._context))).tolist())
+        digests = (hashlib.sha256(each).hexdigest() for each in (trained, random))
+        return json.dumps(_Claim(number, self._loop, {}, *digests)).encode()
 
     def _commit(
         self, store: Store, sources: list[int], held: dict[str, str]
@@ -105,10 +172,10 @@ class CatchUp:
                 states, of_optimizers = training.optimizer_states()
                 tensors |= part_of(model, *share) | part_of(of_optimizers, *share)
             if context.rank == sources[0]:
-                accumulated = training.accumulated_gradients()
+                gradients = training.gradients()
                 rest = (
                     [each.state_dict() for each in training.other_modules],
-                    [accumulated.get(parameter) for parameter in training.trained()],
+                    {at: gradients[p] for at, p in enumerate(training.trained()) if p in gradients},
                 )
                 torch.save([states, *set_aside(rest, device(context), tensors, "rest")], pickled)
             real = {name: as_real(tensor) for name, tensor in tensors.items()}
@@ -134,12 +201,17 @@ class CatchUp:
             if name not in left_out
             if UNSAVED not in name or shapes.get(name) == tuple(as_real(tensor).shape)
         }
+        # Training resizes some buffers, such as those of a quantization observer.
+        for name, tensor in tensors.items():
+            if not isinstance(tensor, torch.nn.Parameter) and not tensor.is_complex():
+                if (shape := shapes.get(name, tensor.shape)) != tensor.shape:
+                    tensor.resize_(shape)
         others, gradients = self._make_room((others, gradients), "rest", tensors)
         Loan(self._context).of(tensors).pull(version)
         for other, state in zip(training.other_modules, others, strict=True):
             other.load_state_dict(state)
-        pairs = zip(training.trained(), gradients, strict=True)
-        training.set_gradients({p: gradient for p, gradient in pairs if gradient is not None})
+        trained = training.trained()
+        training.set_gradients({trained[at]: each for at, each in gradients.items()})
 
         tensors = {}
         states = self._make_room(states, "optimizers", tensors)

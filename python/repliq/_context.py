@@ -244,6 +244,10 @@ class Context:
         """Collective, before a step changes the model. It returns on all survivors, or on none."""
         self._core.commit_step()
 
+    def abort_step(self) -> None:
+        """In place of `commit_step`. All ranks must then regroup, though none is lost."""
+        self._core.abort_step()
+
     def confirm_membership(self) -> None:
         """Raises unless a majority has lately had this rank in the job. A save asks them itself."""
         self._core.confirm_membership()

@@ -6,7 +6,7 @@ import io
 import json
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -15,6 +15,8 @@ from ._core import ErrorCode
 from ._errors import ArgumentError, make_error
 from ._loan import Loan, device
 from ._reductions import broadcast, name_broadcast
+
+_Dict = TypeVar("_Dict", bound=dict[Any, Any])
 
 
 def broadcast_optimizer(
@@ -79,9 +81,16 @@ def set_aside(
 
 def load_optimizer(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
     """PyTorch converts state to its parameter's dtype, though the root may keep it in another."""
+    groups, own_state = optimizer.param_groups, optimizer.state
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Optimizer.load_state_dict currently casts")
         optimizer.load_state_dict(state)
+    # That makes new dicts, but the program or a wrapper may hold the old ones.
+    for at, (kept, loaded) in enumerate(zip(groups, optimizer.param_groups, strict=True)):
+        optimizer.param_groups[at] = _refilled(kept, loaded)
+    if loads_plainly(optimizer):
+        optimizer.param_groups = groups
+        optimizer.state = _refilled(own_state, optimizer.state)
     for group, sent in zip(optimizer.param_groups, state["param_groups"], strict=True):
         for parameter, key in zip(group["params"], sent["params"], strict=True):
             for name, value in state["state"].get(key, {}).items():
@@ -92,6 +101,21 @@ def load_optimizer(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> N
                     and loaded.dtype != value.dtype
                 ):
                     optimizer.state[parameter][name] = value
+
+
+def loads_plainly(optimizer: torch.optim.Optimizer) -> bool:
+    return (
+        type(optimizer).load_state_dict is torch.optim.Optimizer.load_state_dict
+        and not optimizer._optimizer_load_state_dict_pre_hooks
+        and not optimizer._optimizer_load_state_dict_post_hooks
+    )
+
+
+def _refilled(kept: _Dict, loaded: _Dict) -> _Dict:
+    if kept is not loaded:
+        kept.clear()
+        kept.update(loaded)
+    return kept
 
 
 def _require_alike(descriptions: list[bytes]) -> None:

@@ -7,11 +7,16 @@ import torch
 from ._arguments import stream_on
 from ._array import borrow
 from ._context import Context
+from ._core import UNSAVED
 
 
 def part_of(tensors: Mapping[str, torch.Tensor], part: int, parts: int) -> dict[str, torch.Tensor]:
-    """One of `parts` of about equal size. Tied names stay together."""
-    loads, owners = [0] * parts, dict[int, int]()
+    """One of `parts` of about equal size. Tied names stay together.
+
+    The first has those outside the state dict, whose sizes may differ from rank to rank.
+    """
+    loads = [0] * parts
+    owners = {id(tensor): 0 for name, tensor in tensors.items() if UNSAVED in name}
     for name in sorted(tensors, key=lambda name: (-tensors[name].nbytes, name)):
         if id(tensors[name]) not in owners:
             owners[id(tensors[name])] = lightest = loads.index(min(loads))

@@ -88,6 +88,8 @@ class _Loop:
         # Whether this rank has the job's state, as of the start of step `number`.
         self._is_whole = not self._context.is_newcomer
         self._is_in_step = False
+        # Whether an exception has ended this rank's attempt, which the others are still in.
+        self._must_abort = False
         # A rank that was voted out while it was frozen must not save its state on waking.
         self._guard = SaveGuard(self._context.confirm_membership)
         # Once the running step is committed: how many collective calls there had been by then.
@@ -112,9 +114,12 @@ class _Loop:
                         self._context.commit_step()
                         return
                     continue
-                if not self._context.is_newcomer:
+                try:
                     with self._guard.lifted():
                         briefings.attend()
+                        self._catch_up.check()
+                except RankLostError:
+                    continue
                 yield (step := Step(self))
                 if not step._was_entered:
                     raise ArgumentError("the work of each step belongs in a `with step:` block")
@@ -124,6 +129,9 @@ class _Loop:
         context = self._context
         if not self._is_whole and not context.should_regroup and not context.is_newcomer:
             context._core.fail("an exception has left its step half done")
+        if self._must_abort and not context.failed:
+            context.abort_step()
+        self._must_abort = False
         while context.should_regroup or self._group != context._group:
             self._is_whole &= not self._catch_up.abandon()
             with contextlib.suppress(RankLostError):
@@ -146,6 +154,7 @@ class _Loop:
         if not self._undo:
             self._commit()
         self._training.note_optimizer_step(optimizer)
+        self._catch_up.note_update()
 
     def _commit(self) -> None:
         if self._calls_at_commit is None:
@@ -161,7 +170,7 @@ class _Loop:
         """For an exception that is not the loop's to catch. The program may go on all the same."""
         self._is_in_step = False
         if self._calls_at_commit is None:
-            self._is_whole = self._training.roll_back()
+            self._is_whole, self._must_abort = self._training.roll_back(), True
         else:
             self._training.forget()
             self._is_whole = False

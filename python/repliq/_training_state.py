@@ -1,5 +1,6 @@
 """All that a training step changes, and how to take an attempt back."""
 
+import mmap
 from typing import Any
 
 import torch
@@ -11,7 +12,8 @@ from ._data_parallel import DataParallel
 from ._errors import ArgumentError
 from ._loan import device
 from ._optimizer_state import set_aside
-from ._step_memory import Stateful, StepMemory
+from ._parts import fingerprints
+from ._step_memory import Gradients, Stateful, StepMemory, is_scaler
 
 Tensors = dict[str, torch.Tensor]
 
@@ -37,6 +39,11 @@ class TrainingState:
         self._memory: StepMemory | None = None
         # Those that steps have been seen to write before the optimizer does.
         self._written_early: set[nn.Parameter] = set()
+        if any(map(is_scaler, self._others)):  # When it skips the optimizer, every write is early.
+            self._written_early = {p for each in self.other_modules for p in each.parameters()}
+        # In the steps that look for writes by value: the parameters, and their first fingerprints.
+        self._watched: dict[str, tuple[nn.Parameter, str]] = {}
+        self._attempts = 0
         # For each optimizer, how many averages there had been by its last step.
         self._applied: dict[torch.optim.Optimizer, int] = {}
 
@@ -64,17 +71,33 @@ class TrainingState:
         states, tensors = [each.state_dict() for each in self.optimizers], Tensors()
         return set_aside(states, device(self.context), tensors, "optimizers"), tensors
 
-    def accumulated_gradients(self) -> dict[nn.Parameter, torch.Tensor]:
-        """Those that earlier blocks have averaged, and that no optimizer has applied yet."""
-        waiting = (each for each in self.optimizers if self._applied.get(each) != self._averages())
-        return {p: p.grad for each in waiting for p in _parameters_of(each) if p.grad is not None}
+    def trained_fingerprints(self) -> dict[str, str]:
+        trained = {name: each for name, each in self.model_tensors().items() if each.requires_grad}
+        return fingerprints(self.context, trained)
 
-    def set_gradients(self, accumulated: dict[nn.Parameter, torch.Tensor]) -> None:
+    def gradients(self) -> Gradients:
+        """Those with values were averaged in earlier blocks, and wait for an optimizer's step."""
+        found = Gradients()
+        for optimizer in self.optimizers:
+            waits = self._applied.get(optimizer) != self._averages()
+            for parameter in _parameters_of(optimizer):
+                if parameter.grad is not None and (waits or parameter not in found):
+                    found[parameter] = parameter.grad if waits else None
+        return found
+
+    def set_gradients(self, gradients: Gradients) -> None:
+        """Applied ones become zeros, since optimizers tell those from no gradient."""
         for module in self._modules:
             module.zero_grad()
         for parameter in self.trained():
-            parameter.grad = accumulated.get(parameter)
-        self._applied.clear()
+            values = gradients.get(parameter)
+            is_applied = values is None and parameter in gradients
+            parameter.grad = _zeros_like(parameter) if is_applied else values
+        self._applied = {
+            optimizer: self._averages()
+            for optimizer in self.optimizers
+            if all(gradients.get(p) is None for p in _parameters_of(optimizer))
+        }
 
     def note_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         self._applied[optimizer] = self._averages()
@@ -96,14 +119,30 @@ class TrainingState:
             self.small_state(),
             self.trained(),
             None if everything else self._written_early,
-            self.accumulated_gradients(),
+            self.gradients(),
             device(self.context),
         )
+        # To compare values reads the whole model twice, so only attempts 1, 2, 4, 8 and so on do.
+        if not everything and not self.context.is_newcomer:
+            self._attempts += 1
+            if self._attempts.bit_count() == 1:
+                found = {
+                    n: p for n, p in self.model_tensors().items() if isinstance(p, nn.Parameter)
+                }
+                before = fingerprints(self.context, found)
+                self._watched = {name: (found[name], before[name]) for name in found}
 
     def note_early_writes(self) -> None:
         """From the next step on, such parameters are copied, so that they can be put back."""
-        if self._memory is not None:
-            self._written_early.update(self._memory.unprotected_writes())
+        if self._memory is None:
+            return
+        if watched := self._watched:
+            self._watched = {}
+            now = fingerprints(self.context, {name: each[0] for name, each in watched.items()})
+            for name, (parameter, before) in watched.items():
+                if now[name] != before:
+                    self._memory.note_write(parameter)
+        self._written_early.update(self._memory.unprotected_writes())
 
     def forget(self) -> None:
         self._memory = None
@@ -120,8 +159,23 @@ def _parameters_of(optimizer: torch.optim.Optimizer) -> list[nn.Parameter]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def _zeros_like(parameter: torch.Tensor) -> torch.Tensor:
+    """Most programs drop them unread, so large ones on the host get pages that are not touched."""
+    if not parameter.is_cpu or parameter.nbytes < 1 << 20:
+        return torch.zeros_like(parameter)
+    pages = torch.frombuffer(
+        mmap.mmap(-1, parameter.nbytes, mmap.MAP_PRIVATE), dtype=parameter.dtype
+    )
+    return pages.as_strided(
+        parameter.shape, torch.empty_like(parameter, device="meta").stride()
+    ).detach()
+
+
 class _Options:
     """Those of the optimizers' groups, such as their rates."""
+
+    # A gradient scaler sets these on a fused optimizer, and removes them only if its step returns.
+    _OF_SCALERS = ("grad_scale", "found_inf")
 
     def __init__(self, optimizers: list[torch.optim.Optimizer]) -> None:
         self._optimizers = optimizers
@@ -129,12 +183,18 @@ class _Options:
     def _groups(self) -> list[dict[str, Any]]:
         return [group for each in self._optimizers for group in each.param_groups]
 
-    def state_dict(self) -> list[dict[str, Any]]:
-        return [{k: v for k, v in group.items() if k != "params"} for group in self._groups()]
+    def state_dict(self) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+        groups = [{k: v for k, v in group.items() if k != "params"} for group in self._groups()]
+        fields = [vars(each) for each in self._optimizers]
+        return groups, [{k: each[k] for k in self._OF_SCALERS if k in each} for each in fields]
 
-    def load_state_dict(self, state: list[dict[str, Any]], /) -> None:
-        for group, options in zip(self._groups(), state, strict=False):
+    def load_state_dict(self, state: tuple[list[dict[str, Any]], list[dict[str, Any]]], /) -> None:
+        for group, options in zip(self._groups(), state[0], strict=False):
             group.update(options)
+        for optimizer, fields in zip(self._optimizers, state[1], strict=True):
+            for name in self._OF_SCALERS:
+                vars(optimizer).pop(name, None)
+            vars(optimizer).update(fields)
 
 
 class _Extras:

@@ -194,6 +194,12 @@ void bind_context(nb::module_& module) {
              const WithoutGil blocking;
              context->commit_step();
            })
+      .def("abort_step",
+           [](Self self) {
+             const std::shared_ptr<Context> context = self.open();
+             const WithoutGil blocking;
+             context->abort_step();
+           })
       .def("ask_members",
            [](Self self, std::string_view question) {
              const std::shared_ptr<Context> context = self.open();

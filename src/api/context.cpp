@@ -73,6 +73,7 @@ std::uint64_t Context::collective_calls() const noexcept { return state_->group-
 
 Regrouping Context::regroup() { return state_->regroup(); }
 void Context::commit_step() { state_->commit_step(); }
+void Context::abort_step() { state_->abort_step(); }
 void Context::confirm_membership() const { state_->group->require_member(false, "go on"); }
 
 std::vector<std::string> Context::ask_members(std::string_view question) {

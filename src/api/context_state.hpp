@@ -26,6 +26,7 @@ struct ContextState : std::enable_shared_from_this<ContextState> {
   /// As Context has them.
   Regrouping regroup();
   void commit_step();
+  void abort_step();
   std::vector<Message> ask_members(const Message& question);
   void fail_alone(std::string_view cause);
   /// Null without Options::survive.

@@ -173,6 +173,13 @@ void ContextState::commit_step() {
   own.is_newcomer = false;
 }
 
+void ContextState::abort_step() {
+  if (!survival_) reject("cannot abort a step: the context was made without `survive`");
+  group->require_open("abort_step");
+  if (group->endpoint().tenure() != nullptr)
+    group->fail_later(ErrorCode::rank_lost, "a step was aborted");
+}
+
 void ContextState::fail_alone(std::string_view cause) {
   const FatalError error(ErrorCode::other, std::string(cause));
   if (survival_ && survival_->membership && !group->is_forked())

@@ -77,6 +77,19 @@ class Regroup : public ::testing::TestWithParam<Sync> {
   std::optional<Store> store;
 };
 
+TEST_P(Regroup, AStepThatOneRankAbortsFailsOnAllAndLosesNone) {
+  broadcast("small", small, 0);
+  barrier();
+  if (world_rank() == 1) context->abort_step();
+  const FatalError error = thrown_by<FatalError>([&] { context->commit_step(); });
+  EXPECT_EQ(error.code(), ErrorCode::rank_lost) << error.what();
+  EXPECT_THAT(error.ranks(), IsEmpty());
+  EXPECT_THAT(context->regroup().newcomers, IsEmpty());
+  EXPECT_EQ(context->rank(), world_rank());
+  context->commit_step();
+  EXPECT_TRUE(has("small", small));
+}
+
 TEST_P(Regroup, AStoreOutlivesItsWriterAndTakesInANewcomer) {
   const Bytes empty;
   store->broadcast({{"large", Array::borrow(large)},

@@ -38,7 +38,8 @@ inline FatalError verdict_on(const View& last, const View& next, ProcessId self)
     return {ErrorCode::rank_lost, fmt::format("the job has lost {}; the others can regroup", names),
             lost};
   if (!next.fault.text.empty()) return {next.fault.code, next.fault.text};
-  return {ErrorCode::rank_lost, "the ranks have lost touch for a while, and can regroup"};
+  return {ErrorCode::rank_lost,
+          "the ranks have lost touch, or one has aborted its step; they can regroup"};
 }
 
 /// `fate` says what has become of the suspects, such as "have gone".

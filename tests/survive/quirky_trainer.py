@@ -1,0 +1,70 @@
+"""A rank whose steps depend on more than its state dicts. Rank 2 dies once, in step 2."""
+
+import contextlib
+import os
+import signal
+import sys
+import time
+
+import repliq
+import repliq._briefing
+import repliq.torch
+import torch
+from torch import nn
+
+
+class Quirky(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.used, self.idle = nn.Linear(2, 2), nn.Linear(2, 2)
+        self.register_buffer("range", torch.zeros(0))
+        self.register_buffer("cache", torch.zeros(1), persistent=False)
+        self.register_buffer("full_steps", torch.zeros(()))
+
+    def forward(self, number):
+        self.range.resize_(3).fill_(number)
+        return self.used(torch.ones(2)).square().sum() + (
+            self.idle.bias.sum() if number == 0 else 0
+        )
+
+
+def run_out_of_memory(*_):
+    raise RuntimeError("no memory")
+
+
+def train(folder, quirk):
+    repliq._briefing._Briefing._prepare = run_out_of_memory
+    context = repliq.Context(survive=True)
+    torch.manual_seed(0)
+    module = Quirky()
+    model = repliq.torch.DataParallel(context, module)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+    seat, counter, raises = context.rank, 0, context.rank == 1
+
+    for step in repliq.torch.steps(model, optimizer, 10**6):
+        with contextlib.suppress(OSError), step:
+            optimizer.zero_grad(set_to_none=False)
+            module.full_steps += step.number > 2 and context.ranks == 3
+            model(step.number).backward()
+            if step.number == 2 and seat == 2:
+                print("dying", flush=True)
+                os.kill(os.getpid(), signal.SIGKILL)
+            if step.number == 2 and seat == 1 and context.ranks == 3:
+                module.used.weight.data.add_(1)  # No rank can put this back.
+            if raises and module.full_steps == 4:
+                raises = False
+                raise OSError
+            optimizer.step()
+            counter += quirk == "a private counter"
+            with torch.no_grad():
+                module.used.bias += (torch.rand(2) + counter) / 1000
+        if context.rank == 0:
+            module.cache = torch.zeros(len(module.cache) + 100)
+        if step.is_done and module.full_steps == 6:
+            break
+        time.sleep(0.05 if context.ranks < 3 else 0)
+    torch.save([module.state_dict(), optimizer.state_dict()["state"]], f"{folder}/{os.getpid()}.pt")
+
+
+if __name__ == "__main__":
+    train(*sys.argv[1:])
