@@ -68,7 +68,8 @@ class Victim {
     const Snapshot snapshot = store_.snapshot();
     snapshot.prefetch().wait();
     whole_ = snapshot;
-    store_.sync();
+    // The fate may come late, and must then meet another broadcast.
+    if (operation_ != "broadcast") store_.sync();
     if (operation_ != "save") return;
     save_all(store_, folder_ / "saved-{rank}", {.progress = [&](std::size_t done, std::size_t) {
                if (done > 0) strike();
