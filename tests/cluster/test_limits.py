@@ -61,14 +61,20 @@ def test_a_containers_memory_limit_is_an_error_and_not_a_kill(small_model, in_na
 def test_a_soak_keeps_memory_and_descriptors_flat():
     command = [MPIRUN, "-np", 4, BUILD / "bin/soak", SOAK_SECONDS]
     lines = succeeded(run(*command, timeout=SOAK_SECONDS + 100)).splitlines()
+    records = [json.loads(line) for line in lines]
+
+    def growth(values):
+        """The least of five samples leaves out what is passing through."""
+        print(values)
+        return min(values[15:]) - min(values[5:10])
+
     for rank in range(4):
-        samples = [sample for sample in map(json.loads, lines) if sample["rank"] == rank]
-        early, late = samples[5:10], samples[15:]
-        print(early[0], late[-1], sep="\n")
-        assert late[-1]["steps"] > early[0]["steps"]
-        assert {sample["descriptors"] for sample in early + late} == {early[0]["descriptors"]}
-        # The least of five samples leaves out what is passing through. Caches fill a huge page at
-        # a time, and each rank maps those of all four.
-        for measure, slack in [("heap", 200e3), ("replicas", 4e6), ("resident", 24e6)]:
-            before, after = (min(sample[measure] for sample in part) for part in (early, late))
-            assert after <= before + slack, (measure, samples)
+        samples = [each for each in records if each["rank"] == rank]
+        assert samples[19]["steps"] > samples[5]["steps"]
+        assert len({each["descriptors"] for each in samples[5:10] + samples[15:]}) == 1
+        assert growth([each["heap"] for each in samples]) <= 200e3
+        # Caches fill a huge page at a time, and each rank maps those of all four.
+        assert growth([each["resident"] for each in samples]) <= 24e6
+    # Replicas lie in the memory of the rank that wrote them, so only their sum is steady.
+    sums = [sum(each["replicas"] for each in records if each["sample"] == at) for at in range(20)]
+    assert growth(sums) <= 4e6

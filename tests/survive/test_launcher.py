@@ -52,7 +52,7 @@ ONCE = "is_original and seat == '0' and full_steps == "
         (ONCE + "1 and os.kill(os.getpid(), 9)", 0, "status 137, and is replaced"),
         (ONCE + "1 and sys.exit(0)", 0, "status 0, and is replaced"),
         (
-            ONCE + "5 and (time.sleep(0.5), os.kill(os.getpid(), 9))",
+            ONCE + "5 and (time.sleep(2), os.kill(os.getpid(), 9))",
             1,
             "rank 0 was lost as the job ended",
         ),

@@ -117,9 +117,16 @@ def train(folder, undo=False, passes=1, dies=None, stumbles=None, raises=None, i
 
     store = repliq.Store(context, "weights", lazy=True)
 
+    def wait_for_all_at(moment):
+        """Survivors run a step again if they hear of a loss before they know of its commit."""
+        while len(list(Path(folder).glob(f"{step.number} {moment} *"))) < context.ranks:
+            time.sleep(0.01)
+
     def may_die(moment):
+        Path(folder, f"{step.number} {moment} {os.getpid()}").touch()
         has_grown = record.ranks[-2:] == [2, 3]
         if dies in ([step.number, moment], ["a join" if has_grown else None, moment]):
+            wait_for_all_at(moment if moment == "after the optimizer" else "the start")
             print("dying", flush=True)
             os.kill(os.getpid(), signal.SIGKILL)
 
@@ -141,6 +148,7 @@ def train(folder, undo=False, passes=1, dies=None, stumbles=None, raises=None, i
                     time.sleep(0.01)
                 store["w"] = torch.ones(1)
             if step.number == raises:
+                wait_for_all_at("after the optimizer")
                 raise OSError
             if applies:
                 scheduler.step()
