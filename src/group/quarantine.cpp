@@ -1,8 +1,28 @@
 #include "group/quarantine.hpp"
 
+#include <list>
+
 #include "core/abandon.hpp"
+#include "core/forks.hpp"
 
 namespace repliq::detail {
+
+struct Quarantine::Held {
+  bool is_free() const try {
+    const bool is_locked = token && pools->arena()->returned(token.data());
+    return memory.empty() || (!is_locked && std::ranges::all_of(last_work, done));
+  } catch (const std::exception&) {
+    return false;  // A GPU has faulted.
+  }
+
+  std::shared_ptr<Pools> pools;
+  /// What the other ranks lock.
+  Block token{};
+  std::shared_ptr<const void> owner{};
+  std::vector<std::shared_ptr<const void>> memory{};
+  std::vector<Event> last_work{};
+  HomeProcess home{};
+};
 
 Quarantine::Quarantine(Call& call, std::shared_ptr<Pools> pools, const SharedMemory& shared)
     : held_(std::make_shared<Held>(Held{std::move(pools)})) {
@@ -26,7 +46,14 @@ Quarantine::Quarantine(Call& call, std::shared_ptr<Pools> pools, const SharedMem
 }
 
 Quarantine::~Quarantine() {
-  if (!is_over()) abandon(held_);
+  // Freeing remaps the pages of working copies, which only the thread that has used them may do.
+  thread_local auto* const leftovers = [] {
+    const auto list = std::make_shared<std::list<std::shared_ptr<Held>>>();
+    abandon(list);
+    return list.get();
+  }();
+  leftovers->push_back(std::move(held_));
+  leftovers->remove_if([](const auto& each) { return !each->home.is_forked() && each->is_free(); });
 }
 
 void Quarantine::begin(std::vector<std::shared_ptr<const void>> memory,
@@ -38,15 +65,10 @@ void Quarantine::begin(std::vector<std::shared_ptr<const void>> memory,
   Backend& backend = held_->pools->backend();
   for (const Device device : backend.devices()) {
     for (int lane = 0; lane <= static_cast<int>(Lane::collective); ++lane)
-      last_work_.push_back(backend.record(backend.queue(device, static_cast<Lane>(lane))));
+      held_->last_work.push_back(backend.record(backend.queue(device, static_cast<Lane>(lane))));
   }
 }
 
-bool Quarantine::is_over() const try {
-  const bool is_locked = held_->token && held_->pools->arena()->returned(held_->token.data());
-  return held_->memory.empty() || (!is_locked && std::ranges::all_of(last_work_, done));
-} catch (const std::exception&) {
-  return false;  // A GPU has faulted.
-}
+bool Quarantine::is_over() const { return held_->is_free(); }
 
 }  // namespace repliq::detail

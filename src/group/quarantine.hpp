@@ -17,7 +17,7 @@ class Quarantine {
  public:
   /// Collective, before any rank writes another's memory.
   Quarantine(Call& call, std::shared_ptr<Pools> pools, const SharedMemory& shared);
-  /// What is not free by then never will be.
+  /// What is not free by then is looked at again whenever this thread destroys another quarantine.
   ~Quarantine();
   Quarantine(const Quarantine&) = delete;
   Quarantine& operator=(const Quarantine&) = delete;
@@ -27,17 +27,10 @@ class Quarantine {
   bool is_over() const;
 
  private:
-  struct Held {
-    std::shared_ptr<Pools> pools;
-    /// What the others lock.
-    Block token{};
-    std::shared_ptr<const void> owner{};
-    std::vector<std::shared_ptr<const void>> memory{};
-  };
+  struct Held;
 
   std::shared_ptr<Held> held_;
   std::vector<std::shared_ptr<std::byte>> locks_;
-  std::vector<Event> last_work_;
 };
 
 }  // namespace repliq::detail

@@ -90,6 +90,36 @@ TEST_P(Regroup, AStepThatOneRankAbortsFailsOnAllAndLosesNone) {
   EXPECT_TRUE(has("small", small));
 }
 
+TEST_P(Regroup, AContextThatClosesBeforeTheOthersHaveLeftItsGroupIsFreedLater) {
+  const auto own_arenas = [] {
+    return std::ranges::count_if(
+        std::filesystem::directory_iterator("/proc/self/fd"), [](auto& fd) {
+          std::error_code has_closed;
+          return read_symlink(fd, has_closed).string().starts_with("/memfd:repliq");
+        });
+  };
+  const auto restart = [&] {
+    stop();
+    barrier();
+    start();
+  };
+  restart();
+  const auto before = own_arenas();
+  barrier();
+  if (world_rank() == 0) context->fail("on purpose");
+  thrown_by<FatalError>([&] { store->sync(); });
+  if (world_rank() == 1) {
+    context->fail("on purpose");
+    stop();
+  }
+  barrier();
+  restart();
+  // The others may still have written rank 1's memory as it closed.
+  if (world_rank() == 1) EXPECT_GT(own_arenas(), before);
+  restart();
+  EXPECT_EQ(own_arenas(), before);
+}
+
 TEST_P(Regroup, AStoreOutlivesItsWriterAndTakesInANewcomer) {
   const Bytes empty;
   store->broadcast({{"large", Array::borrow(large)},
