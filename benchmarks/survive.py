@@ -20,7 +20,7 @@ from pathlib import Path
 
 from results import CHECK_ONLY, report
 
-RANKS, ROUNDS, STEPS = (3, 1, 2) if CHECK_ONLY else (3, 5, 6)
+RANKS, ROUNDS, STEPS = (3, 1, 2) if CHECK_ONLY else (3, 15, 6)
 ON_HOSTS = sys.argv[1:] == ["hosts"]
 TUNING = ["--heartbeat_timeout_ms", "500", "--quorum_tick_ms", "10"]
 
@@ -140,9 +140,9 @@ def on_one_host() -> None:
         step, recovery, delay = kill_in_turn(job, ROUNDS)
         thaw = 1e3 * lose_and_replace(job, 1, signal.SIGSTOP, 0.5)[1]
     recoveries, delays = {"repliq": recovery}, {"repliq": delay}
-    for mode, rounds in [] if CHECK_ONLY else [("torchft, tuned", ROUNDS), ("torchft", 1)]:
+    for mode in [] if CHECK_ONLY else ["torchft, tuned", "torchft"]:
         with Job(mode) as job:
-            _, recoveries[mode], delays[mode] = kill_in_turn(job, rounds)
+            _, recoveries[mode], delays[mode] = kill_in_turn(job, ROUNDS)
 
     report("survive.kill", recoveries, "to the end of the next step")
     report("survive.kill.steps", {"repliq": recovery, "two ordinary steps": 2 * step}, "the same")
@@ -156,9 +156,9 @@ def on_one_host() -> None:
 def on_hosts() -> None:
     for case, kind in [("survive.join.3hosts", ""), ("survive.join.frozen.3hosts", ", frozen")]:
         delays = {}
-        for mode in ["repliq"] if CHECK_ONLY else ["repliq", "torchft, tuned"]:
+        for mode in ["repliq"] if CHECK_ONLY else ["repliq", "torchft, tuned", "torchft"]:
             with Job(mode + kind) as job:
-                delays[mode] = kill_in_turn(job, min(ROUNDS, 3))[2]
+                delays[mode] = kill_in_turn(job, min(ROUNDS, 5))[2]
         report(case, delays, "the longest step around a join, less an ordinary one")
 
 

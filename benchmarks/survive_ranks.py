@@ -20,6 +20,11 @@ trained = [parameter for parameter in module.parameters() if parameter.requires_
 optimizer = torch.optim.AdamW(trained, lr=1e-5, fused=True)
 
 
+def announce_step(ranks: int) -> None:
+    """In one write, so that a kill cannot leave half a line."""
+    os.write(sys.stdout.fileno(), f"{time.monotonic()} {ranks}\n".encode())
+
+
 def compute_gradients(model: torch.nn.Module) -> None:
     model(torch.rand(BATCH, WIDTH)).square().mean().backward()
 
@@ -42,10 +47,10 @@ def with_repliq(compares: bool) -> None:
         with step:
             work(model, optimizer)
         if step.is_done:
-            print(time.monotonic(), context.ranks, flush=True)
+            announce_step(context.ranks)
         if compares:
             work(plain, plain_optimizer)
-            print(time.monotonic(), 0, flush=True)
+            announce_step(0)
 
 
 def with_torchft(is_tuned: bool) -> None:
@@ -81,7 +86,7 @@ def with_torchft(is_tuned: bool) -> None:
         manager.allreduce(flat).wait()
         if manager.should_commit():
             optimizer.step()
-            print(time.monotonic(), manager.num_participants(), flush=True)
+            announce_step(manager.num_participants())
 
 
 with_torchft("tuned" in mode) if "torchft" in mode else with_repliq(mode == "both")
