@@ -24,11 +24,12 @@ inline bool covers(std::string_view kept, std::string_view name) {
   return name.starts_with(kept) && (name.size() == kept.size() || name[kept.size()] == '.');
 }
 
-/// `names` are those of all arrays in the commit.
-template <std::ranges::range Names>
-void require_kept_arrays(const CommitOptions& options, Names names) {
+/// `arrays` are all those in the commit.
+void require_kept_arrays(const CommitOptions& options, const std::ranges::range auto& arrays,
+                         auto name_of) {
   for (const std::string& kept : options.keep_dtype) {
-    if (std::ranges::none_of(names, [&](std::string_view name) { return covers(kept, name); }))
+    const auto is_covered = [&](std::string_view name) { return covers(kept, name); };
+    if (std::ranges::none_of(arrays, is_covered, name_of))
       fail(ErrorCode::not_found, "keep_dtype names array {}, which is not in the commit",
            quote(kept));
   }

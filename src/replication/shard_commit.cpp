@@ -154,7 +154,7 @@ class ShardCommit {
   }
 
   void write_own_boxes() {
-    require_kept_arrays(options_, std::views::transform(plan_->arrays, &ShardPlan::Entry::name));
+    require_kept_arrays(options_, plan_->arrays, &ShardPlan::Entry::name);
     const std::unique_ptr<Draft> draft = store_.new_draft();
     std::size_t bytes = 0;
     for (const ShardInfo& info : infos_) bytes += byte_size(info.stored_dtype, info.box.shape);

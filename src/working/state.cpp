@@ -252,7 +252,7 @@ void WorkingState::write_to(Draft& draft, Stream stream, const CommitOptions& op
   require_idle();
   require_valid();
   require_castable(options);
-  require_kept_arrays(options, std::views::keys(index_));
+  require_kept_arrays(options, index_, &decltype(index_)::value_type::first);
   // No change is listed until all are copied, so that a failure leaves the draft as it was.
   std::vector<const Revision*> revisions;
   revisions.reserve(buffers.size());

@@ -30,7 +30,7 @@ History::History(const Replicator& replicator, std::uint64_t key, int writer, bo
       newest_(head_->get()->emptied()),
       log_(replicator.group->rank(), ranks_, writer, newest_, is_lazy) {
   if (!replicator.follows) return;
-  following_.emplace();
+  following_.emplace(Following{});
   keeps_bases_ = local_.settings.deltas != Deltas::off;
 }
 
