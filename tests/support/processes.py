@@ -84,7 +84,10 @@ class Process:
         return self._popen.poll() is None
 
     def freeze(self):
+        """Its threads run on for a while after the signal, so this waits until all have stopped."""
         self._popen.send_signal(signal.SIGSTOP)
+        if self._popen.returncode is None:
+            os.waitid(os.P_PID, self._popen.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
 
     def thaw(self):
         self._popen.send_signal(signal.SIGCONT)
