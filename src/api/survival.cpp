@@ -213,6 +213,7 @@ void ContextState::close_together(Survival& own, bool in_haste) noexcept {
   }
   if (own.membership) own.membership->leave({ErrorCode::other, "the context has been closed"});
   own.application.reset();
+  local->has_closed = true;
   own.quarantines.clear();
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 
 namespace repliq::detail {
@@ -7,5 +8,9 @@ namespace repliq::detail {
 /// Keeps an object until the process ends, because something that cannot be cancelled may still
 /// use it.
 void abandon(std::shared_ptr<const void> object) noexcept;
+
+/// Keeps an object until `is_unused` says so, which a new thread asks every 20 ms. That thread then
+/// drops it, unless the process has begun to exit.
+void release_when(std::shared_ptr<const void> object, std::function<bool()> is_unused) noexcept;
 
 }  // namespace repliq::detail

@@ -1,7 +1,5 @@
 #include "group/quarantine.hpp"
 
-#include <list>
-
 #include "core/abandon.hpp"
 #include "core/forks.hpp"
 
@@ -46,14 +44,12 @@ Quarantine::Quarantine(Call& call, std::shared_ptr<Pools> pools, const SharedMem
 }
 
 Quarantine::~Quarantine() {
-  // Freeing remaps the pages of working copies, which only the thread that has used them may do.
-  thread_local auto* const leftovers = [] {
-    const auto list = std::make_shared<std::list<std::shared_ptr<Held>>>();
-    abandon(list);
-    return list.get();
-  }();
-  leftovers->push_back(std::move(held_));
-  leftovers->remove_if([](const auto& each) { return !each->home.is_forked() && each->is_free(); });
+  if (held_->home.is_forked()) {
+    abandon(std::move(held_));
+  } else if (!held_->is_free()) {
+    const Held* held = held_.get();
+    release_when(std::move(held_), [held] { return held->is_free(); });
+  }
 }
 
 void Quarantine::begin(std::vector<std::shared_ptr<const void>> memory,

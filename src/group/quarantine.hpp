@@ -17,7 +17,7 @@ class Quarantine {
  public:
   /// Collective, before any rank writes another's memory.
   Quarantine(Call& call, std::shared_ptr<Pools> pools, const SharedMemory& shared);
-  /// What is not free by then is looked at again whenever this thread destroys another quarantine.
+  /// Leaves what is not free yet to a thread of its own.
   ~Quarantine();
   Quarantine(const Quarantine&) = delete;
   Quarantine& operator=(const Quarantine&) = delete;

@@ -53,6 +53,8 @@ struct LocalState {
   std::unique_ptr<MemoryManager> memory;
   std::unique_ptr<Workspaces> workspaces;
   PackDirectory directory;
+  /// Whether a context with Options::survive has left its last group.
+  std::atomic<bool> has_closed = false;
 
  private:
   std::shared_ptr<Telemetry> telemetry_;

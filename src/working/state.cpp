@@ -5,7 +5,6 @@
 #include <fmt/format.h>
 #include <unistd.h>
 
-#include "core/abandon.hpp"
 #include "core/array_access.hpp"
 #include "memory/array_copy.hpp"
 #include "model/cast.hpp"
@@ -15,26 +14,6 @@
 #include "working/buckets.hpp"
 
 namespace repliq::detail {
-namespace {
-
-/// Shared memory, which outlasts its last array for as long as a forked child can read it.
-class ArenaStorage final : public Storage {
- public:
-  ArenaStorage(std::shared_ptr<Pools> pools, Block block)
-      : pools_(std::move(pools)),
-        forks_before_(pools_->children()->forks()),
-        block_(std::move(block)) {}
-  ~ArenaStorage() override { pools_->children()->keep(forks_before_, std::move(block_)); }
-  /// Only hosts have an arena, and their work is done when its call returns.
-  void hold_until(Event /*event*/) noexcept override {}
-
- private:
-  std::shared_ptr<Pools> pools_;
-  std::uint64_t forks_before_;
-  Block block_;
-};
-
-}  // namespace
 
 WorkingState::WorkingState(std::shared_ptr<LocalState> owner, Device place,
                            std::vector<Buffer> parts, std::vector<NamedArray> named)
@@ -146,10 +125,13 @@ void WorkingState::allocate(std::size_t bytes) {
   Block block = (shared ? pools.host_replicas() : pools.on(device)).allocate(bytes + page - 1);
   const auto address = reinterpret_cast<std::uintptr_t>(block.data());
   flat_ = block.bytes().subspan(round_up(address, page) - address, bytes);
-  const std::shared_ptr<Storage> storage =
-      shared ? std::make_shared<ArenaStorage>(local->pools, std::move(block))
-             : lease_to_queue(std::make_shared<BlockStorage>(std::move(block)),
-                              pools.shared_backend(), {device});
+  std::shared_ptr<Storage> storage;
+  if (shared) {
+    storage = in_arena_ = std::make_shared<ArenaStorage>(local->pools, std::move(block), flat_);
+  } else {
+    storage = lease_to_queue(std::make_shared<BlockStorage>(std::move(block)),
+                             pools.shared_backend(), {device});
+  }
   for (Buffer& buffer : buffers) {
     buffer.array = ArrayAccess::make(storage, flat_.subspan(buffer.offset, buffer.bytes),
                                      buffer.dtype, buffer.shape, device, true);
@@ -310,13 +292,11 @@ void WorkingState::lend_to(Call& call) const {
 
 void WorkingState::withdraw(Group& group) {
   scratch = std::make_shared<Block>();
-  SharedArena* arena = device.is_host() ? local->pools->arena() : nullptr;
-  if (arena == nullptr || flat_.empty() || std::exchange(*is_withdrawn_, true)) return;
-  SharedArena::withdraw(flat_);
-  const auto restore = [arena, pages = flat_, memory = memory_, is_valid = valid,
-                        is_withdrawn = is_withdrawn_](const void*) {
-    *is_withdrawn = !arena->restore(pages, *is_valid);
-    if (*is_withdrawn) abandon(memory);
+  if (!in_arena_ || flat_.empty() || in_arena_->is_withdrawn()) return;
+  in_arena_->withdraw();
+  // Once the context has closed, this may run beside a thread that still uses the copy.
+  const auto restore = [storage = in_arena_, is_valid = valid, owner = local](const void*) {
+    if (!owner->has_closed) storage->restore(*is_valid);
   };
   group.abandon({flat_.data(), restore});
 }

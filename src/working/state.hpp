@@ -14,6 +14,7 @@
 
 #include "group/call.hpp"
 #include "model/local_state.hpp"
+#include "working/arena_storage.hpp"
 #include "working/overlaps.hpp"
 
 namespace repliq::detail {
@@ -109,7 +110,7 @@ class WorkingState : public std::enable_shared_from_this<WorkingState> {
   /// After a fatal error: takes the flat layout out of reach of other ranks, and loses its values.
   /// It comes back when the group's quarantine is over.
   void withdraw(Group& group);
-  bool is_withdrawn() const noexcept { return *is_withdrawn_; }
+  bool is_withdrawn() const noexcept { return in_arena_ && in_arena_->is_withdrawn(); }
 
  private:
   /// Returns the size of the flat layout.
@@ -126,7 +127,8 @@ class WorkingState : public std::enable_shared_from_this<WorkingState> {
   /// Counts the calls of forget_origins.
   std::uint64_t times_forgotten_ = 0;
   Bytes flat_;
-  std::shared_ptr<bool> is_withdrawn_ = std::make_shared<bool>();
+  /// The storage of the flat layout, if that is in the shared arena.
+  std::shared_ptr<ArenaStorage> in_arena_;
   /// The values of the buffers, for as long as a failed transfer may need them.
   std::shared_ptr<std::vector<Array>> memory_ = std::make_shared<std::vector<Array>>();
   std::map<std::pair<std::size_t, bool>, std::shared_ptr<Buckets>> buckets_;

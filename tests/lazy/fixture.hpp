@@ -9,14 +9,6 @@ namespace repliq::test {
 
 using namespace std::chrono_literals;
 
-/// For what a progress thread does in its own time.
-inline bool eventually(const std::function<bool()>& test) {
-  for (int tries = 0; tries < 20'000; ++tries, std::this_thread::sleep_for(1ms)) {
-    if (test()) return true;
-  }
-  return false;
-}
-
 /// The payload that has come to this rank, or left it by NCCL.
 inline std::uint64_t payload(const Context& context) {
   const Counters counters = context.counters();

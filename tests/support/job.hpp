@@ -1,7 +1,9 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <string_view>
+#include <thread>
 
 #include <mpi.h>
 
@@ -76,6 +78,15 @@ class JobTest : public ::testing::Test {
   Context context;
   Store store{context, "test"};
 };
+
+/// For what another thread or process does in its own time.
+inline bool eventually(const std::function<bool()>& test) {
+  for (int tries = 0; tries < 20'000;
+       ++tries, std::this_thread::sleep_for(std::chrono::milliseconds(1))) {
+    if (test()) return true;
+  }
+  return false;
+}
 
 }  // namespace repliq::test
 

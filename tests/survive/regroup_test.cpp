@@ -98,26 +98,27 @@ TEST_P(Regroup, AContextThatClosesBeforeTheOthersHaveLeftItsGroupIsFreedLater) {
           return read_symlink(fd, has_closed).string().starts_with("/memfd:repliq");
         });
   };
-  const auto restart = [&] {
-    stop();
-    barrier();
-    start();
-  };
-  restart();
-  const auto before = own_arenas();
+  stop();
+  barrier();
+  ASSERT_TRUE(eventually([&] { return own_arenas() == 0; }));
+  start();
+  std::optional<WorkingCopy> copy(std::in_place, *context, context->device(0),
+                                  std::vector<ArrayInfo>{{"x", DType::f32, {100'000}}});
   barrier();
   if (world_rank() == 0) context->fail("on purpose");
+  thrown_by<FatalError>([&] { average({Contribution{*copy}}); });
   thrown_by<FatalError>([&] { store->sync(); });
   if (world_rank() == 1) {
     context->fail("on purpose");
+    copy.reset();
     stop();
+    // The others may still write its memory.
+    EXPECT_GT(own_arenas(), 0);
   }
   barrier();
-  restart();
-  // The others may still have written rank 1's memory as it closed.
-  if (world_rank() == 1) EXPECT_GT(own_arenas(), before);
-  restart();
-  EXPECT_EQ(own_arenas(), before);
+  copy.reset();
+  stop();
+  EXPECT_TRUE(eventually([&] { return own_arenas() == 0; }));
 }
 
 TEST_P(Regroup, AStoreOutlivesItsWriterAndTakesInANewcomer) {
