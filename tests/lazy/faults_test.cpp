@@ -1,4 +1,6 @@
 #include <csignal>
+#include <filesystem>
+#include <fstream>
 #include <optional>
 
 #include "lazy/fixture.hpp"
@@ -45,15 +47,27 @@ TEST_F(LazyFaults, ShowRanksThatDisagree) {
   EXPECT_TRUE(store.wait_for(2, 30s));
 }
 
+/// A process's threads run on for a while after SIGSTOP, so this waits until all have stopped.
+void freeze(pid_t process) {
+  kill(process, SIGSTOP);
+  const auto has_stopped = [](const std::filesystem::directory_entry& thread) {
+    std::string status;
+    std::getline(std::ifstream(thread.path() / "stat"), status);
+    return status.empty() || status.find(") T ") != std::string::npos;
+  };
+  const std::string threads = "/proc/" + std::to_string(process) + "/task";
+  EXPECT_TRUE(eventually(
+      [&] { return std::all_of(std::filesystem::directory_iterator(threads), {}, has_stopped); }));
+}
+
 /// Stops a rank, threads and all, while the last rank runs `action`.
 void while_frozen(int rank, const std::function<void()>& action) {
   pid_t process = getpid();
   MPI_Bcast(&process, sizeof process, MPI_BYTE, rank, MPI_COMM_WORLD);
   barrier();
   if (world_rank() == last_rank()) {
-    kill(process, SIGSTOP);
+    freeze(process);
     const std::shared_ptr<void> thaw(nullptr, [&](void*) { kill(process, SIGCONT); });
-    std::this_thread::sleep_for(50ms);
     action();
   }
   barrier();
@@ -92,7 +106,7 @@ TEST(FrozenRanks, SevenThatPinNothingCostTheWriterFiveCopies) {
       store.set("w", Array::borrow(values));
       EXPECT_LE(replica_stats(context).live_bytes, 5 * mebibyte) << "version " << version;
       std::this_thread::sleep_for(version % 3 == 1 ? 300ms : 10ms);
-      if (version % 3 == 1) kill(std::stoi(processes[version / 3 + 1]), SIGSTOP);
+      if (version % 3 == 1) freeze(std::stoi(processes[version / 3 + 1]));
     }
     for (const std::string& process : processes) kill(std::stoi(process), SIGCONT);
   }
