@@ -17,7 +17,9 @@ class ArrivingState:
         optimizers: list[torch.optim.Optimizer],
         states: list[dict[str, Any]],
         staged: StagedPull,
+        on_load: Callable[[torch.optim.Optimizer], None],
     ) -> None:
+        self._on_load = on_load
         self._staged: StagedPull | None = staged
         self._awaited = list(zip(optimizers, states, strict=True))
         for optimizer in filter(_has_plain_state, optimizers):
@@ -39,6 +41,7 @@ class ArrivingState:
                 load_optimizer(optimizer, state)
                 for group, own in zip(optimizer.param_groups, options, strict=True):
                     group.update(own)
+                self._on_load(optimizer)
 
     def drop(self) -> bool:
         """Says whether it had yet to be loaded."""

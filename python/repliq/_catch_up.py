@@ -62,7 +62,8 @@ class CatchUp:
         if first.number < 0:
             raise NotFoundError(
                 "the job has lost its state: every rank that is left is a newcomer, or was cut "
-                "short in a step that had changed parameters; undo=True lets that be run again"
+                "short in a step that cannot be put back"
+                + (training.spoiled or "; undo=True lets every step be run again")
             )
         # Parameters differ if some ranks have run a write that could not be put back.
         sources = [
@@ -217,7 +218,7 @@ class CatchUp:
         states = self._make_room(states, "optimizers", tensors)
         self.room.clear()
         staged = Loan(self._context).of(tensors).stage(version)
-        self._arriving = ArrivingState(training.optimizers, states, staged)
+        self._arriving = ArrivingState(training.optimizers, states, staged, training.note_arrival)
         if self._arriving.needs_load_now:
             self.finish()
 

@@ -94,7 +94,7 @@ class ModuleTensors:
             awaits_memory = self._to_fill and tensor.is_meta and not nn.parameter.is_lazy(tensor)
             if is_dtensor(tensor) and not self._in_shards:
                 self._refuse(name.removeprefix(UNSAVED), "it is a DTensor, which only `lend` takes")
-            if not awaits_memory and not _has_plain_memory(local_of(tensor)):
+            if not awaits_memory and not has_plain_memory(local_of(tensor)):
                 self._refuse(name.removeprefix(UNSAVED), "it has no plain memory of its own")
         return found
 
@@ -152,7 +152,7 @@ def _parts_of(path: str) -> list[str]:
     return [part for part in path.split(".") if part and part not in _WRAPPER_FIELDS]
 
 
-def _has_plain_memory(tensor: torch.Tensor) -> bool:
+def has_plain_memory(tensor: torch.Tensor) -> bool:
     """False for sparse, quantized, meta and lazy tensors, and for wrappers such as DTensor."""
     if tensor.layout != torch.strided or tensor.is_quantized or nn.parameter.is_lazy(tensor):
         return False
@@ -161,7 +161,7 @@ def _has_plain_memory(tensor: torch.Tensor) -> bool:
 
 def without_repeats(tensor: torch.Tensor) -> torch.Tensor:
     """An expanded tensor's own elements, each once."""
-    if not (tensor.is_meta or _has_plain_memory(tensor)) or 0 not in tensor.stride():
+    if not (tensor.is_meta or has_plain_memory(tensor)) or 0 not in tensor.stride():
         return tensor
     return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
 
@@ -175,13 +175,13 @@ class _Memory:
     @functools.cached_property
     def _by_storage(self) -> dict[int, list[torch.Tensor]]:
         found: dict[int, list[torch.Tensor]] = {}
-        for tensor in filter(_has_plain_memory, self._tensors):
+        for tensor in filter(has_plain_memory, self._tensors):
             found.setdefault(tensor.untyped_storage().data_ptr(), []).append(tensor)
         return found
 
     def has(self, value: object) -> bool:
         """Whether it is a tensor that lies within one of them."""
-        if not isinstance(value, torch.Tensor) or not _has_plain_memory(value):
+        if not isinstance(value, torch.Tensor) or not has_plain_memory(value):
             return False
         return any(
             whole.is_set_to(value)

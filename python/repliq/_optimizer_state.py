@@ -87,10 +87,10 @@ def load_optimizer(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> N
         optimizer.load_state_dict(state)
     # That makes new dicts, but the program or a wrapper may hold the old ones.
     for at, (kept, loaded) in enumerate(zip(groups, optimizer.param_groups, strict=True)):
-        optimizer.param_groups[at] = _refilled(kept, loaded)
+        optimizer.param_groups[at] = refilled(kept, loaded)
     if loads_plainly(optimizer):
         optimizer.param_groups = groups
-        optimizer.state = _refilled(own_state, optimizer.state)
+        optimizer.state = refilled(own_state, optimizer.state)
     for group, sent in zip(optimizer.param_groups, state["param_groups"], strict=True):
         for parameter, key in zip(group["params"], sent["params"], strict=True):
             for name, value in state["state"].get(key, {}).items():
@@ -103,6 +103,10 @@ def load_optimizer(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> N
                     optimizer.state[parameter][name] = value
 
 
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.nn.Parameter]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
 def loads_plainly(optimizer: torch.optim.Optimizer) -> bool:
     return (
         type(optimizer).load_state_dict is torch.optim.Optimizer.load_state_dict
@@ -111,7 +115,7 @@ def loads_plainly(optimizer: torch.optim.Optimizer) -> bool:
     )
 
 
-def _refilled(kept: _Dict, loaded: _Dict) -> _Dict:
+def refilled(kept: _Dict, loaded: _Dict) -> _Dict:
     if kept is not loaded:
         kept.clear()
         kept.update(loaded)

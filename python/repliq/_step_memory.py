@@ -1,13 +1,15 @@
 """What it takes to put a training step back."""
 
 import copy
+from collections.abc import Container, Iterable
 from typing import Any, Protocol
 
 import torch
 from torch import nn
 
 from ._module_tensors import without_repeats
-from ._optimizer_state import load_optimizer
+from ._optimizer_state import load_optimizer, map_tensors, parameters_of, refilled
+from ._write_watch import Digester, WriteWatch
 
 # For each parameter that has a gradient: its values, or None if an optimizer has applied them.
 Gradients = dict[nn.Parameter, torch.Tensor | None]
@@ -41,46 +43,76 @@ def set_random_state(state: list[torch.Tensor], place: torch.device) -> None:
 
 
 class StepMemory:
+    """It copies what is small. Parameters and the optimizers' tensors are only watched, unless
+    they are among those that it is told to copy.
+    """
+
     def __init__(
         self,
         modules: list[nn.Module],
         optimizers: list[torch.optim.Optimizer],
         small: list[Stateful],
-        trained: list[nn.Parameter],
-        copied: set[nn.Parameter] | None,
         gradients: Gradients,
-        place: torch.device,
+        copied: Container[torch.Tensor] | None,
+        digester: Digester,
+        is_thorough: bool,
     ) -> None:
-        """It copies all that it is given. Of the parameters, `copied` may name fewer."""
+        """With no `copied` it copies all. If it `is_thorough`, it digests the optimizers' state."""
         self.gradients = {
             p: each if each is None else each.clone() for p, each in gradients.items()
         }
-        own = (p for module in modules for p in module._parameters.values() if p is not None)
-        parameters = dict.fromkeys([*own, *trained])
-        self._values = {p: p.detach().clone() for p in parameters if copied is None or p in copied}
-        self._writes = {p: p._version for p in parameters if p not in self._values}
+        self._copied = copied
+        self._values: dict[torch.Tensor, torch.Tensor] = {}
+        self._entries: dict[torch.optim.Optimizer, dict[Any, Any]] = {}
+        self._optimizers = [
+            (o, copy.deepcopy(o.state_dict())) for o in optimizers if copied is None
+        ]
+        own = [p for module in modules for p in module._parameters.values() if p is not None]
+        trained = [p for each in optimizers for p in parameters_of(each)]
+        parameters = self._copy_or_pass(dict.fromkeys(own + trained))
+        state = [tensor for each in optimizers for tensor in self._keep_entries(each)]
+        by_value, by_count = (parameters + state, []) if is_thorough else (parameters, state)
+        self.watch = WriteWatch(digester, by_value, by_count)
         self._buffers = [
             (module, name, buffer, buffer.shape, without_repeats(buffer.detach()).clone())
             for module in modules
             for name, buffer in module._buffers.items()
             if buffer is not None and not buffer.is_inference()
         ]
-        self._optimizers = [(each, copy.deepcopy(each.state_dict())) for each in optimizers]
         self._small = [(each, copy.deepcopy(each.state_dict())) for each in small]
-        self._place = place
-        self._random = random_state(place)
+        self._place = digester.place
+        self._random = random_state(self._place)
 
-    def note_write(self, parameter: nn.Parameter) -> None:
-        """For one that PyTorch has not counted, as it does not those through `data`."""
-        if parameter in self._writes:
-            self._writes[parameter] = -1
+    def add_state_of(self, optimizer: torch.optim.Optimizer) -> None:
+        """For one whose state has arrived only during the step."""
+        self.watch.count_writes(self._keep_entries(optimizer))
 
-    def unprotected_writes(self) -> list[nn.Parameter]:
-        return [p for p, writes in self._writes.items() if p._version != writes]
+    def _copy_or_pass(self, tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+        """Returns those that it has not copied."""
+        passed = []
+        for tensor in tensors:
+            if self._copied is None or tensor in self._copied:
+                self._values[tensor] = tensor.detach().clone()
+            else:
+                passed.append(tensor)
+        return passed
+
+    def _keep_entries(self, optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+        """Notes what its state refers to, and returns the tensors there that are to be watched."""
+        if self._copied is None or not isinstance(optimizer.state, dict):
+            return []
+        tensors: list[torch.Tensor] = []
+
+        def note(_: str, tensor: torch.Tensor) -> torch.Tensor:
+            tensors.append(tensor)
+            return tensor
+
+        self._entries[optimizer] = {k: map_tensors(note, v) for k, v in optimizer.state.items()}
+        return self._copy_or_pass(tensors)
 
     @torch.no_grad()
-    def restore(self) -> bool:
-        """Says whether it could."""
+    def restore(self) -> list[torch.Tensor]:
+        """Returns the tensors that it could not put back."""
         for module, name, buffer, shape, values in self._buffers:
             # A cache that the module has replaced is its own to manage.
             if (
@@ -93,11 +125,13 @@ class StepMemory:
                     module._buffers[name] = buffer
                 else:
                     module._buffers[name] = values.expand(shape)
-        for parameter, values in self._values.items():
-            parameter.copy_(values)
+        for tensor, values in self._values.items():
+            tensor.copy_(values)
+        for optimizer, entries in self._entries.items():
+            refilled(optimizer.state, entries)
         for optimizer, state in self._optimizers:
             load_optimizer(optimizer, state)
         for other, state in self._small:
             load_between_steps(other, state)
         set_random_state(self._random, self._place)
-        return not self.unprotected_writes()
+        return self.watch.changed()

@@ -128,7 +128,7 @@ class _Loop:
         """Until all ranks are in one group, and have one state."""
         context = self._context
         if not self._is_whole and not context.should_regroup and not context.is_newcomer:
-            context._core.fail("an exception has left its step half done")
+            context._core.fail(f"an exception has left its step half done{self._training.spoiled}")
         if self._must_abort and not context.failed:
             context.abort_step()
         self._must_abort = False
@@ -158,10 +158,11 @@ class _Loop:
 
     def _commit(self) -> None:
         if self._calls_at_commit is None:
-            self._training.note_early_writes()
             self._catch_up.finish()
+            self._training.note_early_writes()
             self._context.commit_step()
             self._calls_at_commit = self._context._core.collective_calls
+            self._training.forget()
 
     def is_loss(self, error: BaseException) -> bool:
         return isinstance(error, RankLostError) and self._context.failed
@@ -172,7 +173,6 @@ class _Loop:
         if self._calls_at_commit is None:
             self._is_whole, self._must_abort = self._training.roll_back(), True
         else:
-            self._training.forget()
             self._is_whole = False
 
     def end(self, was_cut_short: bool) -> bool:
@@ -186,7 +186,6 @@ class _Loop:
             self._is_whole = self._training.roll_back()
             return False
 
-        self._training.forget()
         self.number += 1
         if self._calls_at_commit != self._context._core.collective_calls:
             raise ArgumentError(

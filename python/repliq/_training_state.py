@@ -1,19 +1,22 @@
 """All that a training step changes, and how to take an attempt back."""
 
 import mmap
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ._context import Context
 from ._core import UNSAVED
 from ._data_parallel import DataParallel
 from ._errors import ArgumentError
 from ._loan import device
-from ._optimizer_state import set_aside
+from ._optimizer_state import parameters_of, set_aside
 from ._parts import fingerprints
 from ._step_memory import Gradients, Stateful, StepMemory, is_scaler
+from ._write_watch import Digester
 
 Tensors = dict[str, torch.Tensor]
 
@@ -37,12 +40,13 @@ class TrainingState:
         self._others = [each for each in others if not isinstance(each, nn.Module)]
         self._modules = [*models, *self.other_modules]
         self._memory: StepMemory | None = None
-        # Those that steps have been seen to write before the optimizer does.
-        self._written_early: set[nn.Parameter] = set()
+        self._digester = Digester(self.context)
+        # The tensors that steps have been seen to write before the optimizer does.
+        self._written_early = WeakIdKeyDictionary()
         if any(map(is_scaler, self._others)):  # When it skips the optimizer, every write is early.
-            self._written_early = {p for each in self.other_modules for p in each.parameters()}
-        # In the steps that look for writes by value: the parameters, and their first fingerprints.
-        self._watched: dict[str, tuple[nn.Parameter, str]] = {}
+            self._copy_from_now_on(p for each in self.other_modules for p in each.parameters())
+        # The end of an error message, if the last attempt has changed a tensor for good.
+        self.spoiled = ""
         self._attempts = 0
         # For each optimizer, how many averages there had been by its last step.
         self._applied: dict[torch.optim.Optimizer, int] = {}
@@ -51,7 +55,7 @@ class TrainingState:
         return list(dict.fromkeys(child for module in self._modules for child in module.modules()))
 
     def trained(self) -> list[nn.Parameter]:
-        return [p for each in self.optimizers for p in _parameters_of(each)]
+        return [p for each in self.optimizers for p in parameters_of(each)]
 
     def small_state(self) -> list[Stateful]:
         """All but the tensors of the modules and the optimizers."""
@@ -80,7 +84,7 @@ class TrainingState:
         found = Gradients()
         for optimizer in self.optimizers:
             waits = self._applied.get(optimizer) != self._averages()
-            for parameter in _parameters_of(optimizer):
+            for parameter in parameters_of(optimizer):
                 if parameter.grad is not None and (waits or parameter not in found):
                     found[parameter] = parameter.grad if waits else None
         return found
@@ -96,7 +100,7 @@ class TrainingState:
         self._applied = {
             optimizer: self._averages()
             for optimizer in self.optimizers
-            if all(gradients.get(p) is None for p in _parameters_of(optimizer))
+            if all(gradients.get(p) is None for p in parameters_of(optimizer))
         }
 
     def note_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
@@ -113,50 +117,55 @@ class TrainingState:
             )
 
     def remember(self, everything: bool) -> None:
+        self._attempts += not self.context.is_newcomer
+        self.spoiled = ""
         self._memory = StepMemory(
             self.submodules(),
-            self.optimizers if everything else [],
+            self.optimizers,
             self.small_state(),
-            self.trained(),
-            None if everything else self._written_early,
             self.gradients(),
-            device(self.context),
+            None if everything else set(self._written_early),
+            self._digester,
+            self._is_thorough(),
         )
-        # To compare values reads the whole model twice, so only attempts 1, 2, 4, 8 and so on do.
-        if not everything and not self.context.is_newcomer:
-            self._attempts += 1
-            if self._attempts.bit_count() == 1:
-                found = {
-                    n: p for n, p in self.model_tensors().items() if isinstance(p, nn.Parameter)
-                }
-                before = fingerprints(self.context, found)
-                self._watched = {name: (found[name], before[name]) for name in found}
+
+    def _is_thorough(self) -> bool:
+        """Attempts 1, 2, 4, 8 and so on compare values even if they succeed."""
+        return self._attempts.bit_count() == 1
+
+    def note_arrival(self, optimizer: torch.optim.Optimizer) -> None:
+        """Its state has been loaded, perhaps in the middle of a step."""
+        if self._memory is not None:
+            self._memory.add_state_of(optimizer)
 
     def note_early_writes(self) -> None:
-        """From the next step on, such parameters are copied, so that they can be put back."""
-        if self._memory is None:
-            return
-        if watched := self._watched:
-            self._watched = {}
-            now = fingerprints(self.context, {name: each[0] for name, each in watched.items()})
-            for name, (parameter, before) in watched.items():
-                if now[name] != before:
-                    self._memory.note_write(parameter)
-        self._written_early.update(self._memory.unprotected_writes())
+        """Before a commit."""
+        if self._memory is not None:
+            self._copy_from_now_on(self._memory.watch.counted_writes())
+            if self._is_thorough():
+                self._copy_from_now_on(self._memory.watch.changed())
+
+    def _copy_from_now_on(self, tensors: Iterable[torch.Tensor]) -> None:
+        self._written_early.update(dict.fromkeys(tensors))
 
     def forget(self) -> None:
         self._memory = None
 
     def roll_back(self) -> bool:
         """Says whether all is as it was at `remember`."""
-        self.note_early_writes()
         memory, self._memory = self._memory, None
         self.set_gradients({} if memory is None else memory.gradients)
-        return memory is not None and memory.restore()
-
-
-def _parameters_of(optimizer: torch.optim.Optimizer) -> list[nn.Parameter]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        if memory is None:
+            return False
+        changed = memory.restore()
+        self._copy_from_now_on(changed)
+        if changed:
+            names = {p: name for each in self._modules for name, p in each.named_parameters()}
+            self.spoiled = (
+                f". The block had changed {names.get(changed[0], 'a tensor of an optimizer')} "
+                "before the optimizer's step; do that after it, or pass undo=True"
+            )
+        return not changed
 
 
 def _zeros_like(parameter: torch.Tensor) -> torch.Tensor:

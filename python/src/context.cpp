@@ -142,6 +142,11 @@ void bind_context(nb::module_& module) {
       .def_ro("text", &Question::text)
       .def_ro("own_host", &Question::own_host);
 
+  using Digests = std::shared_future<std::vector<std::uint64_t>>;
+  nb::class_<Digests>(module, "Digests")
+      .def(
+          "get", [](const Digests& digests) { return digests.get(); }, Blocking());
+
   using Self = const ContextHandle&;
   nb::class_<ContextHandle>(module, "Context")
       .def(nb::init<Options, std::optional<MPI_Fint>>(), nb::arg(), nb::arg().none())

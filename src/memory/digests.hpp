@@ -27,10 +27,10 @@ class PendingDigests {
   std::vector<std::uint64_t> digests_;
 };
 
-/// Of an array's logical values, after the work on `stream`. Blocks.
+/// Of each array's logical values, after the work on `stream`. The arrays of a device that a kernel
+/// can read in place share one launch. Only the function that it returns blocks.
+DigestReader start_digests(Pools& pools, std::span<const Array> arrays, Stream stream);
+/// The same for one array. Blocks.
 std::uint64_t digest_values(Pools& pools, const Array& array, Stream stream);
-/// The same for several, of which those that a kernel can read in place share one launch.
-std::vector<std::uint64_t> digest_values(Pools& pools, std::span<const Array> arrays,
-                                         Stream stream);
 
 }  // namespace repliq::detail

@@ -84,9 +84,10 @@ void MemoryManager::fill(const Array& target, double value, Stream stream) {
   fill_array(*state_->pools, target, value, stream);
 }
 
-std::vector<std::uint64_t> MemoryManager::digests(std::span<const Array> arrays, Stream stream) {
+std::shared_future<std::vector<std::uint64_t>> MemoryManager::digests(std::span<const Array> arrays,
+                                                                      Stream stream) {
   for (const Array& array : arrays) require_local(state_->pools->backend(), array);
-  return digest_values(*state_->pools, arrays, stream);
+  return std::async(std::launch::deferred, start_digests(*state_->pools, arrays, stream));
 }
 
 SubTensors MemoryManager::sub_tensors(const Array& array, const Dims& kept, Stream stream,

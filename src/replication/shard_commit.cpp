@@ -133,7 +133,7 @@ class ShardCommit {
           if (rank == call_.rank()) values.push_back(own_values(shard, overlap.box));
         }
       }
-      for (const std::uint64_t digest : digest_values(*local_.pools, values, stream_))
+      for (const std::uint64_t digest : start_digests(*local_.pools, values, stream_)())
         own.put(digest);
     });
     call_.agree();

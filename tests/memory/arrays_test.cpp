@@ -127,7 +127,7 @@ TEST_F(Arrays, HaveDigestsThatDependOnTheirValuesAlone) {
   const Array turned = counting({30, 50}).transpose();
   const std::vector<Array> arrays{turned, memory.clone(turned, device), memory.clone(turned, {}),
                                   counting({50, 30})};
-  const std::vector<std::uint64_t> digests = memory.digests(arrays);
+  const std::vector<std::uint64_t> digests = memory.digests(arrays).get();
   EXPECT_THAT(digests, ElementsAre(digests[2], digests[2], digests[0], ::testing::Ne(digests[0])));
 }
 

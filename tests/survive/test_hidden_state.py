@@ -14,7 +14,7 @@ from torch import nn
 
 
 def train(block, *, fails_in=None, undo=False):
-    """Four steps on one rank. `block` makes their work, and is given a call that may raise."""
+    """Eight steps on one rank. `block` makes their work, and is given a call that may raise."""
     torch.manual_seed(0)
     module = nn.ModuleDict({"used": nn.Linear(2, 2), "idle": nn.Linear(600, 600)})
     module.register_buffer("repeated", torch.ones(2).expand(3, 2), persistent=False)
@@ -30,7 +30,7 @@ def train(block, *, fails_in=None, undo=False):
     with repliq.Context(alone=True, survive=True, devices="host") as context:
         model = repliq.torch.DataParallel(context, module)
         work, state = block(model, optimizer, may_fail)
-        for step in repliq.torch.steps(model, optimizer, 4, state=state, undo=undo):
+        for step in repliq.torch.steps(model, optimizer, 8, state=state, undo=undo):
             with contextlib.suppress(OSError), step:
                 work(step.number)
     assert fails_in not in failures - {None} and module.repeated.stride() == (0, 1)
@@ -73,15 +73,51 @@ def with_a_kept_group(model, optimizer, may_fail):
     return work, []
 
 
-def with_a_write_through_data(model, optimizer, may_fail):
-    def work(_):
-        model.module.used.weight.data.mul_(0.5)
-        optimizer.zero_grad()
-        model().backward()
-        may_fail()
-        optimizer.step()
+def with_early(write, since=0):
+    """`write` is given a parameter and its optimizer's state, before the passes."""
 
-    return work, []
+    def block(model, optimizer, may_fail):
+        def work(number):
+            if number >= since:
+                weight = model.module.used.weight
+                write(weight, optimizer.state[weight])
+            optimizer.zero_grad()
+            model().backward()
+            may_fail()
+            optimizer.step()
+
+        return work, []
+
+    return block
+
+
+def write_through_data(weight, _):
+    weight.data.mul_(0.5)
+
+
+def write_through_numpy(weight, _):
+    weight.detach().numpy()[1, 1] += 1
+
+
+def rebind(weight, _):
+    weight.data = weight.data * 0.5
+
+
+@torch.no_grad()
+def clamp_to_no_effect(weight, _):
+    weight.clamp_(-100, 100)
+
+
+def decay_momentum(_, state):
+    state["exp_avg"].mul_(0.5)
+
+
+def decay_momentum_through_data(_, state):
+    state["exp_avg"].data.mul_(0.5)
+
+
+def replace_momentum(_, state):
+    state["exp_avg"] = state["exp_avg"] * 0.5
 
 
 def with_zeroed_gradients(model, optimizer, may_fail):
@@ -100,13 +136,33 @@ def with_zeroed_gradients(model, optimizer, may_fail):
         (with_a_scaler, 2, False),
         (with_an_average_in_a_skipped_step, 0, False),
         (with_a_kept_group, 1, True),
-        (with_a_write_through_data, 2, False),
+        (with_early(write_through_data), 2, False),
+        (with_early(write_through_data, since=5), 5, True),
+        (with_early(rebind), 2, False),
+        (with_early(clamp_to_no_effect, since=5), 5, False),
+        (with_early(decay_momentum, since=4), 5, False),
+        (with_early(decay_momentum_through_data, since=1), 2, False),
+        (with_early(replace_momentum, since=5), 5, False),
         (with_zeroed_gradients, 2, False),
     ],
 )
 def test_a_step_that_is_run_again_gives_what_one_run_does(block, fails_in, undo):
     again, once = (train(block, fails_in=at, undo=undo) for at in (fails_in, None))
     torch.testing.assert_close(again, once, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("write", "tensor"),
+    [
+        (write_through_data, "module.used.weight"),
+        (write_through_numpy, "module.used.weight"),
+        (rebind, "module.used.weight"),
+        (decay_momentum, "a tensor of an optimizer"),
+    ],
+)
+def test_a_first_write_that_cannot_be_put_back_is_named_and_not_made_twice(write, tensor):
+    with pytest.raises(repliq.Error, match=f"had changed {tensor} before the optimizer's step"):
+        train(with_early(write, since=5), fails_in=5)
 
 
 @pytest.fixture

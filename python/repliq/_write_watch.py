@@ -1,0 +1,84 @@
+"""Finds out which tensors have been written since some moment."""
+
+from collections.abc import Callable, Iterable
+
+import torch
+
+from . import _core
+from ._arguments import stream_on
+from ._array import borrow
+from ._context import Context
+from ._loan import device
+from ._module_tensors import bounds_in_storage, has_plain_memory
+
+_Layout = tuple[object, ...]
+
+
+def _layout_of(tensor: torch.Tensor) -> _Layout | None:
+    if not has_plain_memory(tensor):
+        return None
+    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+class Digester:
+    """Digests the memory under tensors at every step, and so keeps its views of that memory."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self.place = device(context)
+        self._views: dict[_Layout, _core.Array] = {}
+
+    def start(self, tensors: Iterable[torch.Tensor]) -> Callable[[], dict[torch.Tensor, object]]:
+        """Reads them on the current stream, and returns a function that waits for the result.
+
+        That leaves out any tensor with no plain memory on the host or the context's device.
+        """
+        layouts = {
+            tensor: layout
+            for tensor in tensors
+            if (tensor.is_cpu or tensor.device == self.place) and (layout := _layout_of(tensor))
+        }
+        self._views = {
+            layout: self._views.get(layout) or self._view_of(tensor)
+            for tensor, layout in layouts.items()
+        }
+        views = [self._views[layout] for layout in layouts.values()]
+        pending = self._context._core.digests(views, stream_on(self._context.device(), None))
+        return lambda: {
+            tensor: (layout[1:], digest)
+            for (tensor, layout), digest in zip(layouts.items(), pending.get(), strict=True)
+        }
+
+    def _view_of(self, tensor: torch.Tensor) -> _core.Array:
+        first, end = bounds_in_storage(tensor)
+        raw = torch.empty(0, dtype=torch.uint8, device=tensor.device)
+        raw.set_(tensor.untyped_storage(), first, (end - first,))
+        return borrow(self._context._core, "a watched tensor", raw, None)
+
+
+class WriteWatch:
+    """PyTorch counts a tensor's writes, but not those through `data`, NumPy or a library's kernel.
+
+    So the tensors in `by_value` are digested too.
+    """
+
+    def __init__(
+        self, digester: Digester, by_value: list[torch.Tensor], by_count: list[torch.Tensor]
+    ) -> None:
+        self._digester = digester
+        self._digests = digester.start(by_value)
+        self._counts: dict[torch.Tensor, int] = {}
+        self.count_writes(by_value + by_count)
+
+    def count_writes(self, tensors: list[torch.Tensor]) -> None:
+        self._counts |= {each: each._version for each in tensors if not each.is_inference()}
+
+    def counted_writes(self) -> list[torch.Tensor]:
+        return [tensor for tensor, count in self._counts.items() if tensor._version != count]
+
+    def changed(self) -> list[torch.Tensor]:
+        """It reads the values again. A write that has left them as they were is no change."""
+        before = self._digests()
+        now = self._digester.start(before)()
+        differing = [tensor for tensor, digest in before.items() if now.get(tensor) != digest]
+        return differing + [tensor for tensor in self.counted_writes() if tensor not in before]
