@@ -28,7 +28,7 @@ class _Claim(NamedTuple):
     loop: int
     frozen: dict[str, str]
     """Only from a rank without the state."""
-    trained: str
+    has_failed: bool
     random: str
 
 
@@ -54,10 +54,14 @@ class CatchUp:
         self._unchecked: list[int] = []
         self._updates = 0
 
-    def run(self, number: int | None) -> int:
-        """Collective. Takes the step at whose start this rank's state is, and returns the job's."""
+    def run(self, number: int | None, has_failed: bool) -> int:
+        """Collective. Takes the step at whose start this rank's state is, and returns the job's.
+
+        `has_failed` says whether this rank's last group has ended with an error.
+        """
         context, training, place = self._context, self._training, device(self._context)
-        claims = [_Claim(*json.loads(each)) for each in context.all_gather(self._claim(number))]
+        own = json.dumps(self._claim(number, has_failed)).encode()
+        claims = [_Claim(*json.loads(each)) for each in context.all_gather(own)]
         first = max(claims, key=lambda claim: claim.number)
         if first.number < 0:
             raise NotFoundError(
@@ -65,12 +69,9 @@ class CatchUp:
                 "short in a step that cannot be put back"
                 + (training.spoiled or "; undo=True lets every step be run again")
             )
-        # Parameters differ if some ranks have run a write that could not be put back.
-        sources = [
-            rank
-            for rank, claim in enumerate(claims)
-            if (claim.number, claim.trained) == (first.number, first.trained)
-        ]
+        sources = [rank for rank, claim in enumerate(claims) if claim.number == first.number]
+        if len(sources) > 1 and any(claims[rank].has_failed for rank in sources):
+            sources = self._alike_among(sources)
         if len(sources) > 1:
             self._shares_random = all(claims[rank].random == first.random for rank in sources)
         lacking = [set(each.frozen.items()) for at, each in enumerate(claims) if at not in sources]
@@ -86,7 +87,8 @@ class CatchUp:
             if context.rank == sources[0]:
                 orders = [replica.gradient_order for replica in training.replicas]
                 random = random_state(place) if self._shares_random else None
-                torch.save([orders, random, *(each.state_dict() for each in small)], pickled)
+                states = [each.state_dict() for each in small]
+                torch.save([orders, random, training.habits, states], pickled)
         sent = io.BytesIO(context.all_gather(pickled.getvalue())[sources[0]])
         if context.rank not in sources:
             if first.loop != self._loop:
@@ -95,8 +97,9 @@ class CatchUp:
                     "call for the whole training"
                 )
             self._take(store, outline, left_out)
-        orders, random, *states = torch.load(sent, _keeping_host(place), weights_only=False)
+        orders, random, habits, states = torch.load(sent, _keeping_host(place), weights_only=False)
         self._shares_random = random is not None
+        training.habits.adopt(habits)
         if context.rank != sources[0]:
             for each, state in zip(small, states, strict=True):
                 load_between_steps(each, state)
@@ -143,17 +146,23 @@ class CatchUp:
         arriving, self._arriving = self._arriving, None
         return (arriving is not None and arriving.drop()) or self._is_taking
 
-    def _claim(self, number: int | None) -> bytes:
-        training = self._training
+    def _claim(self, number: int | None, has_failed: bool) -> _Claim:
         frozen, self.fingerprints = self.fingerprints, None
         if number is None:
             if frozen is None:
-                frozen = fingerprints(self._context, frozen_among(training.model_tensors()))
-            return json.dumps(_Claim(-1, self._loop, frozen, "", "")).encode()
-        trained = json.dumps(training.trained_fingerprints()).encode()
+                frozen = fingerprints(self._context, frozen_among(self._training.model_tensors()))
+            return _Claim(-1, self._loop, frozen, has_failed, "")
         random = bytes(torch.cat(random_state(device(self._context))).tolist())
-        digests = (hashlib.sha256(each).hexdigest() for each in (trained, random))
-        return json.dumps(_Claim(number, self._loop, {}, *digests)).encode()
+        return _Claim(number, self._loop, {}, has_failed, hashlib.sha256(random).hexdigest())
+
+    def _alike_among(self, ranks: list[int]) -> list[int]:
+        """Collective. Those with the first one's trained parameters.
+
+        A failure may have cut short a call between two steps that was writing them.
+        """
+        own = self._training.trained_fingerprints() if self._context.rank in ranks else {}
+        every = self._context.all_gather(hashlib.sha256(json.dumps(own).encode()).digest())
+        return [rank for rank in ranks if every[rank] == every[ranks[0]]]
 
     def _commit(
         self, store: Store, sources: list[int], held: dict[str, str]

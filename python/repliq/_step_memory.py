@@ -1,7 +1,7 @@
 """What it takes to put a training step back."""
 
 import copy
-from collections.abc import Container, Iterable
+from collections.abc import Container
 from typing import Any, Protocol
 
 import torch
@@ -13,6 +13,8 @@ from ._write_watch import Digester, WriteWatch
 
 # For each parameter that has a gradient: its values, or None if an optimizer has applied them.
 Gradients = dict[nn.Parameter, torch.Tensor | None]
+# Names a tensor alike on all ranks: a parameter by its position, and an optimizer's by its path.
+Key = int | str
 
 
 class Stateful(Protocol):
@@ -42,6 +44,14 @@ def set_random_state(state: list[torch.Tensor], place: torch.device) -> None:
         torch.cuda.set_rng_state(state[1], place)
 
 
+def keyed_parameters(
+    modules: list[nn.Module], optimizers: list[torch.optim.Optimizer]
+) -> dict[torch.Tensor, Key]:
+    own = [p for module in modules for p in module._parameters.values() if p is not None]
+    trained = [p for each in optimizers for p in parameters_of(each)]
+    return {parameter: at for at, parameter in enumerate(dict.fromkeys(own + trained))}
+
+
 class StepMemory:
     """It copies what is small. Parameters and the optimizers' tensors are only watched, unless
     they are among those that it is told to copy.
@@ -53,7 +63,7 @@ class StepMemory:
         optimizers: list[torch.optim.Optimizer],
         small: list[Stateful],
         gradients: Gradients,
-        copied: Container[torch.Tensor] | None,
+        copied: Container[Key] | None,
         digester: Digester,
         is_thorough: bool,
     ) -> None:
@@ -61,15 +71,13 @@ class StepMemory:
         self.gradients = {
             p: each if each is None else each.clone() for p, each in gradients.items()
         }
+        self.keys: dict[torch.Tensor, Key] = {}
         self._copied = copied
         self._values: dict[torch.Tensor, torch.Tensor] = {}
         self._entries: dict[torch.optim.Optimizer, dict[Any, Any]] = {}
-        self._optimizers = [
-            (o, copy.deepcopy(o.state_dict())) for o in optimizers if copied is None
-        ]
-        own = [p for module in modules for p in module._parameters.values() if p is not None]
-        trained = [p for each in optimizers for p in parameters_of(each)]
-        parameters = self._copy_or_pass(dict.fromkeys(own + trained))
+        self._optimizers = optimizers
+        self._whole_states = [copy.deepcopy(o.state_dict()) for o in optimizers if copied is None]
+        parameters = self._copy_or_pass(keyed_parameters(modules, optimizers))
         state = [tensor for each in optimizers for tensor in self._keep_entries(each)]
         by_value, by_count = (parameters + state, []) if is_thorough else (parameters, state)
         self.watch = WriteWatch(digester, by_value, by_count)
@@ -87,28 +95,31 @@ class StepMemory:
         """For one whose state has arrived only during the step."""
         self.watch.count_writes(self._keep_entries(optimizer))
 
-    def _copy_or_pass(self, tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
-        """Returns those that it has not copied."""
-        passed = []
-        for tensor in tensors:
-            if self._copied is None or tensor in self._copied:
+    def _copy_or_pass(self, keys: dict[torch.Tensor, Key]) -> list[torch.Tensor]:
+        """Returns the tensors that it has not copied."""
+        self.keys |= keys
+        for tensor, key in keys.items():
+            if self._copied is None or key in self._copied:
                 self._values[tensor] = tensor.detach().clone()
-            else:
-                passed.append(tensor)
-        return passed
+        return [tensor for tensor in keys if tensor not in self._values]
 
     def _keep_entries(self, optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
         """Notes what its state refers to, and returns the tensors there that are to be watched."""
         if self._copied is None or not isinstance(optimizer.state, dict):
             return []
-        tensors: list[torch.Tensor] = []
+        keys: dict[torch.Tensor, Key] = {}
 
-        def note(_: str, tensor: torch.Tensor) -> torch.Tensor:
-            tensors.append(tensor)
+        def note(path: str, tensor: torch.Tensor) -> torch.Tensor:
+            keys[tensor] = path
             return tensor
 
-        self._entries[optimizer] = {k: map_tensors(note, v) for k, v in optimizer.state.items()}
-        return self._copy_or_pass(tensors)
+        name = f"optimizer {self._optimizers.index(optimizer)}'s state"
+        positions = {parameter: at for at, parameter in enumerate(parameters_of(optimizer))}
+        self._entries[optimizer] = {
+            key: map_tensors(note, entry, f"{name}[{positions.get(key)}]")
+            for key, entry in optimizer.state.items()
+        }
+        return self._copy_or_pass(keys)
 
     @torch.no_grad()
     def restore(self) -> list[torch.Tensor]:
@@ -129,7 +140,7 @@ class StepMemory:
             tensor.copy_(values)
         for optimizer, entries in self._entries.items():
             refilled(optimizer.state, entries)
-        for optimizer, state in self._optimizers:
+        for optimizer, state in zip(self._optimizers, self._whole_states, strict=False):
             load_optimizer(optimizer, state)
         for other, state in self._small:
             load_between_steps(other, state)

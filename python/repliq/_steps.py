@@ -132,13 +132,18 @@ class _Loop:
         if self._must_abort and not context.failed:
             context.abort_step()
         self._must_abort = False
+        # What has happened in a group that the loop has not seen end is unknown.
+        has_failed = self._group != context._group
         while context.should_regroup or self._group != context._group:
+            has_failed |= context.failed
             self._is_whole &= not self._catch_up.abandon()
             with contextlib.suppress(RankLostError):
                 if context.should_regroup:
                     context.regroup()
                 self._is_whole &= not context.is_newcomer
-                self.number = self._catch_up.run(self.number if self._is_whole else None)
+                self.number = self._catch_up.run(
+                    self.number if self._is_whole else None, has_failed
+                )
                 if self._undo:
                     self._catch_up.finish()
                 self._is_whole, self._group = True, context._group

@@ -1,12 +1,11 @@
 """All that a training step changes, and how to take an attempt back."""
 
 import mmap
-from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from ._context import Context
 from ._core import UNSAVED
@@ -15,10 +14,27 @@ from ._errors import ArgumentError
 from ._loan import device
 from ._optimizer_state import parameters_of, set_aside
 from ._parts import fingerprints
-from ._step_memory import Gradients, Stateful, StepMemory, is_scaler
+from ._step_memory import Gradients, Key, Stateful, StepMemory, is_scaler, keyed_parameters
 from ._write_watch import Digester
 
 Tensors = dict[str, torch.Tensor]
+
+
+@dataclass
+class Habits:
+    """What the job has learned of its blocks. A newcomer takes it over."""
+
+    attempts: int = 0
+    written_early: set[Key] = field(default_factory=set)
+    """The tensors that blocks have been seen to write before the optimizer's step."""
+
+    def is_thorough(self) -> bool:
+        """Attempts 1, 2, 4, 8 and so on compare values even if they succeed."""
+        return self.attempts.bit_count() == 1
+
+    def adopt(self, other: "Habits") -> None:
+        self.attempts = other.attempts
+        self.written_early |= other.written_early
 
 
 class TrainingState:
@@ -41,13 +57,14 @@ class TrainingState:
         self._modules = [*models, *self.other_modules]
         self._memory: StepMemory | None = None
         self._digester = Digester(self.context)
-        # The tensors that steps have been seen to write before the optimizer does.
-        self._written_early = WeakIdKeyDictionary()
+        self.habits = Habits()
         if any(map(is_scaler, self._others)):  # When it skips the optimizer, every write is early.
-            self._copy_from_now_on(p for each in self.other_modules for p in each.parameters())
+            keys = keyed_parameters(self.submodules(), optimizers)
+            self.habits.written_early |= {
+                keys[p] for m in self.other_modules for p in m.parameters()
+            }
         # The end of an error message, if the last attempt has changed a tensor for good.
         self.spoiled = ""
-        self._attempts = 0
         # For each optimizer, how many averages there had been by its last step.
         self._applied: dict[torch.optim.Optimizer, int] = {}
 
@@ -117,21 +134,17 @@ class TrainingState:
             )
 
     def remember(self, everything: bool) -> None:
-        self._attempts += not self.context.is_newcomer
+        self.habits.attempts += 1
         self.spoiled = ""
         self._memory = StepMemory(
             self.submodules(),
             self.optimizers,
             self.small_state(),
             self.gradients(),
-            None if everything else set(self._written_early),
+            None if everything else self.habits.written_early,
             self._digester,
-            self._is_thorough(),
+            self.habits.is_thorough(),
         )
-
-    def _is_thorough(self) -> bool:
-        """Attempts 1, 2, 4, 8 and so on compare values even if they succeed."""
-        return self._attempts.bit_count() == 1
 
     def note_arrival(self, optimizer: torch.optim.Optimizer) -> None:
         """Its state has been loaded, perhaps in the middle of a step."""
@@ -140,13 +153,10 @@ class TrainingState:
 
     def note_early_writes(self) -> None:
         """Before a commit."""
-        if self._memory is not None:
-            self._copy_from_now_on(self._memory.watch.counted_writes())
-            if self._is_thorough():
-                self._copy_from_now_on(self._memory.watch.changed())
-
-    def _copy_from_now_on(self, tensors: Iterable[torch.Tensor]) -> None:
-        self._written_early.update(dict.fromkeys(tensors))
+        if (memory := self._memory) is not None:
+            changed = memory.watch.changed() if self.habits.is_thorough() else []
+            written = memory.watch.counted_writes() + changed
+            self.habits.written_early |= {memory.keys[tensor] for tensor in written}
 
     def forget(self) -> None:
         self._memory = None
@@ -158,11 +168,14 @@ class TrainingState:
         if memory is None:
             return False
         changed = memory.restore()
-        self._copy_from_now_on(changed)
+        self.habits.written_early |= {memory.keys[tensor] for tensor in changed}
         if changed:
-            names = {p: name for each in self._modules for name, p in each.named_parameters()}
+            names: dict[torch.Tensor, Key] = {
+                p: name for each in self._modules for name, p in each.named_parameters()
+            }
+            name = names.get(changed[0], memory.keys[changed[0]])
             self.spoiled = (
-                f". The block had changed {names.get(changed[0], 'a tensor of an optimizer')} "
+                f". The block had changed {name} "
                 "before the optimizer's step; do that after it, or pass undo=True"
             )
         return not changed

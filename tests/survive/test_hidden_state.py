@@ -157,7 +157,7 @@ def test_a_step_that_is_run_again_gives_what_one_run_does(block, fails_in, undo)
         (write_through_data, "module.used.weight"),
         (write_through_numpy, "module.used.weight"),
         (rebind, "module.used.weight"),
-        (decay_momentum, "a tensor of an optimizer"),
+        (decay_momentum, r"optimizer 0's state\[0\]\['exp_avg'\]"),
     ],
 )
 def test_a_first_write_that_cannot_be_put_back_is_named_and_not_made_twice(write, tensor):

@@ -23,6 +23,9 @@ namespace repliq::detail::HWY_NAMESPACE {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
+/// In bytes. The processor's own prefetching stops at the end of each page.
+constexpr std::size_t prefetch_lead = 2048;
+
 /// `target` is aligned to 256 bytes, and `bytes` is a multiple of that.
 void stream_copy(std::byte* target, const std::byte* source, std::size_t bytes) {
   const hn::ScalableTag<std::uint8_t> lanes;
@@ -41,6 +44,7 @@ std::uint64_t digest_words(const std::byte* data, std::size_t words, std::size_t
   const auto* from = reinterpret_cast<const std::uint8_t*>(data);
   const std::uint64_t digest = digest_vectors(lanes, first_word, [&](auto add) HWY_ATTR {
     for (std::size_t at = 0; at < 8 * words; at += hn::Lanes(lanes)) {
+      __builtin_prefetch(from + at + prefetch_lead);
       const auto loaded = hn::LoadU(lanes, from + at);
       if (copy != nullptr) hn::Stream(loaded, lanes, reinterpret_cast<std::uint8_t*>(copy) + at);
       add(loaded);
@@ -143,11 +147,9 @@ void combine_within_sources(const Combination job, std::size_t offset) {
     constexpr int lanes = 256 / sizeof(Source);
     std::int64_t at = 0;
     for (; at + lanes <= job.count; at += lanes) {
-      // The processor's own prefetching stops at the end of each page.
-      constexpr std::size_t lead_bytes = 2048;
       for (const std::byte* source : std::span(job.sources, job.source_count)) {
         for (std::size_t line = 0; line < 256; line += 64)
-          __builtin_prefetch(source + at * sizeof(Source) + lead_bytes + line, 1);
+          __builtin_prefetch(source + at * sizeof(Source) + prefetch_lead + line, 1);
       }
       if constexpr (bounded && std::is_same_v<Source, Target> && std::is_floating_point_v<Source>) {
         combine_within_sources<Source>(job, at * sizeof(Source));
