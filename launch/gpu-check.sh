@@ -10,8 +10,8 @@ set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 bin=$root/build/bin
 steps=(streams replicate nccl pytorch stores averages nccl_averages nccl_lent memory lazy python
-  training pytorch_nccl memcheck racecheck doctor example benchmarks two_gpus staged nccl_lazy
-  nccl_fetch three_ranks huge)
+  training pytorch_nccl regroup pytorch_steps memcheck racecheck doctor example benchmarks two_gpus
+  staged nccl_lazy nccl_fetch three_ranks huge)
 longest_step_seconds=150
 
 # A step runs in a process of its own, and ends there with this status if it cannot run.
@@ -112,6 +112,14 @@ step_training() {
   need_pytorch
   mpi 2 "${as_separate_hosts[@]}" "$PYTHON" "$root/examples/07_data_parallel.py" |
     grep -E 'accuracy (9[5-9]|100)\..*; 0 tensors differ'
+}
+
+step_regroup() { suite 3 cuda:0 NCCL '*Outlive*' regroup_tests "${as_separate_hosts[@]}"; }
+
+step_pytorch_steps() {
+  need_pytorch
+  any_passed '[1-9][0-9]* passed' "${as_separate_hosts[@]}" env REPLIQ_DEVICES=cuda:0 \
+    "$PYTHON" -B -m pytest -qx "$root/tests/survive/test_hidden_state.py"
 }
 
 step_memcheck() {

@@ -23,7 +23,7 @@ class Quirky(nn.Module):
 
     def forward(self, number):
         self.range.resize_(3).fill_(number)
-        return self.used(torch.ones(2)).square().sum() + (
+        return self.used(torch.ones_like(self.used.bias)).square().sum() + (
             self.idle.bias.sum() if number == 0 else 0
         )
 
@@ -36,7 +36,7 @@ def train(folder, quirk):
     repliq._briefing._Briefing._prepare = run_out_of_memory
     context = repliq.Context(survive=True)
     torch.manual_seed(0)
-    module = Quirky()
+    module = Quirky().to(repliq.torch.device(context))
     model = repliq.torch.DataParallel(context, module)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
     seat, counter, raises = context.rank, 0, context.rank == 1
@@ -57,9 +57,9 @@ def train(folder, quirk):
             optimizer.step()
             counter += quirk == "a private counter"
             with torch.no_grad():
-                module.used.bias += (torch.rand(2) + counter) / 1000
+                module.used.bias += (torch.rand_like(module.used.bias) + counter) / 1000
         if context.rank == 0:
-            module.cache = torch.zeros(len(module.cache) + 100)
+            module.cache = module.cache.new_zeros(len(module.cache) + 100)
         if step.is_done and module.full_steps == 6:
             break
         time.sleep(0.05 if context.ranks < 3 else 0)

@@ -1,6 +1,7 @@
 """What a step depends on besides the state dicts must be put back, and must reach a newcomer."""
 
 import contextlib
+import os
 import sys
 
 import pytest
@@ -12,12 +13,17 @@ from jobs import variables_of
 from processes import Process
 from torch import nn
 
+# launch/gpu-check.sh chooses a GPU.
+DEVICES = os.environ.get("REPLIQ_DEVICES", "host")
+PLACE = "cpu" if DEVICES == "host" else "cuda"
+
 
 def train(block, *, fails_in=None, undo=False):
     """Eight steps on one rank. `block` makes their work, and is given a call that may raise."""
     torch.manual_seed(0)
     module = nn.ModuleDict({"used": nn.Linear(2, 2), "idle": nn.Linear(600, 600)})
-    module.register_buffer("repeated", torch.ones(2).expand(3, 2), persistent=False)
+    repeated = torch.ones(2, device=PLACE).expand(3, 2)
+    module.to(PLACE).register_buffer("repeated", repeated, persistent=False)
     module.forward = lambda: module.used(module.repeated).square().mean()
     optimizer = torch.optim.AdamW(module.parameters(), lr=0.1, fused=True)
     failures = {fails_in}
@@ -27,7 +33,7 @@ def train(block, *, fails_in=None, undo=False):
             failures.clear()
             raise OSError
 
-    with repliq.Context(alone=True, survive=True, devices="host") as context:
+    with repliq.Context(alone=True, survive=True, devices=DEVICES) as context:
         model = repliq.torch.DataParallel(context, module)
         work, state = block(model, optimizer, may_fail)
         for step in repliq.torch.steps(model, optimizer, 8, state=state, undo=undo):
@@ -38,7 +44,7 @@ def train(block, *, fails_in=None, undo=False):
 
 
 def with_a_scaler(model, optimizer, may_fail):
-    scaler = torch.amp.GradScaler("cpu", init_scale=8.0)
+    scaler = torch.amp.GradScaler(PLACE, init_scale=8.0)
     optimizer.register_step_pre_hook(may_fail)
 
     def work(_):
@@ -51,13 +57,13 @@ def with_a_scaler(model, optimizer, may_fail):
 
 
 def with_an_average_in_a_skipped_step(model, optimizer, may_fail):
-    average = nn.Linear(2, 2).requires_grad_(False)
+    average = nn.Linear(2, 2, device=PLACE).requires_grad_(False)
 
     def work(_):
         average.weight.lerp_(model.module.used.weight.detach(), 0.5)
         may_fail()
 
-    return work, [average, torch.amp.GradScaler("cpu")]
+    return work, [average, torch.amp.GradScaler(PLACE)]
 
 
 def with_a_kept_group(model, optimizer, may_fail):
@@ -95,8 +101,8 @@ def write_through_data(weight, _):
     weight.data.mul_(0.5)
 
 
-def write_through_numpy(weight, _):
-    weight.detach().numpy()[1, 1] += 1
+def write_through_dlpack(weight, _):
+    torch.from_dlpack(weight.detach())[1, 1] += 1
 
 
 def rebind(weight, _):
@@ -155,7 +161,7 @@ def test_a_step_that_is_run_again_gives_what_one_run_does(block, fails_in, undo)
     ("write", "tensor"),
     [
         (write_through_data, "module.used.weight"),
-        (write_through_numpy, "module.used.weight"),
+        (write_through_dlpack, "module.used.weight"),
         (rebind, "module.used.weight"),
         (decay_momentum, r"optimizer 0's state\[0\]\['exp_avg'\]"),
     ],
@@ -168,11 +174,16 @@ def test_a_first_write_that_cannot_be_put_back_is_named_and_not_made_twice(write
 @pytest.fixture
 def job_with_a_newcomer(start, tmp_path):
     def make(quirk):
-        variables = variables_of(3)
+        variables = variables_of(3) | {"REPLIQ_DEVICES": DEVICES}
         command = [sys.executable, quirky_trainer.__file__, tmp_path, quirk]
-        ranks = [start(Process, *command, **variables, RANK=str(rank)) for rank in range(3)]
+
+        def launch(rank):
+            # NCCL refuses ranks that share a GPU, unless they seem to be on different hosts.
+            return start(Process, *command, **variables, RANK=rank, NCCL_HOSTID=f"rank{rank}")
+
+        ranks = [launch(rank) for rank in "012"]
         ranks[2].line_with("dying")
-        return [*ranks[:2], start(Process, *command, **variables, RANK="2")]
+        return [*ranks[:2], launch("2")]
 
     return make
 
