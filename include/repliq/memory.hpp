@@ -123,10 +123,12 @@ class REPLIQ_API MemoryManager {
   void fill(const Array& target, double value, Stream stream = {});
 
   /// A 64-bit hash of each array's values, which is the same on every device and for any strides.
-  /// It tells accidents apart, and is not cryptographic. A GPU's arrays are read by work on
-  /// `stream`, which the result waits for, and a host's at once.
-  std::shared_future<std::vector<std::uint64_t>> digests(std::span<const Array> arrays,
-                                                         Stream stream = {});
+  /// It tells accidents apart, and is not cryptographic. It waits for the work on `stream`.
+  std::vector<std::uint64_t> digests(std::span<const Array> arrays, Stream stream = {});
+  /// Faster hashes, to tell whether arrays have changed: they differ from one kind of device to
+  /// another. A GPU's arrays are read by work on `stream`, for which only the result waits.
+  std::shared_future<std::vector<std::uint64_t>> checksums(std::span<const Array> arrays,
+                                                           Stream stream = {});
 
   /// The offsets of every Array::sub_tensor along `kept`, from the cache of the array's device.
   /// `stream` is the one that will read them there, and must outlive them.

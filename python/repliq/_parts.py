@@ -40,7 +40,7 @@ def form_of(tensor: torch.Tensor) -> tuple[str, list[int], list[int]]:
 def fingerprints(context: Context, tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
     """Equal ones stand for equal dtypes, shapes and values. Any thread may ask for them."""
     views = [borrow(context._core, name, as_real(each), None) for name, each in tensors.items()]
-    digests = context._core.digests(views, stream_on(context.device(), None)).get()
+    digests = context._core.digests(views, stream_on(context.device(), None))
     return {
         name: f"{tensor.dtype}{list(tensor.shape)}{digest:x}"
         for (name, tensor), digest in zip(tensors.items(), digests, strict=True)

@@ -9,7 +9,7 @@ from torch import nn
 
 from ._module_tensors import without_repeats
 from ._optimizer_state import load_optimizer, map_tensors, parameters_of, refilled
-from ._write_watch import Digester, WriteWatch
+from ._write_watch import Checksums, WriteWatch
 
 # For each parameter that has a gradient: its values, or None if an optimizer has applied them.
 Gradients = dict[nn.Parameter, torch.Tensor | None]
@@ -64,10 +64,10 @@ class StepMemory:
         small: list[Stateful],
         gradients: Gradients,
         copied: Container[Key] | None,
-        digester: Digester,
+        checksums: Checksums,
         is_thorough: bool,
     ) -> None:
-        """With no `copied` it copies all. If it `is_thorough`, it digests the optimizers' state."""
+        """With no `copied` it copies all. If it `is_thorough`, it watches all by value."""
         self.gradients = {
             p: each if each is None else each.clone() for p, each in gradients.items()
         }
@@ -80,7 +80,7 @@ class StepMemory:
         parameters = self._copy_or_pass(keyed_parameters(modules, optimizers))
         state = [tensor for each in optimizers for tensor in self._keep_entries(each)]
         by_value, by_count = (parameters + state, []) if is_thorough else (parameters, state)
-        self.watch = WriteWatch(digester, by_value, by_count)
+        self.watch = WriteWatch(checksums, by_value, by_count)
         self._buffers = [
             (module, name, buffer, buffer.shape, without_repeats(buffer.detach()).clone())
             for module in modules
@@ -88,7 +88,7 @@ class StepMemory:
             if buffer is not None and not buffer.is_inference()
         ]
         self._small = [(each, copy.deepcopy(each.state_dict())) for each in small]
-        self._place = digester.place
+        self._place = checksums.place
         self._random = random_state(self._place)
 
     def add_state_of(self, optimizer: torch.optim.Optimizer) -> None:
@@ -114,7 +114,9 @@ class StepMemory:
             return tensor
 
         name = f"optimizer {self._optimizers.index(optimizer)}'s state"
-        positions = {parameter: at for at, parameter in enumerate(parameters_of(optimizer))}
+        positions: dict[torch.Tensor, int] = {
+            parameter: at for at, parameter in enumerate(parameters_of(optimizer))
+        }
         self._entries[optimizer] = {
             key: map_tensors(note, entry, f"{name}[{positions.get(key)}]")
             for key, entry in optimizer.state.items()

@@ -15,7 +15,7 @@ from ._loan import device
 from ._optimizer_state import parameters_of, set_aside
 from ._parts import fingerprints
 from ._step_memory import Gradients, Key, Stateful, StepMemory, is_scaler, keyed_parameters
-from ._write_watch import Digester
+from ._write_watch import Checksums
 
 Tensors = dict[str, torch.Tensor]
 
@@ -56,7 +56,7 @@ class TrainingState:
         self._others = [each for each in others if not isinstance(each, nn.Module)]
         self._modules = [*models, *self.other_modules]
         self._memory: StepMemory | None = None
-        self._digester = Digester(self.context)
+        self._checksums = Checksums(self.context)
         self.habits = Habits()
         if any(map(is_scaler, self._others)):  # When it skips the optimizer, every write is early.
             keys = keyed_parameters(self.submodules(), optimizers)
@@ -142,7 +142,7 @@ class TrainingState:
             self.small_state(),
             self.gradients(),
             None if everything else self.habits.written_early,
-            self._digester,
+            self._checksums,
             self.habits.is_thorough(),
         )
 

@@ -20,8 +20,8 @@ def _layout_of(tensor: torch.Tensor) -> _Layout | None:
     return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
-class Digester:
-    """Digests the memory under tensors at every step, and so keeps its views of that memory."""
+class Checksums:
+    """Sums up the memory under tensors at every step, and so keeps its views of that memory."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
@@ -43,30 +43,30 @@ class Digester:
             for tensor, layout in layouts.items()
         }
         views = [self._views[layout] for layout in layouts.values()]
-        pending = self._context._core.digests(views, stream_on(self._context.device(), None))
+        pending = self._context._core.checksums(views, stream_on(self._context.device(), None))
         return lambda: {
-            tensor: (layout[1:], digest)
-            for (tensor, layout), digest in zip(layouts.items(), pending.get(), strict=True)
+            tensor: (layout[1:], checksum)
+            for (tensor, layout), checksum in zip(layouts.items(), pending.get(), strict=True)
         }
 
     def _view_of(self, tensor: torch.Tensor) -> _core.Array:
         first, end = bounds_in_storage(tensor)
         raw = torch.empty(0, dtype=torch.uint8, device=tensor.device)
-        raw.set_(tensor.untyped_storage(), first, (end - first,))
+        raw.set_(tensor.untyped_storage(), first, (end - first,), (1,))
         return borrow(self._context._core, "a watched tensor", raw, None)
 
 
 class WriteWatch:
     """PyTorch counts a tensor's writes, but not those through `data`, NumPy or a library's kernel.
 
-    So the tensors in `by_value` are digested too.
+    So the tensors in `by_value` are compared by checksum too.
     """
 
     def __init__(
-        self, digester: Digester, by_value: list[torch.Tensor], by_count: list[torch.Tensor]
+        self, checksums: Checksums, by_value: list[torch.Tensor], by_count: list[torch.Tensor]
     ) -> None:
-        self._digester = digester
-        self._digests = digester.start(by_value)
+        self._checksums = checksums
+        self._before = checksums.start(by_value)
         self._counts: dict[torch.Tensor, int] = {}
         self.count_writes(by_value + by_count)
 
@@ -78,7 +78,7 @@ class WriteWatch:
 
     def changed(self) -> list[torch.Tensor]:
         """It reads the values again. A write that has left them as they were is no change."""
-        before = self._digests()
-        now = self._digester.start(before)()
-        differing = [tensor for tensor, digest in before.items() if now.get(tensor) != digest]
+        before = self._before()
+        now = self._checksums.start(before)()
+        differing = [tensor for tensor, checksum in before.items() if now.get(tensor) != checksum]
         return differing + [tensor for tensor in self.counted_writes() if tensor not in before]

@@ -142,10 +142,10 @@ void bind_context(nb::module_& module) {
       .def_ro("text", &Question::text)
       .def_ro("own_host", &Question::own_host);
 
-  using Digests = std::shared_future<std::vector<std::uint64_t>>;
-  nb::class_<Digests>(module, "Digests")
+  using Checksums = std::shared_future<std::vector<std::uint64_t>>;
+  nb::class_<Checksums>(module, "Checksums")
       .def(
-          "get", [](const Digests& digests) { return digests.get(); }, Blocking());
+          "get", [](const Checksums& checksums) { return checksums.get(); }, Blocking());
 
   using Self = const ContextHandle&;
   nb::class_<ContextHandle>(module, "Context")
@@ -219,6 +219,12 @@ void bind_context(nb::module_& module) {
              const std::shared_ptr<Context> context = self.open();
              const WithoutGil blocking;
              return context->memory().digests(arrays, stream);
+           })
+      .def("checksums",
+           [](Self self, const std::vector<Array>& arrays, Stream stream) {
+             const std::shared_ptr<Context> context = self.open();
+             const WithoutGil blocking;
+             return context->memory().checksums(arrays, stream);
            })
       .def("warm_host_replicas",
            [](Self self, std::size_t bytes) {

@@ -28,8 +28,11 @@ class PendingDigests {
 };
 
 /// Of each array's logical values, after the work on `stream`. The arrays of a device that a kernel
-/// can read in place share one launch. Only the function that it returns blocks.
+/// can read in place share one launch. Only the function that it returns waits for a GPU.
 DigestReader start_digests(Pools& pools, std::span<const Array> arrays, Stream stream);
+/// Likewise, but the host's arrays get a faster hash, on that many threads.
+DigestReader start_checksums(Pools& pools, std::span<const Array> arrays, Stream stream,
+                             std::size_t threads);
 /// The same for one array. Blocks.
 std::uint64_t digest_values(Pools& pools, const Array& array, Stream stream);
 

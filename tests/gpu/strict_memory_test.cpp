@@ -17,11 +17,28 @@ TEST_F(StrictMemory, AWriteOnAnotherStreamFollowsTheTargetsOwn) {
   WorkingCopy(context, {{"w", busy()}}).zero(side.get());
 }
 
+TEST_F(StrictMemory, AChecksumIsOfTheValuesAtItsPlaceInTheStreamAndTheHostDoesNotWait) {
+  const Array whole = ready();
+  const std::vector<Array> arrays{whole, whole.slice(0, 1, 100)};
+  const auto host_waits = [] {
+    return sim::calls("cudaEventSynchronize") + sim::calls("cudaStreamSynchronize");
+  };
+  side.fill(whole, 7);
+  const auto of_sevens = memory.checksums(arrays, side.get()).get();
+  const std::uint64_t waits = host_waits();
+  const auto pending = memory.checksums(arrays, side.get());
+  EXPECT_EQ(host_waits(), waits);
+  side.fill(whole, 8);
+  EXPECT_NE(memory.checksums(arrays, side.get()).get(), of_sevens);
+  EXPECT_EQ(pending.get(), of_sevens);
+}
+
 TEST_F(StrictMemory, WhatAnotherStreamUsesIsHeldForIt) {
   const Array kept = ready();
   const std::vector<std::function<void(const Array&)>> uses{
       [&](const Array& array) { memory.copy(array, kept, side.get()); },
       [&](const Array& array) { memory.copy(kept, array, side.get()); },
+      [&](const Array& array) { memory.checksums({&array, 1}, side.get()); },
       [&](const Array& array) { memory.convert(array, ready(DType::i8), side.get()); },
       [&](const Array& array) { memory.convert(ready(DType::i8), array, side.get()); },
       [&](const Array& array) { memory.fill(array, 1, side.get()); },

@@ -1,4 +1,5 @@
 #include <cmath>
+#include <set>
 
 #include "memory/fixture.hpp"
 
@@ -127,8 +128,25 @@ TEST_F(Arrays, HaveDigestsThatDependOnTheirValuesAlone) {
   const Array turned = counting({30, 50}).transpose();
   const std::vector<Array> arrays{turned, memory.clone(turned, device), memory.clone(turned, {}),
                                   counting({50, 30})};
-  const std::vector<std::uint64_t> digests = memory.digests(arrays).get();
+  const std::vector<std::uint64_t> digests = memory.digests(arrays);
   EXPECT_THAT(digests, ElementsAre(digests[2], digests[2], digests[0], ::testing::Ne(digests[0])));
+}
+
+TEST_F(Arrays, HaveChecksumsThatEveryKindOfChangeMoves) {
+  const Floats zeros((2 * mebibyte + 300) / sizeof(float));
+  std::vector<Array> arrays{on(device, zeros)};
+  const std::size_t piece = mebibyte / sizeof(float);
+  // One value anywhere, and pairs of signs that a plain sum, or one of rows or pieces, would miss.
+  for (const std::size_t first : {0UL, 1UL, 64UL, piece, 2 * piece, zeros.size() - 1}) {
+    for (const std::size_t gap : {0UL, 2UL, 64UL * 3, piece + 5}) {
+      Floats changed = zeros;
+      changed[first] = changed[(first + gap) % zeros.size()] = -0.0F;
+      arrays.push_back(on(device, changed));
+    }
+  }
+  const std::vector<std::uint64_t> sums = memory.checksums(arrays).get();
+  EXPECT_EQ(std::set(sums.begin(), sums.end()).size(), arrays.size());
+  EXPECT_EQ(memory.checksums(arrays).get(), sums);
 }
 
 TEST_F(Arrays, AreCommittedIntoHostReplicasThatWereWarmed) {

@@ -37,6 +37,8 @@ std::uint64_t digest_bytes(std::span<const std::byte> bytes);
 /// run, a multiple of 8, it returns their share of that run's digest.
 std::uint64_t copy_and_digest(std::byte* target, std::span<const std::byte> source,
                               std::size_t offset = 0);
+/// A hash that is as fast as reading, and so unlike the digest cannot be split over GPU threads.
+std::uint64_t checksum_bytes(std::span<const std::byte> bytes);
 
 /// What Backend::encode_steps and decode_steps do on a GPU. The base must be apart from the values.
 CodingResult encode_steps_on_host(const StepJob& job, std::span<std::byte> out);

@@ -54,6 +54,22 @@ std::uint64_t digest_words(const std::byte* data, std::size_t words, std::size_t
   return digest;
 }
 
+/// Stirs each 256 bytes, of which there is a whole number, into 64 running values, and digests
+/// those. A round is a bijection of its value and of its input, so no single change is lost.
+std::uint64_t stir(const std::byte* data, std::size_t bytes) {
+  std::array<std::uint32_t, 64> state{};
+  for (const std::byte* row = data; row != data + bytes; row += sizeof state) {
+    for (std::size_t line = 0; line < sizeof state; line += 64)
+      __builtin_prefetch(row + prefetch_lead + line);
+    for (std::size_t at = 0; at < state.size(); ++at) {
+      std::uint32_t word = 0;
+      std::memcpy(&word, row + at * sizeof word, sizeof word);
+      state[at] = std::rotl(state[at] + word * (digest_factor_a + 1), 15) * (digest_factor_b + 1);
+    }
+  }
+  return digest_bytes(std::as_bytes(std::span(state)));
+}
+
 void split_elements(ElementType type, const std::byte* values, std::size_t bytes,
                     std::byte* planes) {
   with_width(type, [&]<class Element>(Element) {
@@ -169,6 +185,7 @@ namespace repliq::detail {
 
 HWY_EXPORT(stream_copy);
 HWY_EXPORT(digest_words);
+HWY_EXPORT(stir);
 HWY_EXPORT(split_elements);
 HWY_EXPORT(merge_elements);
 HWY_EXPORT(narrow_floats);
@@ -208,6 +225,12 @@ void combine_on_host(const Combination& job) { HWY_DYNAMIC_DISPATCH(combine_elem
 
 std::uint64_t digest_bytes(std::span<const std::byte> bytes) {
   return copy_and_digest(nullptr, bytes);
+}
+
+std::uint64_t checksum_bytes(std::span<const std::byte> bytes) {
+  const std::size_t whole_rows = bytes.size() - bytes.size() % widest_vector;
+  return HWY_DYNAMIC_DISPATCH(stir)(bytes.data(), whole_rows) +
+         digest_bytes(bytes.subspan(whole_rows));
 }
 
 std::uint64_t copy_and_digest(std::byte* target, std::span<const std::byte> source,
