@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ._optimizer_state import load_optimizer, loads_plainly
+from ._optimizer_state import load_optimizer, loads_plainly, with_inner
 from ._working_copy import StagedPull
 
 
@@ -37,10 +37,9 @@ class ArrivingState:
             elif isinstance(vars(optimizer)["state"], _StandIn):
                 _StandIn.remove_from(optimizer)
                 # The step may have changed their options by now.
-                options = [dict(group) for group in optimizer.param_groups]
-                load_optimizer(optimizer, state)
-                for group, own in zip(optimizer.param_groups, options, strict=True):
-                    group.update(own)
+                pairs = zip(optimizer.param_groups, state["param_groups"], strict=True)
+                groups = [own | {"params": sent["params"]} for own, sent in pairs]
+                load_optimizer(optimizer, state | {"param_groups": groups})
                 self._on_load(optimizer)
 
     def drop(self) -> bool:
@@ -91,5 +90,4 @@ class _StandIn:
 
 def _has_plain_state(optimizer: torch.optim.Optimizer) -> bool:
     """Whether all of it lies in `state`, so that no use of it can go unnoticed."""
-    wraps = any(isinstance(each, torch.optim.Optimizer) for each in vars(optimizer).values())
-    return loads_plainly(optimizer) and not wraps
+    return loads_plainly(optimizer) and len(with_inner([optimizer])) == 1

@@ -29,6 +29,8 @@ class _Claim(NamedTuple):
     frozen: dict[str, str]
     """Only from a rank without the state."""
     has_failed: bool
+    has_taken: bool
+    """Whether it has ever taken the state from others."""
     random: str
 
 
@@ -50,8 +52,10 @@ class CatchUp:
         self._is_taking = False
         # Whether the ranks draw the same random numbers, as far as this one has seen.
         self._shares_random = False
-        # The sources of the last catch-up, until its outcome has been checked.
-        self._unchecked: list[int] = []
+        self._has_taken = False
+        # The ranks with which the others compare their parameters, and after how many updates.
+        self._references: list[int] = []
+        self._next_check = 0
         self._updates = 0
 
     def run(self, number: int | None, has_failed: bool) -> int:
@@ -75,8 +79,10 @@ class CatchUp:
         if len(sources) > 1:
             self._shares_random = all(claims[rank].random == first.random for rank in sources)
         lacking = [set(each.frozen.items()) for at, each in enumerate(claims) if at not in sources]
-        self._unchecked, self._updates = sources if lacking else [], 0
+        self._references = [rank for rank in sources if not claims[rank].has_taken] or sources[:1]
+        self._updates, self._next_check = 0, 2 * len(training.optimizers)
         self._is_taking = context.rank not in sources
+        self._has_taken |= self._is_taking
         if lacking:
             store = Store(context, "training state", lazy=True, writer=sources[0])
             outline, left_out = self._commit(store, sources, dict(set.intersection(*lacking)))
@@ -115,22 +121,25 @@ class CatchUp:
         self._updates += 1
 
     def check(self) -> None:
-        """Collective, between steps. Soon after a catch-up, tests whether it brought all the state.
+        """Collective, between steps. At doubling intervals, tests whether catch-ups brought all.
 
-        A rank whose parameters have moved away from the sources' raises, and so leaves the job.
+        A rank that has taken the state raises, and so leaves the job, if its parameters have moved
+        away from those of the ranks that never had to.
         """
-        if not self._unchecked or self._updates < 2 * len(self._training.optimizers):
+        references = self._references
+        if len(references) == self._context.ranks or self._updates < self._next_check:
             return
-        sources, self._unchecked = self._unchecked, []
-        own = self._training.trained_fingerprints()
-        every = self._context.all_gather(json.dumps(own).encode())
-        theirs = json.loads(every[sources[0]])
-        if own != theirs and all(every[rank] == every[sources[0]] for rank in sources):
-            name = next(name for name in own | theirs if own.get(name) != theirs.get(name))
+        self._next_check = 2 * max(self._updates, 1)
+        own = self._training.trained_fingerprints(less_early=True)
+        every = [json.loads(each) for each in self._context.all_gather(json.dumps(own).encode())]
+        theirs = every[references[0]]
+        differing = [name for name in own if theirs.get(name, own[name]) != own[name]]
+        if differing and all(every[rank] == theirs for rank in references):
+            name = differing[0]
             message = (
                 f"{name} has come to differ from the job's since this rank took its state: the "
-                "steps depend on something else, such as an optimizer inside another, or random "
-                "numbers that are not PyTorch's. Pass that to `steps` too"
+                "steps depend on something else, such as the counter of an optimizer's wrapper, or "
+                "random numbers that are not PyTorch's. Pass that to `steps` too"
             )
             self._context._core.fail(message)
             raise local_error("mismatch", message)
@@ -151,16 +160,19 @@ class CatchUp:
         if number is None:
             if frozen is None:
                 frozen = fingerprints(self._context, frozen_among(self._training.model_tensors()))
-            return _Claim(-1, self._loop, frozen, has_failed, "")
+            return _Claim(-1, self._loop, frozen, has_failed, True, "")
         random = bytes(torch.cat(random_state(device(self._context))).tolist())
-        return _Claim(number, self._loop, {}, has_failed, hashlib.sha256(random).hexdigest())
+        digest = hashlib.sha256(random).hexdigest()
+        return _Claim(number, self._loop, {}, has_failed, self._has_taken, digest)
 
     def _alike_among(self, ranks: list[int]) -> list[int]:
-        """Collective. Those with the first one's trained parameters.
+        """Collective. Those with the first one's trained parameters and modules of `state`.
 
         A failure may have cut short a call between two steps that was writing them.
         """
-        own = self._training.trained_fingerprints() if self._context.rank in ranks else {}
+        own = {}
+        if self._context.rank in ranks:
+            own = self._training.trained_fingerprints() | self._training.other_fingerprints()
         every = self._context.all_gather(hashlib.sha256(json.dumps(own).encode()).digest())
         return [rank for rank in ranks if every[rank] == every[ranks[0]]]
 

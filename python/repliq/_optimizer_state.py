@@ -87,10 +87,10 @@ def load_optimizer(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> N
         optimizer.load_state_dict(state)
     # That makes new dicts, but the program or a wrapper may hold the old ones.
     for at, (kept, loaded) in enumerate(zip(groups, optimizer.param_groups, strict=True)):
-        optimizer.param_groups[at] = refilled(kept, loaded)
+        optimizer.param_groups[at] = _refilled(kept, in_same_tensors(kept, loaded))
     if loads_plainly(optimizer):
         optimizer.param_groups = groups
-        optimizer.state = refilled(own_state, optimizer.state)
+        optimizer.state = _refilled(own_state, optimizer.state)
     for group, sent in zip(optimizer.param_groups, state["param_groups"], strict=True):
         for parameter, key in zip(group["params"], sent["params"], strict=True):
             for name, value in state["state"].get(key, {}).items():
@@ -101,6 +101,28 @@ def load_optimizer(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> N
                     and loaded.dtype != value.dtype
                 ):
                     optimizer.state[parameter][name] = value
+
+
+def in_same_tensors(old: Any, new: Any) -> Any:
+    """A group's `new` options, in the tensors of the `old`, which a program or a graph may hold."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        return {k: v if k == "params" else in_same_tensors(old.get(k), v) for k, v in new.items()}
+    if type(old) is tuple and type(new) is tuple and len(old) == len(new):
+        return tuple(map(in_same_tensors, old, new))
+    if torch.is_tensor(old) and torch.is_tensor(new) and old.shape == new.shape:
+        old.detach().copy_(new.detach())
+        return old
+    return new
+
+
+def with_inner(optimizers: list[torch.optim.Optimizer]) -> list[torch.optim.Optimizer]:
+    """Those, and then any that they wrap."""
+    found = list(dict.fromkeys(optimizers))
+    for outer in found:
+        for value in vars(outer).values():
+            if isinstance(value, torch.optim.Optimizer) and value not in found:
+                found.append(value)
+    return found
 
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.nn.Parameter]:
@@ -115,7 +137,7 @@ def loads_plainly(optimizer: torch.optim.Optimizer) -> bool:
     )
 
 
-def refilled(kept: _Dict, loaded: _Dict) -> _Dict:
+def _refilled(kept: _Dict, loaded: _Dict) -> _Dict:
     if kept is not loaded:
         kept.clear()
         kept.update(loaded)

@@ -1,14 +1,14 @@
 """What it takes to put a training step back."""
 
 import copy
-from collections.abc import Container
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
 from torch import nn
 
-from ._module_tensors import without_repeats
-from ._optimizer_state import load_optimizer, map_tensors, parameters_of, refilled
+from ._optimizer_state import load_optimizer, loads_plainly, parameters_of
+from ._undo_log import UndoLog
 from ._write_watch import Checksums, WriteWatch
 
 # For each parameter that has a gradient: its values, or None if an optimizer has applied them.
@@ -52,9 +52,29 @@ def keyed_parameters(
     return {parameter: at for at, parameter in enumerate(dict.fromkeys(own + trained))}
 
 
+@dataclass
+class Habits:
+    """What the job has learned of its blocks. A newcomer takes it over."""
+
+    attempts: int = 0
+    written_early: set[Key] = field(default_factory=set)
+    """The tensors that blocks have been seen to write before the optimizer's step."""
+
+    def is_thorough(self) -> bool:
+        """Whether this attempt compares all values, even if it succeeds.
+
+        The period is a prime, so that it comes to meet a write that has another.
+        """
+        return self.attempts <= 8 or self.attempts % 61 == 0
+
+    def adopt(self, other: "Habits") -> None:
+        self.attempts = other.attempts
+        self.written_early |= other.written_early
+
+
 class StepMemory:
-    """It copies what is small. Parameters and the optimizers' tensors are only watched, unless
-    they are among those that it is told to copy.
+    """It copies what is small. Parameters and the optimizers' tensors it only watches, unless
+    blocks are known to write them early.
     """
 
     def __init__(
@@ -63,86 +83,85 @@ class StepMemory:
         optimizers: list[torch.optim.Optimizer],
         small: list[Stateful],
         gradients: Gradients,
-        copied: Container[Key] | None,
+        habits: Habits | None,
         checksums: Checksums,
-        is_thorough: bool,
     ) -> None:
-        """With no `copied` it copies all. If it `is_thorough`, it watches all by value."""
+        """With no `habits` it copies everything."""
         self.gradients = {
             p: each if each is None else each.clone() for p, each in gradients.items()
         }
         self.keys: dict[torch.Tensor, Key] = {}
-        self._copied = copied
-        self._values: dict[torch.Tensor, torch.Tensor] = {}
-        self._entries: dict[torch.optim.Optimizer, dict[Any, Any]] = {}
+        self._habits = habits
         self._optimizers = optimizers
-        self._whole_states = [copy.deepcopy(o.state_dict()) for o in optimizers if copied is None]
+        self._log = UndoLog()
+        self._buffers = [(each, dict(each._buffers.items())) for each in modules]
+        for module, buffers in self._buffers:
+            self._log.note_module(module)
+            for buffer in buffers.values():
+                if buffer is not None:
+                    self._log.note_values(buffer)
+        for optimizer in optimizers:
+            groups = optimizer.param_groups
+            for container in (groups, *groups, *(group["params"] for group in groups)):
+                self._log.note_container(container)
+        self._state_dicts = {
+            each: copy.deepcopy(each.state_dict())
+            for each in optimizers
+            if habits is None and not loads_plainly(each)
+        }
+
         parameters = self._copy_or_pass(keyed_parameters(modules, optimizers))
-        state = [tensor for each in optimizers for tensor in self._keep_entries(each)]
+        if habits is not None and habits.attempts == 1:  # Nothing has been learned yet.
+            for parameter in (each for each in parameters if each.requires_grad):
+                self._log.note_values(parameter, on_host=True)
+        state = [tensor for each in optimizers for tensor in self._note_state(each)]
+        is_thorough = habits is not None and habits.is_thorough()
         by_value, by_count = (parameters + state, []) if is_thorough else (parameters, state)
         self.watch = WriteWatch(checksums, by_value, by_count)
-        self._buffers = [
-            (module, name, buffer, buffer.shape, without_repeats(buffer.detach()).clone())
-            for module in modules
-            for name, buffer in module._buffers.items()
-            if buffer is not None and not buffer.is_inference()
-        ]
         self._small = [(each, copy.deepcopy(each.state_dict())) for each in small]
         self._place = checksums.place
         self._random = random_state(self._place)
 
     def add_state_of(self, optimizer: torch.optim.Optimizer) -> None:
         """For one whose state has arrived only during the step."""
-        self.watch.count_writes(self._keep_entries(optimizer))
+        self.watch.count_writes(self._note_state(optimizer))
 
     def _copy_or_pass(self, keys: dict[torch.Tensor, Key]) -> list[torch.Tensor]:
         """Returns the tensors that it has not copied."""
         self.keys |= keys
+        passed = []
         for tensor, key in keys.items():
-            if self._copied is None or key in self._copied:
-                self._values[tensor] = tensor.detach().clone()
-        return [tensor for tensor in keys if tensor not in self._values]
+            if self._habits is None or key in self._habits.written_early:
+                self._log.note_values(tensor)
+            elif not nn.parameter.is_lazy(tensor):
+                self._log.note_memory(tensor)
+                passed.append(tensor)
+        return passed
 
-    def _keep_entries(self, optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-        """Notes what its state refers to, and returns the tensors there that are to be watched."""
-        if self._copied is None or not isinstance(optimizer.state, dict):
+    def _note_state(self, optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+        """Returns the tensors there that are to be watched."""
+        if optimizer in self._state_dicts or not isinstance(optimizer.state, dict):
             return []
-        keys: dict[torch.Tensor, Key] = {}
-
-        def note(path: str, tensor: torch.Tensor) -> torch.Tensor:
-            keys[tensor] = path
-            return tensor
-
+        self._log.note_container(optimizer.state)
         name = f"optimizer {self._optimizers.index(optimizer)}'s state"
-        positions: dict[torch.Tensor, int] = {
-            parameter: at for at, parameter in enumerate(parameters_of(optimizer))
-        }
-        self._entries[optimizer] = {
-            key: map_tensors(note, entry, f"{name}[{positions.get(key)}]")
-            for key, entry in optimizer.state.items()
-        }
-        return self._copy_or_pass(keys)
+        positions: dict[Any, int] = {p: at for at, p in enumerate(parameters_of(optimizer))}
+        return self._copy_or_pass(
+            {
+                tensor: path
+                for key, entry in optimizer.state.items()
+                for path, tensor in self._log.note_all_in(entry, f"{name}[{positions.get(key)}]")
+            }
+        )
 
     @torch.no_grad()
     def restore(self) -> list[torch.Tensor]:
         """Returns the tensors that it could not put back."""
-        for module, name, buffer, shape, values in self._buffers:
-            # A cache that the module has replaced is its own to manage.
-            if (
-                module._buffers.get(name) is buffer
-                or name not in module._non_persistent_buffers_set
-            ):
-                own = without_repeats(buffer)
-                if (buffer.shape, own.shape) == (shape, values.shape):
-                    own.copy_(values)
+        self._log.undo()
+        for module, buffers in self._buffers:
+            if isinstance(module, torch.jit.ScriptModule):  # Its tables are no dicts.
+                for name, buffer in buffers.items():
                     module._buffers[name] = buffer
-                else:
-                    module._buffers[name] = values.expand(shape)
-        for tensor, values in self._values.items():
-            tensor.copy_(values)
-        for optimizer, entries in self._entries.items():
-            refilled(optimizer.state, entries)
-        for optimizer, state in zip(self._optimizers, self._whole_states, strict=False):
+        for optimizer, state in self._state_dicts.items():
             load_optimizer(optimizer, state)
         for other, state in self._small:
             load_between_steps(other, state)

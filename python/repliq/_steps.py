@@ -1,11 +1,14 @@
 """A training loop whose steps are whole, whichever ranks are lost or join."""
 
 import contextlib
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from types import TracebackType
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from ._backward import uncompiled
 from ._briefing import Briefings, prepare_to_join
 from ._catch_up import CatchUp
 from ._context import Context
@@ -100,8 +103,14 @@ class _Loop:
             prepare_to_join(self._training, self._catch_up)
         with contextlib.ExitStack() as hooks:
             briefings = hooks.enter_context(contextlib.closing(Briefings(self._training)))
+            hooks.enter_context(
+                register_optimizer_step_pre_hook(
+                    functools.partial(uncompiled(_Loop._before_any_optimizer), self)
+                )
+            )
             for optimizer in self._training.optimizers:
-                hooks.enter_context(optimizer.register_step_pre_hook(self._before_optimizer))
+                hook = functools.partial(uncompiled(_Loop._before_optimizer), self)
+                hooks.enter_context(optimizer.register_step_pre_hook(hook))
                 hooks.enter_context(optimizer.register_state_dict_pre_hook(self._guard))
             for module in self._training.submodules():
                 hooks.enter_context(module.register_state_dict_pre_hook(self._guard))
@@ -152,6 +161,10 @@ class _Loop:
         with self._guard.lifted():
             self._training.remember(everything=self._undo)
         self._is_in_step, self._calls_at_commit = True, None
+
+    def _before_any_optimizer(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if self._is_in_step:
+            self._training.require_known(optimizer)
 
     def _before_optimizer(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         if not self._is_in_step:

@@ -1,7 +1,6 @@
 """All that a training step changes, and how to take an attempt back."""
 
 import mmap
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -10,31 +9,14 @@ from torch import nn
 from ._context import Context
 from ._core import UNSAVED
 from ._data_parallel import DataParallel
-from ._errors import ArgumentError
+from ._errors import ArgumentError, local_error
 from ._loan import device
-from ._optimizer_state import parameters_of, set_aside
+from ._optimizer_state import in_same_tensors, parameters_of, set_aside, with_inner
 from ._parts import fingerprints
-from ._step_memory import Gradients, Key, Stateful, StepMemory, is_scaler, keyed_parameters
+from ._step_memory import Gradients, Habits, Key, Stateful, StepMemory, is_scaler, keyed_parameters
 from ._write_watch import Checksums
 
 Tensors = dict[str, torch.Tensor]
-
-
-@dataclass
-class Habits:
-    """What the job has learned of its blocks. A newcomer takes it over."""
-
-    attempts: int = 0
-    written_early: set[Key] = field(default_factory=set)
-    """The tensors that blocks have been seen to write before the optimizer's step."""
-
-    def is_thorough(self) -> bool:
-        """Attempts 1, 2, 4, 8 and so on compare values even if they succeed."""
-        return self.attempts.bit_count() == 1
-
-    def adopt(self, other: "Habits") -> None:
-        self.attempts = other.attempts
-        self.written_early |= other.written_early
 
 
 class TrainingState:
@@ -49,7 +31,13 @@ class TrainingState:
                 raise ArgumentError(
                     f"{other!r} cannot be state: it needs state_dict and load_state_dict"
                 )
-        self.optimizers = optimizers
+        self.optimizers = optimizers = with_inner(optimizers)
+        for optimizer in optimizers:
+            if not hasattr(optimizer, "_optimizer_state_dict_pre_hooks"):
+                raise ArgumentError(
+                    f"{type(optimizer).__name__} takes no hooks, as it is no complete PyTorch "
+                    "optimizer; pass the optimizer that it wraps"
+                )
         self.replicas = [model._require_original() for model in models]
         self.context: Context = self.replicas[0].context
         self.other_modules = [each for each in others if isinstance(each, nn.Module)]
@@ -92,9 +80,38 @@ class TrainingState:
         states, tensors = [each.state_dict() for each in self.optimizers], Tensors()
         return set_aside(states, device(self.context), tensors, "optimizers"), tensors
 
-    def trained_fingerprints(self) -> dict[str, str]:
-        trained = {name: each for name, each in self.model_tensors().items() if each.requires_grad}
+    def trained_fingerprints(self, less_early: bool = False) -> dict[str, str]:
+        """With `less_early`, only of those that blocks are not known to write early."""
+        keys = keyed_parameters(self.submodules(), self.optimizers)
+        left_out = self.habits.written_early if less_early else set()
+        trained = {
+            name: tensor
+            for name, tensor in self.model_tensors().items()
+            if tensor.requires_grad and keys.get(tensor) not in left_out
+        }
         return fingerprints(self.context, trained)
+
+    def other_fingerprints(self) -> dict[str, str]:
+        """Of the modules in `state`."""
+        tensors = {
+            f"state {index}: {name}": tensor
+            for index, module in enumerate(self.other_modules)
+            for name, tensor in module.state_dict().items()
+            if torch.is_tensor(tensor) and self._checksums.can_read(tensor)
+        }
+        return fingerprints(self.context, tensors)
+
+    def require_known(self, optimizer: torch.optim.Optimizer) -> None:
+        """For one that is about to make a step in a block."""
+        in_state = [each for each in self._others if isinstance(each, torch.optim.Optimizer)]
+        if optimizer in self.optimizers or optimizer in with_inner(in_state):
+            return
+        own = {parameter for module in self._modules for parameter in module.parameters()}
+        if not own.isdisjoint(parameters_of(optimizer)):
+            raise ArgumentError(
+                f"a {type(optimizer).__name__} trains the model, but `steps` was not given it, and "
+                "so could neither put its state back nor pass it on"
+            )
 
     def gradients(self) -> Gradients:
         """Those with values were averaged in earlier blocks, and wait for an optimizer's step."""
@@ -141,9 +158,8 @@ class TrainingState:
             self.optimizers,
             self.small_state(),
             self.gradients(),
-            None if everything else self.habits.written_early,
+            None if everything else self.habits,
             self._checksums,
-            self.habits.is_thorough(),
         )
 
     def note_arrival(self, optimizer: torch.optim.Optimizer) -> None:
@@ -164,21 +180,28 @@ class TrainingState:
     def roll_back(self) -> bool:
         """Says whether all is as it was at `remember`."""
         memory, self._memory = self._memory, None
-        self.set_gradients({} if memory is None else memory.gradients)
         if memory is None:
+            self.set_gradients({})
             return False
         changed = memory.restore()
+        self.set_gradients(memory.gradients)
         self.habits.written_early |= {memory.keys[tensor] for tensor in changed}
-        if changed:
-            names: dict[torch.Tensor, Key] = {
-                p: name for each in self._modules for name, p in each.named_parameters()
-            }
-            name = names.get(changed[0], memory.keys[changed[0]])
-            self.spoiled = (
-                f". The block had changed {name} "
-                "before the optimizer's step; do that after it, or pass undo=True"
-            )
-        return not changed
+        if not changed:
+            return True
+        ignored = {each for replica in self.replicas for each in replica._tensors.ignored_ids()}
+        tensor = next((each for each in changed if id(each) in ignored), changed[0])
+        names: dict[torch.Tensor, Key] = {
+            p: name for each in self._modules for name, p in each.named_parameters()
+        }
+        self.spoiled = (
+            f". The block had changed {names.get(tensor, memory.keys[tensor])} before any step of "
+            "an optimizer; change it only after one, or pass undo=True"
+        )
+        if id(tensor) in ignored:
+            message = f"no other rank can put back a tensor that is ignored{self.spoiled}"
+            self.context._core.fail(message)
+            raise local_error("mismatch", message)
+        return False
 
 
 def _zeros_like(parameter: torch.Tensor) -> torch.Tensor:
@@ -212,7 +235,7 @@ class _Options:
 
     def load_state_dict(self, state: tuple[list[dict[str, Any]], list[dict[str, Any]]], /) -> None:
         for group, options in zip(self._groups(), state[0], strict=False):
-            group.update(options)
+            group.update(in_same_tensors(group, options))
         for optimizer, fields in zip(self._optimizers, state[1], strict=True):
             for name in self._OF_SCALERS:
                 vars(optimizer).pop(name, None)

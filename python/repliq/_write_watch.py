@@ -8,16 +8,8 @@ from . import _core
 from ._arguments import stream_on
 from ._array import borrow
 from ._context import Context
-from ._loan import device
+from ._loan import device, layout_of
 from ._module_tensors import bounds_in_storage, has_plain_memory
-
-_Layout = tuple[object, ...]
-
-
-def _layout_of(tensor: torch.Tensor) -> _Layout | None:
-    if not has_plain_memory(tensor):
-        return None
-    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
 class Checksums:
@@ -26,18 +18,17 @@ class Checksums:
     def __init__(self, context: Context) -> None:
         self._context = context
         self.place = device(context)
-        self._views: dict[_Layout, _core.Array] = {}
+        self._views: dict[object, _core.Array] = {}
+
+    def can_read(self, tensor: torch.Tensor) -> bool:
+        return (tensor.is_cpu or tensor.device == self.place) and has_plain_memory(tensor)
 
     def start(self, tensors: Iterable[torch.Tensor]) -> Callable[[], dict[torch.Tensor, object]]:
         """Reads them on the current stream, and returns a function that waits for the result.
 
-        That leaves out any tensor with no plain memory on the host or the context's device.
+        That leaves out any tensor that it cannot read.
         """
-        layouts = {
-            tensor: layout
-            for tensor in tensors
-            if (tensor.is_cpu or tensor.device == self.place) and (layout := _layout_of(tensor))
-        }
+        layouts = {tensor: layout_of(tensor) for tensor in tensors if self.can_read(tensor)}
         self._views = {
             layout: self._views.get(layout) or self._view_of(tensor)
             for tensor, layout in layouts.items()

@@ -1,5 +1,6 @@
 #include "core/abandon.hpp"
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <cstdlib>
@@ -46,8 +47,8 @@ void release_when(std::shared_ptr<const void> object, std::function<bool()> is_u
   try {
     unless_exiting([] {});  // The exit handler is registered before an exit can begin.
     std::thread([kept, is_unused = std::move(is_unused)] {
-      while (*kept) {
-        std::this_thread::sleep_for(std::chrono::milliseconds(20));
+      for (int pause = 10; *kept; pause = std::min(2 * pause, 1000)) {
+        std::this_thread::sleep_for(std::chrono::milliseconds(pause));
         unless_exiting([&] {
           if (is_unused()) kept->reset();
         });

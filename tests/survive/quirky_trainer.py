@@ -1,6 +1,7 @@
 """A rank whose steps depend on more than its state dicts. Rank 2 dies once, in step 2."""
 
 import contextlib
+import copy
 import os
 import signal
 import sys
@@ -38,11 +39,13 @@ def train(folder, quirk):
     torch.manual_seed(0)
     module = Quirky().to(repliq.torch.device(context))
     model = repliq.torch.DataParallel(context, module)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+    rate, average = torch.tensor(0.01), copy.deepcopy(module.used).requires_grad_(False)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=rate)
     seat, counter, raises = context.rank, 0, context.rank == 1
 
-    for step in repliq.torch.steps(model, optimizer, 10**6):
+    for step in repliq.torch.steps(model, optimizer, 10**6, state=[average]):
         with contextlib.suppress(OSError), step:
+            rate.fill_(0.1 / (10 + step.number))
             optimizer.zero_grad(set_to_none=False)
             module.full_steps += step.number > 2 and context.ranks == 3
             model(step.number).backward()
@@ -51,19 +54,24 @@ def train(folder, quirk):
                 os.kill(os.getpid(), signal.SIGKILL)
             if step.number == 2 and seat == 1 and context.ranks == 3:
                 module.used.weight.data.add_(1)  # No rank can put this back.
-            if raises and module.full_steps == 4:
+            if raises and module.full_steps == 5:
                 raises = False
                 raise OSError
             optimizer.step()
             counter += quirk == "a private counter"
             with torch.no_grad():
-                module.used.bias += (torch.rand_like(module.used.bias) + counter) / 1000
+                module.used.bias += (
+                    torch.rand_like(module.used.bias) + counter * (module.full_steps == 3)
+                ) / 1000
+        if step.is_done and (seat, module.full_steps) != (1, 4):  # As if it had been cut short.
+            average.bias.lerp_(module.used.bias.detach(), 0.5)
         if context.rank == 0:
             module.cache = module.cache.new_zeros(len(module.cache) + 100)
-        if step.is_done and module.full_steps == 6:
+        if step.is_done and module.full_steps == 7:
             break
         time.sleep(0.05 if context.ranks < 3 else 0)
-    torch.save([module.state_dict(), optimizer.state_dict()["state"]], f"{folder}/{os.getpid()}.pt")
+    states = module.state_dict(), average.state_dict(), optimizer.state_dict()["state"]
+    torch.save(states, f"{folder}/{os.getpid()}.pt")
 
 
 if __name__ == "__main__":

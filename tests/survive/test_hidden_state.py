@@ -1,5 +1,6 @@
 """What a step depends on besides the state dicts must be put back, and must reach a newcomer."""
 
+import collections
 import contextlib
 import os
 import sys
@@ -12,6 +13,7 @@ import torch
 from jobs import variables_of
 from processes import Process
 from torch import nn
+from torch.nn.utils import prune
 
 # launch/gpu-check.sh chooses a GPU.
 DEVICES = os.environ.get("REPLIQ_DEVICES", "host")
@@ -19,7 +21,7 @@ PLACE = "cpu" if DEVICES == "host" else "cuda"
 
 
 def train(block, *, fails_in=None, undo=False):
-    """Eight steps on one rank. `block` makes their work, and is given a call that may raise."""
+    """Twelve steps on one rank. `block` makes their work, and is given a call that may raise."""
     torch.manual_seed(0)
     module = nn.ModuleDict({"used": nn.Linear(2, 2), "idle": nn.Linear(600, 600)})
     repeated = torch.ones(2, device=PLACE).expand(3, 2)
@@ -36,7 +38,7 @@ def train(block, *, fails_in=None, undo=False):
     with repliq.Context(alone=True, survive=True, devices=DEVICES) as context:
         model = repliq.torch.DataParallel(context, module)
         work, state = block(model, optimizer, may_fail)
-        for step in repliq.torch.steps(model, optimizer, 8, state=state, undo=undo):
+        for step in repliq.torch.steps(model, optimizer, 12, state=state, undo=undo):
             with contextlib.suppress(OSError), step:
                 work(step.number)
     assert fails_in not in failures - {None} and module.repeated.stride() == (0, 1)
@@ -79,18 +81,15 @@ def with_a_kept_group(model, optimizer, may_fail):
     return work, []
 
 
-def with_early(write, since=0):
+def with_early(write, since=0, period=1):
     """`write` is given a parameter and its optimizer's state, before the passes."""
 
     def block(model, optimizer, may_fail):
         def work(number):
-            if number >= since:
+            if number in range(since, 12, period):
                 weight = model.module.used.weight
                 write(weight, optimizer.state[weight])
-            optimizer.zero_grad()
-            model().backward()
-            may_fail()
-            optimizer.step()
+            plain_step(model, optimizer, may_fail)
 
         return work, []
 
@@ -122,8 +121,61 @@ def decay_momentum_through_data(_, state):
     state["exp_avg"].data.mul_(0.5)
 
 
+def append_to_a_window(_, state):
+    if state:
+        state.setdefault("window", collections.deque(maxlen=20)).append(1.0)
+
+
 def replace_momentum(_, state):
     state["exp_avg"] = state["exp_avg"] * 0.5
+
+
+def plain_step(model, optimizer, may_fail):
+    optimizer.zero_grad()
+    model().backward()
+    may_fail()
+    optimizer.step()
+
+
+def with_a_kept_rate(model, optimizer, may_fail):
+    rate = optimizer.param_groups[0]["lr"] = torch.tensor(0.1)
+
+    def work(_):
+        rate.mul_(0.5)
+        plain_step(model, optimizer, may_fail)
+
+    return work, []
+
+
+def with_a_module_that_changes_itself(model, optimizer, may_fail):
+    used = model.module.used
+    used.register_buffer("first", None)
+    used.register_buffer("mean", torch.zeros_like(used.bias), persistent=False)
+    used.calls = 0
+
+    def work(number):
+        used.calls += 1
+        used.mean = 0.9 * used.mean + used.calls
+        used.first = used.mean.clone() if used.first is None else used.first + used.mean
+        if number == 9:
+            prune.l1_unstructured(model.module.idle, "bias", 0.5)
+        plain_step(model, optimizer, may_fail)
+
+    return work, []
+
+
+def with_a_growing_optimizer(model, optimizer, may_fail):
+    late = optimizer.param_groups[0]["params"].pop(1)
+
+    def work(number):
+        if number == 9:
+            optimizer.add_param_group({"params": [late]})
+            group = optimizer.param_groups[0]
+            group["cuts"] = group.get("cuts", 0) + 1
+            group["lr"] = 0.1 ** (1 + group["cuts"])
+        plain_step(model, optimizer, may_fail)
+
+    return work, []
 
 
 def with_zeroed_gradients(model, optimizer, may_fail):
@@ -143,12 +195,21 @@ def with_zeroed_gradients(model, optimizer, may_fail):
         (with_an_average_in_a_skipped_step, 0, False),
         (with_a_kept_group, 1, True),
         (with_early(write_through_data), 2, False),
-        (with_early(write_through_data, since=5), 5, True),
-        (with_early(rebind), 2, False),
-        (with_early(clamp_to_no_effect, since=5), 5, False),
-        (with_early(decay_momentum, since=4), 5, False),
+        (with_early(write_through_data, since=9), 9, True),
+        (with_early(write_through_data), 0, False),
+        (with_early(write_through_data, since=2, period=3), 11, False),
+        (with_early(rebind, since=9), 9, False),
+        (with_early(append_to_a_window), 9, False),
+        (with_early(append_to_a_window), 9, True),
+        (with_a_kept_rate, 2, False),
+        (with_a_kept_rate, 2, True),
+        (with_a_module_that_changes_itself, 0, False),
+        (with_a_module_that_changes_itself, 9, False),
+        (with_a_growing_optimizer, 9, False),
+        (with_early(clamp_to_no_effect, since=9), 9, False),
+        (with_early(decay_momentum, since=8), 9, False),
         (with_early(decay_momentum_through_data, since=1), 2, False),
-        (with_early(replace_momentum, since=5), 5, False),
+        (with_early(replace_momentum, since=9), 9, False),
         (with_zeroed_gradients, 2, False),
     ],
 )
@@ -162,13 +223,55 @@ def test_a_step_that_is_run_again_gives_what_one_run_does(block, fails_in, undo)
     [
         (write_through_data, "module.used.weight"),
         (write_through_dlpack, "module.used.weight"),
-        (rebind, "module.used.weight"),
         (decay_momentum, r"optimizer 0's state\[0\]\['exp_avg'\]"),
     ],
 )
 def test_a_first_write_that_cannot_be_put_back_is_named_and_not_made_twice(write, tensor):
-    with pytest.raises(repliq.Error, match=f"had changed {tensor} before the optimizer's step"):
-        train(with_early(write, since=5), fails_in=5)
+    with pytest.raises(repliq.Error, match=f"had changed {tensor} before any step"):
+        train(with_early(write, since=9), fails_in=9)
+
+
+@pytest.fixture
+def alone():
+    with repliq.Context(alone=True, survive=True, devices=DEVICES) as context:
+        yield context
+
+
+def test_a_write_to_an_ignored_tensor_that_cannot_be_put_back_ends_the_rank(alone):
+    module = nn.Linear(2, 2, device=PLACE)
+    module.lazy, module.meta = nn.LazyLinear(2), nn.Linear(2, 2, device="meta")
+    model = repliq.torch.DataParallel(alone, module, ignore=["bias", "lazy", "meta"])
+    optimizer = torch.optim.SGD([module.weight, module.bias])
+    with pytest.raises(repliq.MismatchError, match=r"ignored\. The block had changed module.bias"):
+        for step in repliq.torch.steps(model, optimizer, 3):
+            with step:
+                if step.number == 1:
+                    module.bias.data.add_(1)
+                    raise OSError
+
+
+class Wrapper(torch.optim.Optimizer):
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+        self.inner = torch.optim.SGD(self.param_groups, lr=0.1, momentum=0.9)
+
+
+def test_an_optimizer_inside_another_is_put_back_and_an_unknown_one_is_refused(alone):
+    model = repliq.torch.DataParallel(alone, nn.Linear(1, 1, device=PLACE))
+    wrapper, failures = Wrapper(model.parameters()), [OSError]
+    for step in repliq.torch.steps(model, wrapper, 2, undo=True):
+        with contextlib.suppress(OSError), step:
+            wrapper.zero_grad()
+            model(torch.ones(1, device=PLACE)).backward()
+            wrapper.inner.step()
+            if step.number == 1 and failures:
+                raise failures.pop()
+    assert wrapper.inner.state[model.module.bias]["momentum_buffer"].item() == pytest.approx(1.9)
+
+    with pytest.raises(repliq.ArgumentError, match="a Wrapper trains the model, but"):
+        for step in repliq.torch.steps(model, wrapper.inner, 1):
+            with step:
+                wrapper.step()
 
 
 @pytest.fixture
@@ -200,7 +303,7 @@ def test_replicas_stay_alike_through_a_loss_a_join_and_one_ranks_exception(
         torch.testing.assert_close(other, first, rtol=0, atol=0)
 
 
-def test_a_newcomer_that_has_missed_some_state_leaves_the_job(job_with_a_newcomer):
+def test_a_newcomer_that_has_missed_state_that_shows_late_leaves_the_job(job_with_a_newcomer):
     *members, newcomer = job_with_a_newcomer("a private counter")
     assert newcomer.end(None) == 1
     assert newcomer.has_logged("used.bias has come to differ from the job's")
