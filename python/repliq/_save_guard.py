@@ -19,6 +19,11 @@ class SaveGuard:
         if self._check is not None:
             self._check()
 
+    def watch(self, module: nn.Module) -> RemovableHandle:
+        # A scripted module refuses its own method of this name, but does call the hooks.
+        handle: RemovableHandle = nn.Module.register_state_dict_pre_hook(module, self)
+        return handle
+
     @contextlib.contextmanager
     def lifted(self) -> Iterator[None]:
         check, self._check = self._check, None
@@ -37,5 +42,4 @@ def guard_saves(context: Context, module: nn.Module) -> RemovableHandle | None:
     """On a GPU, makes the module's `state_dict` wait for queued averages, and raise their error."""
     if context.device().kind == "host":
         return None
-    handle: RemovableHandle = module.register_state_dict_pre_hook(SaveGuard(context.synchronize))
-    return handle
+    return SaveGuard(context.synchronize).watch(module)

@@ -94,10 +94,9 @@ class StepMemory:
         self._habits = habits
         self._optimizers = optimizers
         self._log = UndoLog()
-        self._buffers = [(each, dict(each._buffers.items())) for each in modules]
-        for module, buffers in self._buffers:
+        for module in modules:
             self._log.note_module(module)
-            for buffer in buffers.values():
+            for buffer in module._buffers.values():
                 if buffer is not None:
                     self._log.note_values(buffer)
         for optimizer in optimizers:
@@ -110,10 +109,14 @@ class StepMemory:
             if habits is None and not loads_plainly(each)
         }
 
-        parameters = self._copy_or_pass(keyed_parameters(modules, optimizers))
-        if habits is not None and habits.attempts == 1:  # Nothing has been learned yet.
-            for parameter in (each for each in parameters if each.requires_grad):
+        passed = self._copy_or_pass(keyed_parameters(modules, optimizers))
+        parameters = [each for each in passed if not nn.parameter.is_lazy(each)]
+        is_first = habits is not None and habits.attempts == 1  # Nothing has been learned yet.
+        for parameter in parameters:
+            if is_first and parameter.requires_grad:
                 self._log.note_values(parameter, on_host=True)
+            else:
+                self._log.note_memory(parameter)
         state = [tensor for each in optimizers for tensor in self._note_state(each)]
         is_thorough = habits is not None and habits.is_thorough()
         by_value, by_count = (parameters + state, []) if is_thorough else (parameters, state)
@@ -133,8 +136,7 @@ class StepMemory:
         for tensor, key in keys.items():
             if self._habits is None or key in self._habits.written_early:
                 self._log.note_values(tensor)
-            elif not nn.parameter.is_lazy(tensor):
-                self._log.note_memory(tensor)
+            else:
                 passed.append(tensor)
         return passed
 
@@ -145,22 +147,15 @@ class StepMemory:
         self._log.note_container(optimizer.state)
         name = f"optimizer {self._optimizers.index(optimizer)}'s state"
         positions: dict[Any, int] = {p: at for at, p in enumerate(parameters_of(optimizer))}
-        return self._copy_or_pass(
-            {
-                tensor: path
-                for key, entry in optimizer.state.items()
-                for path, tensor in self._log.note_all_in(entry, f"{name}[{positions.get(key)}]")
-            }
-        )
+        keys: dict[torch.Tensor, Key] = {}
+        for key, entry in optimizer.state.items():
+            self._log.note_all_in(entry, f"{name}[{positions.get(key)}]", keys)
+        return self._copy_or_pass(keys)
 
     @torch.no_grad()
     def restore(self) -> list[torch.Tensor]:
         """Returns the tensors that it could not put back."""
         self._log.undo()
-        for module, buffers in self._buffers:
-            if isinstance(module, torch.jit.ScriptModule):  # Its tables are no dicts.
-                for name, buffer in buffers.items():
-                    module._buffers[name] = buffer
         for optimizer, state in self._state_dicts.items():
             load_optimizer(optimizer, state)
         for other, state in self._small:

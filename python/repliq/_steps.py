@@ -113,7 +113,7 @@ class _Loop:
                 hooks.enter_context(optimizer.register_step_pre_hook(hook))
                 hooks.enter_context(optimizer.register_state_dict_pre_hook(self._guard))
             for module in self._training.submodules():
-                hooks.enter_context(module.register_state_dict_pre_hook(self._guard))
+                hooks.enter_context(self._guard.watch(module))
             while True:
                 self._settle()
                 if self.number >= count:

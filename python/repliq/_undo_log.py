@@ -1,7 +1,6 @@
 """Puts containers and tensors back in place, so that references to them stay good."""
 
 import collections
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,33 +13,45 @@ from ._module_tensors import has_plain_memory, without_repeats
 _TABLES = [name for name, value in vars(nn.Module()).items() if isinstance(value, dict | set)]
 
 
+def _contents_of(container: Any) -> Any:
+    return dict(container.items()) if hasattr(container, "items") else list(container)
+
+
+def _refill(container: Any, contents: Any) -> None:
+    if not hasattr(container, "clear"):  # A scripted module's table, which has fixed names.
+        for name, value in dict(contents).items():
+            if container[name] is not value:
+                container[name] = value
+    else:
+        container.clear()
+        (container.update if isinstance(container, dict | set) else container.extend)(contents)
+
+
 class UndoLog:
     def __init__(self) -> None:
         self._containers: list[tuple[Any, Any]] = []
-        self._classes: list[tuple[nn.Module, type[nn.Module]]] = []
+        self._modules: list[tuple[nn.Module, type[nn.Module], dict[str, Any], dict[str, Any]]] = []
         self._memory: dict[torch.Tensor, torch.Tensor] = {}
         self._values: dict[torch.Tensor, torch.Tensor] = {}
 
     def note_module(self, module: nn.Module) -> None:
         """What its attributes and its tables refer to, but nothing further down."""
         fields = vars(module)
-        tables = (table for name in _TABLES if isinstance(table := fields.get(name), dict | set))
-        self._containers += [(each, each.copy() if each else ()) for each in (fields, *tables)]
-        self._classes.append((module, type(module)))
+        tables = {name: _contents_of(fields[name]) for name in filter(fields.get, _TABLES)}
+        self._modules.append((module, type(module), fields.copy(), tables))
 
-    def note_all_in(self, value: Any, path: str) -> Iterator[tuple[str, torch.Tensor]]:
-        """Notes what nested containers hold, and yields the tensors in them with their paths."""
+    def note_all_in(self, value: Any, path: str, tensors: dict[torch.Tensor, Any]) -> None:
+        """Notes what nested containers hold, and adds the tensors in them with their paths."""
         if isinstance(value, torch.Tensor):
-            yield path, value
-        elif isinstance(value, dict | list | tuple | collections.deque):
+            tensors[value] = path
+        elif isinstance(value, (dict, list, tuple, collections.deque)):
             if not isinstance(value, tuple):
                 self.note_container(value)
             for key, part in value.items() if isinstance(value, dict) else enumerate(value):
-                yield from self.note_all_in(part, f"{path}[{key!r}]")
+                self.note_all_in(part, f"{path}[{key!r}]", tensors)
 
     def note_container(self, container: Any) -> None:
-        contents = dict(container) if isinstance(container, dict) else list(container)
-        self._containers.append((container, contents))
+        self._containers.append((container, _contents_of(container)))
 
     def note_memory(self, tensor: torch.Tensor) -> None:
         """Where it lies and its form, which an assignment to its `data` or a resize changes."""
@@ -55,12 +66,14 @@ class UndoLog:
 
     @torch.no_grad()
     def undo(self) -> None:
-        for module, kind in self._classes:
+        for module, kind, fields, tables in self._modules:
             if type(module) is not kind:
                 module.__class__ = kind
+            _refill(vars(module), fields)
+            for name in fields.keys() & _TABLES:
+                _refill(fields[name], tables.get(name, ()))
         for container, contents in self._containers:
-            container.clear()
-            (container.update if isinstance(container, dict | set) else container.extend)(contents)
+            _refill(container, contents)
         for tensor, memory in self._memory.items():
             if layout_of(tensor) != layout_of(memory):
                 tensor.data = memory

@@ -58,14 +58,18 @@ class WriteWatch:
     ) -> None:
         self._checksums = checksums
         self._before = checksums.start(by_value)
-        self._counts: dict[torch.Tensor, int] = {}
+        self._tensors: list[torch.Tensor] = []
+        self._counts: list[int] = []
         self.count_writes(by_value + by_count)
 
     def count_writes(self, tensors: list[torch.Tensor]) -> None:
-        self._counts |= {each: each._version for each in tensors if not each.is_inference()}
+        counted = [each for each in tensors if not each.is_inference()]
+        self._tensors += counted
+        self._counts += [each._version for each in counted]
 
     def counted_writes(self) -> list[torch.Tensor]:
-        return [tensor for tensor, count in self._counts.items() if tensor._version != count]
+        pairs = zip(self._tensors, self._counts, strict=True)
+        return [tensor for tensor, count in pairs if tensor._version != count]
 
     def changed(self) -> list[torch.Tensor]:
         """It reads the values again. A write that has left them as they were is no change."""

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import os
 import sys
+import warnings
 
 import pytest
 import quirky_trainer
@@ -164,6 +165,28 @@ def with_a_module_that_changes_itself(model, optimizer, may_fail):
     return work, []
 
 
+class Counter(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.Linear(1, 1, device=PLACE)
+        self.register_buffer("count", torch.zeros((), device=PLACE))
+
+    def forward(self):
+        self.count = self.count + 1
+
+
+def with_a_scripted_module(model, optimizer, may_fail):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Only older releases have it in public.
+        counter = torch.jit._script.script(Counter())
+
+    def work(_):
+        counter()
+        plain_step(model, optimizer, may_fail)
+
+    return work, [counter]
+
+
 def with_a_growing_optimizer(model, optimizer, may_fail):
     late = optimizer.param_groups[0]["params"].pop(1)
 
@@ -205,6 +228,7 @@ def with_zeroed_gradients(model, optimizer, may_fail):
         (with_a_kept_rate, 2, True),
         (with_a_module_that_changes_itself, 0, False),
         (with_a_module_that_changes_itself, 9, False),
+        (with_a_scripted_module, 2, False),
         (with_a_growing_optimizer, 9, False),
         (with_early(clamp_to_no_effect, since=9), 9, False),
         (with_early(decay_momentum, since=8), 9, False),
