@@ -126,9 +126,11 @@ class REPLIQ_API MemoryManager {
   /// It tells accidents apart, and is not cryptographic. It waits for the work on `stream`.
   std::vector<std::uint64_t> digests(std::span<const Array> arrays, Stream stream = {});
   /// Faster hashes, to tell whether arrays have changed: they differ from one kind of device to
-  /// another. A GPU's arrays are read by work on `stream`, for which only the result waits.
+  /// another. A GPU's arrays are read by work on `stream`, for which only the result waits, and a
+  /// host's at once by that many `threads`.
   std::shared_future<std::vector<std::uint64_t>> checksums(std::span<const Array> arrays,
-                                                           Stream stream = {});
+                                                           Stream stream = {},
+                                                           std::size_t threads = 1);
 
   /// The offsets of every Array::sub_tensor along `kept`, from the cache of the array's device.
   /// `stream` is the one that will read them there, and must outlive them.

@@ -34,7 +34,8 @@ class Checksums:
             for tensor, layout in layouts.items()
         }
         views = [self._views[layout] for layout in layouts.values()]
-        pending = self._context._core.checksums(views, stream_on(self._context.device(), None))
+        stream = stream_on(self._context.device(), None)
+        pending = self._context._core.checksums(views, stream, torch.get_num_threads())
         return lambda: {
             tensor: (layout[1:], checksum)
             for (tensor, layout), checksum in zip(layouts.items(), pending.get(), strict=True)

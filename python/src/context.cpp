@@ -221,10 +221,10 @@ void bind_context(nb::module_& module) {
              return context->memory().digests(arrays, stream);
            })
       .def("checksums",
-           [](Self self, const std::vector<Array>& arrays, Stream stream) {
+           [](Self self, const std::vector<Array>& arrays, Stream stream, std::size_t threads) {
              const std::shared_ptr<Context> context = self.open();
              const WithoutGil blocking;
-             return context->memory().checksums(arrays, stream);
+             return context->memory().checksums(arrays, stream, threads);
            })
       .def("warm_host_replicas",
            [](Self self, std::size_t bytes) {

@@ -18,7 +18,6 @@ using namespace detail;
 struct MemoryManager::State {
   State(std::shared_ptr<Pools> shared, const Settings& settings)
       : pools(std::move(shared)),
-        threads(settings.threads),
         schedule(settings.reclaim, pools->log(), [this] { pools->reclaim(); }) {
     while (sub_tensors.size() < pools->places()) {
       sub_tensors.push_back(std::make_shared<SubTensorCache>(settings.sub_tensor_cache));
@@ -27,7 +26,6 @@ struct MemoryManager::State {
   }
 
   std::shared_ptr<Pools> pools;
-  std::size_t threads;
   std::vector<std::shared_ptr<SubTensorCache>> sub_tensors;
   ReclaimSchedule schedule;
 };
@@ -92,10 +90,10 @@ std::vector<std::uint64_t> MemoryManager::digests(std::span<const Array> arrays,
 }
 
 std::shared_future<std::vector<std::uint64_t>> MemoryManager::checksums(
-    std::span<const Array> arrays, Stream stream) {
+    std::span<const Array> arrays, Stream stream, std::size_t threads) {
   for (const Array& array : arrays) require_local(state_->pools->backend(), array);
-  return std::async(std::launch::deferred,
-                    start_checksums(*state_->pools, arrays, stream, state_->threads));
+  return std::async(std::launch::deferred, start_checksums(*state_->pools, arrays, stream,
+                                                           std::max<std::size_t>(threads, 1)));
 }
 
 SubTensors MemoryManager::sub_tensors(const Array& array, const Dims& kept, Stream stream,

@@ -146,7 +146,7 @@ TEST_F(Arrays, HaveChecksumsThatEveryKindOfChangeMoves) {
   }
   const std::vector<std::uint64_t> sums = memory.checksums(arrays).get();
   EXPECT_EQ(std::set(sums.begin(), sums.end()).size(), arrays.size());
-  EXPECT_EQ(memory.checksums(arrays).get(), sums);
+  EXPECT_EQ(memory.checksums(arrays, {}, 3).get(), sums);
 }
 
 TEST_F(Arrays, AreCommittedIntoHostReplicasThatWereWarmed) {
