@@ -6,6 +6,7 @@ catch-up compares digests again.
 """
 
 import contextlib
+import io
 import json
 import logging
 import secrets
@@ -124,6 +125,9 @@ def prepare_to_join(training: TrainingState, catch_up: CatchUp) -> None:
             catch_up.room[name] = torch.empty_strided(
                 shape, strides, dtype=getattr(torch, dtype), device=device(context)
             ).zero_()
+    # PyTorch's first load imports modules, for which the members should not wait.
+    torch.save(torch.empty(0), pickled := io.BytesIO())
+    torch.load(io.BytesIO(pickled.getvalue()), weights_only=False)
     for answer in answers[:1]:
         for replica, order in zip(training.replicas, answer["orders"], strict=False):
             replica.enter_group(order)

@@ -68,12 +68,13 @@ class TrainingState:
 
     def model_tensors(self) -> Tensors:
         """Without the caches, whose shapes are each rank's own."""
-        return {
-            f"model {index}: {name}": tensor
-            for index, replica in enumerate(self.replicas)
-            for name, tensor in replica._tensors.find().items()
-            if name.removeprefix(UNSAVED) not in replica.buffers.caches()
-        }
+        tensors = Tensors()
+        for index, replica in enumerate(self.replicas):
+            caches = set(replica.buffers.caches())
+            for name, tensor in replica._tensors.find().items():
+                if name.removeprefix(UNSAVED) not in caches:
+                    tensors[f"model {index}: {name}"] = tensor
+        return tensors
 
     def optimizer_states(self) -> tuple[list[dict[str, Any]], Tensors]:
         """Their state dicts, and the large tensors that have been set aside from those."""
