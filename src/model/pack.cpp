@@ -172,14 +172,16 @@ void Pack::offer(std::size_t replica, Replica& whole) noexcept {
 }
 
 void Pack::copy_to(std::size_t replica) {
-  if (replicas[replica].filled) return;
+  // Another thread may fill the replica at any moment, so one answer decides both questions.
+  const std::size_t source = filled_replica(replica).value();
+  if (source == replica) return;
   Replica copy;
   const auto hold = [&](const Event& event) {
     copy.block.hold_until(event);
     hold_until(event);
   };
   try {
-    copy_between(filled_replica(replica).value(), copy, replica);
+    copy_between(source, copy, replica);
   } catch (...) {
     if (copy.writer) hold(record_or_never(pools_->backend(), *copy.writer));
     throw;
