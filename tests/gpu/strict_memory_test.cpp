@@ -38,7 +38,9 @@ TEST_F(StrictMemory, WhatAnotherStreamUsesIsHeldForIt) {
   const std::vector<std::function<void(const Array&)>> uses{
       [&](const Array& array) { memory.copy(array, kept, side.get()); },
       [&](const Array& array) { memory.copy(kept, array, side.get()); },
-      [&](const Array& array) { memory.checksums({&array, 1}, side.get()); },
+      [&](const Array& array) {
+        memory.checksums({&array, 1}, side.get());
+      },
       [&](const Array& array) { memory.convert(array, ready(DType::i8), side.get()); },
       [&](const Array& array) { memory.convert(ready(DType::i8), array, side.get()); },
       [&](const Array& array) { memory.fill(array, 1, side.get()); },
