@@ -114,7 +114,9 @@ step_training() {
     grep -E 'accuracy (9[5-9]|100)\..*; 0 tensors differ'
 }
 
-step_regroup() { suite 3 cuda:0 NCCL '*Outlive*' regroup_tests "${as_separate_hosts[@]}"; }
+step_regroup() {
+  suite 3 cuda:0 NCCL '*Outlive*' regroup_tests "${as_separate_hosts[@]}" env TEST_OVER_TCP_AT=127.0.0.1
+}
 
 step_pytorch_steps() {
   need_pytorch
