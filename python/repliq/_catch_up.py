@@ -29,6 +29,7 @@ class _Claim(NamedTuple):
     frozen: dict[str, str]
     """Only from a rank without the state."""
     has_failed: bool
+    """Whether its last group has ended with an error."""
     has_taken: bool
     """Whether it has ever taken the state from others."""
     random: str
@@ -121,7 +122,7 @@ class CatchUp:
         self._updates += 1
 
     def check(self) -> None:
-        """Collective, between steps. At doubling intervals, tests whether catch-ups brought all.
+        """Collective, between steps. At doubling intervals, compares the ranks' parameters.
 
         A rank that has taken the state raises, and so leaves the job, if its parameters have moved
         away from those of the ranks that never had to.

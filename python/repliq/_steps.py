@@ -141,7 +141,7 @@ class _Loop:
         if self._must_abort and not context.failed:
             context.abort_step()
         self._must_abort = False
-        # What has happened in a group that the loop has not seen end is unknown.
+        # If the loop has not seen the last group end, it assumes that a failure ended it.
         has_failed = self._group != context._group
         while context.should_regroup or self._group != context._group:
             has_failed |= context.failed

@@ -13,7 +13,7 @@ from ._module_tensors import bounds_in_storage, has_plain_memory
 
 
 class Checksums:
-    """Sums up the memory under tensors at every step, and so keeps its views of that memory."""
+    """Makes checksums of tensors. It runs in every step, and so caches its views of them."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
