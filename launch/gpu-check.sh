@@ -30,7 +30,7 @@ as_separate_hosts=(env NCCL_SOCKET_IFNAME=lo NCCL_NET=Socket NCCL_IB_DISABLE=1 N
 # Each test starts NCCL anew, which takes seconds, so NCCL gets a selection.
 for_nccl='Broadcasts.Come*:Broadcasts.Move*:Broadcasts.Take*:Packing.*:Stores.Follow*'
 for_nccl+=':Checkpoints.Load*:OutOfMemory*:Deadlines.AnAbsent*'
-averages='*Averages.Match*:*Averages.Follow*/2:*Averages.Start*/0:Arithmetic.AMean*:CopyBroadcasts.Give*'
+averages='*Averages.Match*:*Averages.Follow*/2:*Averages.Start*/0:Arithmetic.AMean*:CopyBroadcasts.Give*:Multicasts.*'
 
 # any_passed PATTERN COMMAND...: test runners succeed even when they skip every test.
 any_passed() {

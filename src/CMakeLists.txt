@@ -155,8 +155,10 @@ add_library(repliq_objects OBJECT
   reduce/drift.cpp
   reduce/exchange.cpp
   reduce/gpu_reducer.cpp
+  reduce/host_multicaster.cpp
   reduce/host_reducer.cpp
   reduce/inputs.cpp
+  reduce/multicast.cpp
   reduce/plan.cpp
   reduce/reductions.cpp
   reduce/weighted_sum.cpp

@@ -50,7 +50,7 @@ target_link_libraries(shard_tests PRIVATE job_support)
 
 add_executable(training_tests training/arithmetic_test.cpp training/average_test.cpp training/faults_test.cpp
   training/broadcast_test.cpp training/lent_broadcast_test.cpp training/messages_test.cpp
-  training/working_copy_test.cpp support/heap.cpp)
+  training/multicast_test.cpp training/working_copy_test.cpp support/heap.cpp)
 target_link_libraries(training_tests PRIVATE job_support)
 
 add_executable(regroup_tests survive/regroup_test.cpp)

@@ -35,15 +35,9 @@ class Trainer {
   std::int64_t& step() { return model_["step"].mutable_values<std::int64_t>()[0]; }
 
   void regroup() {
-    const std::vector<int> newcomers = context_.regroup().newcomers;
-    if (!newcomers.empty()) {
-      int source = 0;
-      while (std::ranges::count(newcomers, source) > 0) ++source;
-      store_.hand_over(source);
-      if (context_.rank() == source) model_.commit(store_);
-      store_.sync();
-      if (context_.is_newcomer()) model_.pull(store_);
-    }
+    using enum repliq::MulticastRole;
+    if (!context_.regroup().newcomers.empty())
+      repliq::multicast(model_, context_.is_newcomer() ? target : source);
   }
 
   void make_step(int steps) {
@@ -70,7 +64,6 @@ class Trainer {
   Batches batches_;
   /// As of the last step.
   int ranks_ = 0;
-  repliq::Store store_{context_, "model"};
   repliq::WorkingCopy model_{context_, context_.device(0), model_layout()};
   repliq::Contribution gradients_{{context_, context_.device(0), Network::layout()}};
 };

@@ -144,8 +144,6 @@ class REPLIQ_API MemoryManager {
   MemoryStats stats(Device device) const { return allocator(device).stats(); }
   /// The allocator of the host replicas that this rank holds for its node.
   MemoryStats host_replica_stats() const;
-  /// Leaves that much idle in it, so that a later commit need not wait for fresh pages.
-  void warm_host_replicas(std::size_t bytes);
   /// Copies by this manager and by workspaces, counted on the GPU that they involve, if any.
   Bandwidth bandwidth(Device device, Direction direction) const;
   void reset_bandwidth();

@@ -16,6 +16,7 @@
 #include <repliq/interop.hpp>
 #include <repliq/log.hpp>
 #include <repliq/memory.hpp>
+#include <repliq/multicast.hpp>
 #include <repliq/options.hpp>
 #include <repliq/report.hpp>
 #include <repliq/serving.hpp>

@@ -26,10 +26,13 @@ from ._errors import (
 from ._follower import ConnectionStatus, Follower, follow
 from ._reductions import (
     Contribution,
+    Multicast,
     Reduction,
     average,
     broadcast,
+    multicast,
     start_average,
+    start_multicast,
     start_sum,
     verify,
 )
@@ -76,6 +79,7 @@ __all__ = [
     "MemoryStats",
     "Mismatch",
     "MismatchError",
+    "Multicast",
     "NotAnArrayError",
     "NotFoundError",
     "NotWriterError",
@@ -104,7 +108,9 @@ __all__ = [
     "average",
     "broadcast",
     "follow",
+    "multicast",
     "start_average",
+    "start_multicast",
     "start_sum",
     "verify",
 ]

@@ -23,8 +23,9 @@ from ._core import Question
 from ._errors import Error
 from ._follower import Follower, follow
 from ._loan import device
-from ._parts import as_real, fingerprints, form_of, frozen_among, part_of
+from ._parts import as_real, fingerprints, frozen_among, part_of
 from ._store import Store
+from ._tensor_multicast import Form, forms_of
 from ._training_state import Tensors, TrainingState
 
 # Less than this is left to the catch-up.
@@ -68,16 +69,17 @@ class _Briefing:
         self._context = context = training.context
         self._store: Store | None = None
         model, share = training.model_tensors(), (context.rank, context.ranks)
-        frozen = frozen_among(model)
-        trained = part_of({name: model[name] for name in model.keys() - frozen}, *share)
-        of_optimizers = part_of(training.optimizer_states()[1], *share)
+        of_optimizers = forms_of(part_of(training.optimizer_states()[1], *share))
         self._answer: dict[str, Any] = {
-            "room": {name: form_of(tensor) for name, tensor in of_optimizers.items()},
+            "room": {
+                name: (str(dtype).removeprefix("torch."), shape, strides)
+                for name, (dtype, shape, strides, first_name) in of_optimizers.items()
+                if first_name == name
+            },
             "orders": [replica.gradient_order for replica in training.replicas],
         }
-        last_bytes = sum(tensor.nbytes for tensor in (trained | of_optimizers).values())
         self._work: Future[None] | None = worker.submit(
-            self._prepare, question, part_of(frozen, *share), last_bytes
+            self._prepare, question, part_of(frozen_among(model), *share)
         )
 
     def take_answer(self) -> dict[str, Any] | None:
@@ -93,9 +95,7 @@ class _Briefing:
         if self._store is not None:
             self._store.context.close()
 
-    def _prepare(self, question: Question, frozen: Tensors, last_bytes: int) -> None:
-        """`last_bytes` is what this rank is to commit in the catch-up."""
-        self._context._core.warm_host_replicas(last_bytes)
+    def _prepare(self, question: Question, frozen: Tensors) -> None:
         held = json.loads(question.text)
         own = fingerprints(self._context, {name: frozen[name] for name in frozen.keys() & held})
         lacking = {n: each for n, each in frozen.items() if n not in own or own[n] != held[n]}
@@ -120,11 +120,12 @@ def prepare_to_join(training: TrainingState, catch_up: CatchUp) -> None:
     catch_up.fingerprints = held
 
     # To write memory for the first time takes longer than the catch-up's copy into it.
+    own = training.optimizer_states()[1]
     for answer in answers:
         for name, (dtype, shape, strides) in answer["room"].items():
-            catch_up.room[name] = torch.empty_strided(
-                shape, strides, dtype=getattr(torch, dtype), device=device(context)
-            ).zero_()
+            form = Form(getattr(torch, dtype), tuple(shape), strides, name)
+            if name not in own or not form.fits(own[name]):
+                catch_up.transfer.room[name] = form.allocate(device(context)).zero_()
     # PyTorch's first load imports modules, for which the members should not wait.
     torch.save(torch.empty(0), pickled := io.BytesIO())
     torch.load(io.BytesIO(pickled.getvalue()), weights_only=False)

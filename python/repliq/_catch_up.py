@@ -8,16 +8,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ._arriving_state import ArrivingState
-from ._core import UNSAVED
 from ._errors import ArgumentError, NotFoundError, local_error
-from ._loan import Loan, device
-from ._optimizer_state import map_tensors, set_aside
-from ._parts import as_real, fingerprints, form_of, frozen_among, part_of
-from ._shards import Shard
+from ._loan import device
+from ._parts import fingerprints, frozen_among
+from ._state_transfer import StateTransfer
 from ._step_memory import load_between_steps, random_state, set_random_state
-from ._store import COMMIT_OF_SHARDS, Store
-from ._training_state import Tensors, TrainingState
+from ._training_state import TrainingState
 
 
 class _Claim(NamedTuple):
@@ -36,21 +32,16 @@ class _Claim(NamedTuple):
 
 
 class CatchUp:
-    """Each rank that has the state, a *source*, commits a part of it and goes on. The others fetch
-    from them all at once: first the model, and then, during their passes, the optimizers' state.
-    Tensors of the model that they have already are left out.
-    """
+    """The ranks find out which of them have the state, the *sources*, and those send it on."""
 
     def __init__(self, training: TrainingState, loop: int) -> None:
         """`loop` counts the context's calls of `steps`."""
         self._training = training
         self._context = training.context
         self._loop = loop
-        # What a newcomer has prepared: memory for the optimizers, and the frozen tensors' digests.
-        self.room = Tensors()
+        self.transfer = StateTransfer(training)
         self.fingerprints: dict[str, str] | None = None
-        self._arriving: ArrivingState | None = None
-        self._is_taking = False
+        """Those of a newcomer's frozen tensors, if it has prepared them."""
         # Whether the ranks draw the same random numbers, as far as this one has seen.
         self._shares_random = False
         self._has_taken = False
@@ -82,11 +73,7 @@ class CatchUp:
         lacking = [set(each.frozen.items()) for at, each in enumerate(claims) if at not in sources]
         self._references = [rank for rank in sources if not claims[rank].has_taken] or sources[:1]
         self._updates, self._next_check = 0, 2 * len(training.optimizers)
-        self._is_taking = context.rank not in sources
-        self._has_taken |= self._is_taking
-        if lacking:
-            store = Store(context, "training state", lazy=True, writer=sources[0])
-            outline, left_out = self._commit(store, sources, dict(set.intersection(*lacking)))
+        self._has_taken |= context.rank not in sources
 
         # A collective call between two steps may have returned on only some ranks.
         small, pickled = training.small_state(), io.BytesIO()
@@ -97,13 +84,13 @@ class CatchUp:
                 states = [each.state_dict() for each in small]
                 torch.save([orders, random, training.habits, states], pickled)
         sent = io.BytesIO(context.all_gather(pickled.getvalue())[sources[0]])
-        if context.rank not in sources:
-            if first.loop != self._loop:
-                raise ArgumentError(
-                    "a newcomer cannot join the job, which is in a later call of steps; make one "
-                    "call for the whole training"
-                )
-            self._take(store, outline, left_out)
+        if context.rank not in sources and first.loop != self._loop:
+            raise ArgumentError(
+                "a newcomer cannot join the job, which is in a later call of steps; make one call "
+                "for the whole training"
+            )
+        if lacking:
+            self.transfer.run(sources, dict(set.intersection(*lacking)))
         orders, random, habits, states = torch.load(sent, _keeping_host(place), weights_only=False)
         self._shares_random = random is not None
         training.habits.adopt(habits)
@@ -114,7 +101,6 @@ class CatchUp:
                 set_random_state(random, place)
         for replica, order in zip(training.replicas, orders, strict=True):
             replica.enter_group(order)
-        self._is_taking = False
         return first.number
 
     def note_update(self) -> None:
@@ -131,12 +117,13 @@ class CatchUp:
         if len(references) == self._context.ranks or self._updates < self._next_check:
             return
         self._next_check = 2 * max(self._updates, 1)
-        own = self._training.trained_fingerprints(less_early=True)
+        # Early writes may differ between ranks by design, which takes two references to tell.
+        own = self._training.trained_fingerprints(less_early=len(references) == 1)
         every = [json.loads(each) for each in self._context.all_gather(json.dumps(own).encode())]
-        theirs = every[references[0]]
-        differing = [name for name in own if theirs.get(name, own[name]) != own[name]]
-        if differing and all(every[rank] == theirs for rank in references):
-            name = differing[0]
+        for name, fingerprint in own.items():
+            theirs = {every[rank].get(name, fingerprint) for rank in references}
+            if len(theirs) > 1 or fingerprint in theirs:
+                continue
             message = (
                 f"{name} has come to differ from the job's since this rank took its state: the "
                 "steps depend on something else, such as the counter of an optimizer's wrapper, or "
@@ -144,17 +131,6 @@ class CatchUp:
             )
             self._context._core.fail(message)
             raise local_error("mismatch", message)
-
-    def finish(self) -> None:
-        """Waits for the optimizers' state, if that is on its way."""
-        if self._arriving is not None:
-            self._arriving.load()
-            self._arriving = None
-
-    def abandon(self) -> bool:
-        """Before a regroup, which no fetch outlives. Says whether the state is left incomplete."""
-        arriving, self._arriving = self._arriving, None
-        return (arriving is not None and arriving.drop()) or self._is_taking
 
     def _claim(self, number: int | None, has_failed: bool) -> _Claim:
         frozen, self.fingerprints = self.fingerprints, None
@@ -176,87 +152,6 @@ class CatchUp:
             own = self._training.trained_fingerprints() | self._training.other_fingerprints()
         every = self._context.all_gather(hashlib.sha256(json.dumps(own).encode()).digest())
         return [rank for rank in ranks if every[rank] == every[ranks[0]]]
-
-    def _commit(
-        self, store: Store, sources: list[int], held: dict[str, str]
-    ) -> tuple[bytes, set[str]]:
-        """Collective. `held` has the fingerprints that all other ranks have in common.
-
-        Returns the first source's state less its large tensors, and the names that were left out.
-        """
-        context, training = self._context, self._training
-        pickled, tensors, same = io.BytesIO(), Tensors(), list[str]()
-        with store._input_to(COMMIT_OF_SHARDS):
-            if context.rank in sources:
-                model, share = training.model_tensors(), (sources.index(context.rank), len(sources))
-                tensors = part_of({name: model.pop(name) for name in model.keys() & held}, *share)
-                same = [n for n, own in fingerprints(context, tensors).items() if own == held[n]]
-                tensors = {name: tensors[name] for name in tensors.keys() - same}
-                states, of_optimizers = training.optimizer_states()
-                tensors |= part_of(model, *share) | part_of(of_optimizers, *share)
-            if context.rank == sources[0]:
-                gradients = training.gradients()
-                rest = (
-                    [each.state_dict() for each in training.other_modules],
-                    {at: gradients[p] for at, p in enumerate(training.trained()) if p in gradients},
-                )
-                torch.save([states, *set_aside(rest, device(context), tensors, "rest")], pickled)
-            real = {name: as_real(tensor) for name, tensor in tensors.items()}
-        store.commit_shards(Shard(n, t, t.shape, [0] * t.ndim) for n, t in real.items())
-        reports = context.all_gather(json.dumps(same).encode())
-        left_out = {name for report in reports for name in json.loads(report)}
-        return context.all_gather(pickled.getvalue())[sources[0]], left_out
-
-    def _take(self, store: Store, outline: bytes, left_out: set[str]) -> None:
-        training, version = self._training, store.snapshot()
-        states, others, gradients = torch.load(io.BytesIO(outline), weights_only=False)
-        own = [[len(group["params"]) for group in o.param_groups] for o in training.optimizers]
-        theirs = [[len(group["params"]) for group in each["param_groups"]] for each in states]
-        if (theirs, len(others)) != (own, len(training.other_modules)):
-            raise ArgumentError(
-                "a newcomer cannot join the job, which has other optimizers, parameter groups or "
-                "state; make them all before the first step"
-            )
-        shapes = {name: tuple(version._core.info(name).shape) for name in version._every_name()}
-        tensors = {
-            name: tensor
-            for name, tensor in training.model_tensors().items()
-            if name not in left_out
-            if UNSAVED not in name or shapes.get(name) == tuple(as_real(tensor).shape)
-        }
-        # Training resizes some buffers, such as those of a quantization observer.
-        for name, tensor in tensors.items():
-            if not isinstance(tensor, torch.nn.Parameter) and not tensor.is_complex():
-                if (shape := shapes.get(name, tensor.shape)) != tensor.shape:
-                    tensor.resize_(shape)
-        others, gradients = self._make_room((others, gradients), "rest", tensors)
-        Loan(self._context).of(tensors).pull(version)
-        for other, state in zip(training.other_modules, others, strict=True):
-            other.load_state_dict(state)
-        trained = training.trained()
-        training.set_gradients({trained[at]: each for at, each in gradients.items()})
-
-        tensors = {}
-        states = self._make_room(states, "optimizers", tensors)
-        self.room.clear()
-        staged = Loan(self._context).of(tensors).stage(version)
-        self._arriving = ArrivingState(training.optimizers, states, staged, training.note_arrival)
-        if self._arriving.needs_load_now:
-            self.finish()
-
-    def _make_room(self, outline: Any, path: str, tensors: Tensors) -> Any:
-        """Puts real tensors in the place of meta tensors, and adds them to `tensors`."""
-
-        def replace(name: str, like: torch.Tensor) -> torch.Tensor:
-            if not like.is_meta:
-                return like
-            room = self.room.get(name)
-            if room is None or form_of(room) != form_of(like):
-                room = torch.empty_like(like, device=device(self._context))
-            tensors[name] = room
-            return room
-
-        return map_tensors(replace, outline, path)
 
 
 def _keeping_host(place: torch.device) -> Callable[[Any, str], Any]:

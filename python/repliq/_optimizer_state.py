@@ -137,6 +137,12 @@ def loads_plainly(optimizer: torch.optim.Optimizer) -> bool:
     )
 
 
+def loads_without_reading(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether only PyTorch's own code sees a state that it loads, and so ignores the values."""
+    is_stock = type(optimizer).__setstate__.__module__.startswith("torch.optim.")
+    return is_stock and loads_plainly(optimizer)
+
+
 def _refilled(kept: _Dict, loaded: _Dict) -> _Dict:
     if kept is not loaded:
         kept.clear()
@@ -161,6 +167,12 @@ def _lines_of(description: bytes) -> list[str]:
         lines.append(f"{len(group)} parameters in group {number}")
         lines += [f"{form} as parameter {at} of group {number}" for at, form in enumerate(group)]
     return lines
+
+
+def tensors_in(value: Any) -> set[torch.Tensor]:
+    found: dict[torch.Tensor, torch.Tensor] = {}
+    map_tensors(lambda _, tensor: found.setdefault(tensor, tensor), value)
+    return set(found)
 
 
 def map_tensors(

@@ -7,16 +7,12 @@ import torch
 from ._arguments import stream_on
 from ._array import borrow
 from ._context import Context
-from ._core import UNSAVED
 
 
 def part_of(tensors: Mapping[str, torch.Tensor], part: int, parts: int) -> dict[str, torch.Tensor]:
-    """One of `parts` of about equal size. Tied names stay together.
-
-    The first has those outside the state dict, whose sizes may differ from rank to rank.
-    """
+    """One of `parts` of about equal size. Tied names stay together."""
     loads = [0] * parts
-    owners = {id(tensor): 0 for name, tensor in tensors.items() if UNSAVED in name}
+    owners: dict[int, int] = {}
     for name in sorted(tensors, key=lambda name: (-tensors[name].nbytes, name)):
         if id(tensors[name]) not in owners:
             owners[id(tensors[name])] = lightest = loads.index(min(loads))
@@ -31,10 +27,6 @@ def frozen_among(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]
 
 def as_real(tensor: torch.Tensor) -> torch.Tensor:
     return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).detach()
-
-
-def form_of(tensor: torch.Tensor) -> tuple[str, list[int], list[int]]:
-    return str(tensor.dtype).removeprefix("torch."), list(tensor.shape), list(tensor.stride())
 
 
 def fingerprints(context: Context, tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from . import _core
 from ._arguments import StreamLike, stream_on, to_name
@@ -75,6 +76,55 @@ def broadcast(copies: Copies, *, root: int = 0, stream: StreamLike = None) -> No
     parts = _Parts(name_broadcast(root), copies, 1, stream)
     _core.broadcast(parts.core, root)
     parts.note_writes()
+
+
+MULTICAST = "multicast"
+Role = Literal["source", "target", "bystander"]
+
+
+def _arguments_of_multicast(
+    copies: Copies, role: Role, stream: StreamLike
+) -> tuple[_Parts, _core.MulticastRole]:
+    parts = _Parts(MULTICAST, copies, 1, stream)
+    with parts.context._input_to(MULTICAST):
+        if role not in _core.MulticastRole.__members__:
+            raise ArgumentError(f'the role must be "source", "target" or "bystander", not {role!r}')
+    return parts, _core.MulticastRole[role]
+
+
+def multicast(copies: Copies, role: Role, *, stream: StreamLike = None) -> None:
+    """Gives the ranks whose role is "target" the bits of every array, and waits for that.
+
+    Each "source" must have the same bits, and sends a share. Only the targets are written, and a
+    "bystander" is not read either.
+    """
+    parts, known = _arguments_of_multicast(copies, role, stream)
+    _core.multicast(parts.core, known)
+
+
+class Multicast:
+    """A multicast whose payload another thread moves. Later collective calls run after it.
+
+    Until `wait`, or the end of a `with` block, a source may only read its arrays, and a target must
+    leave them alone.
+    """
+
+    def __init__(self, core: _core.Multicast) -> None:
+        self._core = core
+
+    def wait(self) -> None:
+        self._core.wait()
+
+    def __enter__(self) -> "Multicast":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.wait()
+
+
+def start_multicast(copies: Copies, role: Role, *, stream: StreamLike = None) -> Multicast:
+    parts, known = _arguments_of_multicast(copies, role, stream)
+    return Multicast(_core.start_multicast(parts.core, known))
 
 
 def verify(copies: Copies, *, stream: StreamLike = None) -> VerifyReport:

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from ._optimizer_state import load_optimizer, loads_plainly, parameters_of
+from ._tripwire import Tripwire, can_wire
 from ._undo_log import UndoLog
 from ._write_watch import Checksums, WriteWatch
 
@@ -74,7 +75,8 @@ class Habits:
 
 class StepMemory:
     """It copies what is small. Parameters and the optimizers' tensors it only watches, unless
-    blocks are known to write them early.
+    blocks are known to write them early. It has a checksum of the parameters from the start, and of
+    the optimizers' state, which is larger, from the moment at which the block first uses that.
     """
 
     def __init__(
@@ -85,6 +87,7 @@ class StepMemory:
         gradients: Gradients,
         habits: Habits | None,
         checksums: Checksums,
+        state_wire: Tripwire,
     ) -> None:
         """With no `habits` it copies everything."""
         self.gradients = {
@@ -118,16 +121,33 @@ class StepMemory:
             else:
                 self._log.note_memory(parameter)
         state = [tensor for each in optimizers for tensor in self._note_state(each)]
-        is_thorough = habits is not None and habits.is_thorough()
-        by_value, by_count = (parameters + state, []) if is_thorough else (parameters, state)
-        self.watch = WriteWatch(checksums, by_value, by_count)
         self._small = [(each, copy.deepcopy(each.state_dict())) for each in small]
         self._place = checksums.place
         self._random = random_state(self._place)
 
-    def add_state_of(self, optimizer: torch.optim.Optimizer) -> None:
-        """For one whose state has arrived only during the step."""
-        self.watch.count_writes(self._note_state(optimizer))
+        self._is_thorough = habits is not None and habits.is_thorough()
+        self._of_parameters = WriteWatch(checksums, parameters)
+        self._of_parameters.read(parameters)
+        # A cache that outlived the step would have views of the state, which no wire allows.
+        self._of_state = WriteWatch(Checksums(checksums.context), state)
+        wired = {} if self._is_thorough else dict.fromkeys(filter(can_wire, state))
+        self._of_state.read([tensor for tensor in state if tensor not in wired])
+        self._wire, self._wired, self._state_was_used = state_wire, list(wired), False
+        state_wire.arm(wired, self._before_use_of_state)
+
+    def _before_use_of_state(self) -> None:
+        self._state_was_used = True
+        self._of_state.read(self._wired)
+
+    def find_written(self) -> list[torch.Tensor]:
+        """For an attempt that succeeds. It reads values again only where that is rare."""
+        self._wire.disarm(self._before_use_of_state)
+        written = self._of_parameters.counted_writes() + self._of_state.counted_writes()
+        if self._is_thorough:
+            written += self._of_parameters.changed()
+        if self._is_thorough or self._state_was_used:
+            written += self._of_state.changed()
+        return written
 
     def _copy_or_pass(self, keys: dict[torch.Tensor, Key]) -> list[torch.Tensor]:
         """Returns the tensors that it has not copied."""
@@ -155,10 +175,11 @@ class StepMemory:
     @torch.no_grad()
     def restore(self) -> list[torch.Tensor]:
         """Returns the tensors that it could not put back."""
+        self._wire.disarm(self._before_use_of_state)
         self._log.undo()
         for optimizer, state in self._state_dicts.items():
             load_optimizer(optimizer, state)
         for other, state in self._small:
             load_between_steps(other, state)
         set_random_state(self._random, self._place)
-        return self.watch.changed()
+        return self._of_parameters.changed() + self._of_state.changed()

@@ -86,6 +86,7 @@ class _Loop:
         self._undo = undo
         ordinal = self._context._attached[_Loop] = self._context._attached.get(_Loop, 0) + 1
         self._catch_up = CatchUp(training, ordinal)
+        self._transfer = self._catch_up.transfer
         # The last group in which the ranks have made sure that they have one state.
         self._group: int | None = None
         # Whether this rank has the job's state, as of the start of step `number`.
@@ -102,6 +103,7 @@ class _Loop:
         if self._context.is_newcomer and self._context._group == 0:
             prepare_to_join(self._training, self._catch_up)
         with contextlib.ExitStack() as hooks:
+            hooks.callback(self._transfer.abandon)
             briefings = hooks.enter_context(contextlib.closing(Briefings(self._training)))
             hooks.enter_context(
                 register_optimizer_step_pre_hook(
@@ -119,7 +121,7 @@ class _Loop:
                 if self.number >= count:
                     # No rank leaves the loop while another still needs its state.
                     with contextlib.suppress(RankLostError):
-                        self._catch_up.finish()
+                        self._transfer.finish()
                         self._context.commit_step()
                         return
                     continue
@@ -145,7 +147,7 @@ class _Loop:
         has_failed = self._group != context._group
         while context.should_regroup or self._group != context._group:
             has_failed |= context.failed
-            self._is_whole &= not self._catch_up.abandon()
+            self._is_whole &= not self._transfer.abandon()
             with contextlib.suppress(RankLostError):
                 if context.should_regroup:
                     context.regroup()
@@ -153,12 +155,11 @@ class _Loop:
                 self.number = self._catch_up.run(
                     self.number if self._is_whole else None, has_failed
                 )
-                if self._undo:
-                    self._catch_up.finish()
                 self._is_whole, self._group = True, context._group
 
     def begin(self) -> None:
-        with self._guard.lifted():
+        # If the optimizers' state fails to arrive, the block gets that error at its commit.
+        with self._guard.lifted(), contextlib.suppress(RankLostError):
             self._training.remember(everything=self._undo)
         self._is_in_step, self._calls_at_commit = True, None
 
@@ -176,7 +177,7 @@ class _Loop:
 
     def _commit(self) -> None:
         if self._calls_at_commit is None:
-            self._catch_up.finish()
+            self._transfer.finish()
             self._training.note_early_writes()
             self._context.commit_step()
             self._calls_at_commit = self._context._core.collective_calls

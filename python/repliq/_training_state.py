@@ -14,6 +14,7 @@ from ._loan import device
 from ._optimizer_state import in_same_tensors, parameters_of, set_aside, with_inner
 from ._parts import fingerprints
 from ._step_memory import Gradients, Habits, Key, Stateful, StepMemory, is_scaler, keyed_parameters
+from ._tripwire import Tripwire
 from ._write_watch import Checksums
 
 Tensors = dict[str, torch.Tensor]
@@ -45,6 +46,8 @@ class TrainingState:
         self._modules = [*models, *self.other_modules]
         self._memory: StepMemory | None = None
         self._checksums = Checksums(self.context)
+        self.state_wire = Tripwire()
+        """For the tensors of the optimizers' state."""
         self.habits = Habits()
         if any(map(is_scaler, self._others)):  # When it skips the optimizer, every write is early.
             keys = keyed_parameters(self.submodules(), optimizers)
@@ -61,6 +64,12 @@ class TrainingState:
 
     def trained(self) -> list[nn.Parameter]:
         return [p for each in self.optimizers for p in parameters_of(each)]
+
+    def ignored_ids(self) -> set[int]:
+        return {each for replica in self.replicas for each in replica._tensors.ignored_ids()}
+
+    def trains_ignored(self) -> bool:
+        return not self.ignored_ids().isdisjoint(map(id, self.trained()))
 
     def small_state(self) -> list[Stateful]:
         """All but the tensors of the modules and the optimizers."""
@@ -161,19 +170,13 @@ class TrainingState:
             self.gradients(),
             None if everything else self.habits,
             self._checksums,
+            self.state_wire,
         )
-
-    def note_arrival(self, optimizer: torch.optim.Optimizer) -> None:
-        """Its state has been loaded, perhaps in the middle of a step."""
-        if self._memory is not None:
-            self._memory.add_state_of(optimizer)
 
     def note_early_writes(self) -> None:
         """Before a commit."""
         if (memory := self._memory) is not None:
-            changed = memory.watch.changed() if self.habits.is_thorough() else []
-            written = memory.watch.counted_writes() + changed
-            self.habits.written_early |= {memory.keys[tensor] for tensor in written}
+            self.habits.written_early |= {memory.keys[each] for each in memory.find_written()}
 
     def forget(self) -> None:
         self._memory = None
@@ -189,7 +192,7 @@ class TrainingState:
         self.habits.written_early |= {memory.keys[tensor] for tensor in changed}
         if not changed:
             return True
-        ignored = {each for replica in self.replicas for each in replica._tensors.ignored_ids()}
+        ignored = self.ignored_ids()
         tensor = next((each for each in changed if id(each) in ignored), changed[0])
         names: dict[torch.Tensor, Key] = {
             p: name for each in self._modules for name, p in each.named_parameters()

@@ -10,13 +10,14 @@ from ._array import borrow
 from ._context import Context
 from ._loan import device, layout_of
 from ._module_tensors import bounds_in_storage, has_plain_memory
+from ._tripwire import unnoticed
 
 
 class Checksums:
     """Makes checksums of tensors. It runs in every step, and so caches its views of them."""
 
     def __init__(self, context: Context) -> None:
-        self._context = context
+        self.context = context
         self.place = device(context)
         self._views: dict[object, _core.Array] = {}
 
@@ -34,8 +35,8 @@ class Checksums:
             for tensor, layout in layouts.items()
         }
         views = [self._views[layout] for layout in layouts.values()]
-        stream = stream_on(self._context.device(), None)
-        pending = self._context._core.checksums(views, stream, torch.get_num_threads())
+        stream = stream_on(self.context.device(), None)
+        pending = self.context._core.checksums(views, stream, torch.get_num_threads())
         return lambda: {
             tensor: (layout[1:], checksum)
             for (tensor, layout), checksum in zip(layouts.items(), pending.get(), strict=True)
@@ -45,36 +46,32 @@ class Checksums:
         first, end = bounds_in_storage(tensor)
         raw = torch.empty(0, dtype=torch.uint8, device=tensor.device)
         raw.set_(tensor.untyped_storage(), first, (end - first,), (1,))
-        return borrow(self._context._core, "a watched tensor", raw, None)
+        return borrow(self.context._core, "a watched tensor", raw, None)
 
 
 class WriteWatch:
     """PyTorch counts a tensor's writes, but not those through `data`, NumPy or a library's kernel.
 
-    So the tensors in `by_value` are compared by checksum too.
+    So the tensors that it is told to `read` are compared by checksum too.
     """
 
-    def __init__(
-        self, checksums: Checksums, by_value: list[torch.Tensor], by_count: list[torch.Tensor]
-    ) -> None:
+    def __init__(self, checksums: Checksums, tensors: list[torch.Tensor]) -> None:
         self._checksums = checksums
-        self._before = checksums.start(by_value)
-        self._tensors: list[torch.Tensor] = []
-        self._counts: list[int] = []
-        self.count_writes(by_value + by_count)
+        self._readings: list[Callable[[], dict[torch.Tensor, object]]] = []
+        with unnoticed():
+            self._counts = [(each, each._version) for each in tensors if not each.is_inference()]
 
-    def count_writes(self, tensors: list[torch.Tensor]) -> None:
-        counted = [each for each in tensors if not each.is_inference()]
-        self._tensors += counted
-        self._counts += [each._version for each in counted]
+    def read(self, tensors: list[torch.Tensor]) -> None:
+        if tensors:
+            self._readings.append(self._checksums.start(tensors))
 
     def counted_writes(self) -> list[torch.Tensor]:
-        pairs = zip(self._tensors, self._counts, strict=True)
-        return [tensor for tensor, count in pairs if tensor._version != count]
+        with unnoticed():
+            return [tensor for tensor, count in self._counts if tensor._version != count]
 
     def changed(self) -> list[torch.Tensor]:
         """It reads the values again. A write that has left them as they were is no change."""
-        before = self._before()
+        before = {tensor: value for get in self._readings for tensor, value in get().items()}
         now = self._checksums.start(before)()
         differing = [tensor for tensor, checksum in before.items() if now.get(tensor) != checksum]
         return differing + [tensor for tensor in self.counted_writes() if tensor not in before]

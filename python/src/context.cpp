@@ -226,12 +226,6 @@ void bind_context(nb::module_& module) {
              const WithoutGil blocking;
              return context->memory().checksums(arrays, stream, threads);
            })
-      .def("warm_host_replicas",
-           [](Self self, std::size_t bytes) {
-             const std::shared_ptr<Context> context = self.open();
-             const WithoutGil blocking;
-             context->memory().warm_host_replicas(bytes);
-           })
       .def("confirm_membership",
            [](Self self) {
              const WithoutGil blocking;

@@ -5,25 +5,49 @@ namespace {
 
 using Parts = std::vector<Contribution>;
 
-/// A reduction whose end, which waits for the other ranks, leaves the GIL to other threads.
-class PendingReduction {
+/// A call in the background whose end, which waits for the other ranks, leaves the GIL to other
+/// threads.
+template <class Handle>
+class Pending {
  public:
-  explicit PendingReduction(Reduction reduction) : reduction_(std::move(reduction)) {}
-  PendingReduction(PendingReduction&&) noexcept = default;
-  ~PendingReduction() { drop(); }
+  explicit Pending(Handle handle) : handle_(std::move(handle)) {}
+  Pending(Pending&&) noexcept = default;
+  ~Pending() { drop(); }
 
-  Reduction& get() {
-    if (!reduction_) reject("this reduction has been dropped");
-    return *reduction_;
+  Handle& get() {
+    if (!handle_) reject("this reduction has been dropped");
+    return *handle_;
   }
   void drop() {
     const WithoutGil blocking;
-    reduction_.reset();
+    handle_.reset();
   }
 
  private:
-  std::optional<Reduction> reduction_;
+  std::optional<Handle> handle_;
 };
+using PendingReduction = Pending<Reduction>;
+using PendingMulticast = Pending<Multicast>;
+
+void bind_multicast(nb::module_& module) {
+  nb::enum_<MulticastRole>(module, "MulticastRole")
+      .value("source", MulticastRole::source)
+      .value("target", MulticastRole::target)
+      .value("bystander", MulticastRole::bystander);
+  nb::class_<PendingMulticast>(module, "Multicast")
+      .def(
+          "wait", [](PendingMulticast& self) { self.get().wait(); }, Blocking());
+  module.def(
+      "multicast", [](const Parts& parts, MulticastRole role) { multicast(parts, role); },
+      Blocking());
+  module.def("start_multicast", [](const Parts& parts, MulticastRole role) {
+    const auto start = [&] {
+      const WithoutGil blocking;
+      return start_multicast(parts, role);
+    };
+    return PendingMulticast(start());
+  });
+}
 
 void bind_reductions(nb::module_& module) {
   nb::class_<Contribution>(module, "Contribution").def(nb::init<WorkingCopy, double, Stream>());
@@ -108,6 +132,7 @@ void bind_working_copy(nb::module_& module) {
           },
           Blocking());
   bind_reductions(module);
+  bind_multicast(module);
 }
 
 }  // namespace repliq::python

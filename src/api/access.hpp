@@ -6,6 +6,7 @@
 #include <repliq/context.hpp>
 #include <repliq/follower.hpp>
 #include <repliq/interop.hpp>
+#include <repliq/multicast.hpp>
 #include <repliq/snapshot.hpp>
 #include <repliq/store.hpp>
 
@@ -42,6 +43,9 @@ struct Access {
   }
   static Reduction reduction(std::shared_ptr<Reductions> running) {
     return Reduction(std::move(running));
+  }
+  static Multicast multicast(std::shared_ptr<MulticastState> state) {
+    return Multicast(std::move(state));
   }
 };
 

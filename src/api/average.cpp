@@ -5,6 +5,7 @@
 #include "api/access.hpp"
 #include "api/context_state.hpp"
 #include "reduce/drift.hpp"
+#include "reduce/multicast.hpp"
 
 namespace repliq {
 
@@ -37,6 +38,26 @@ void sum(Contributions contributions) {
 
 void broadcast(Contributions contributions, int root) {
   context_of(contributions)->reductions->run(contributions, Operation::broadcast, root);
+}
+
+void multicast(Contributions contributions, MulticastRole role) {
+  const detail::ContextState& context = *context_of(contributions);
+  detail::MulticastState(context.local, context.group, contributions, role).run();
+}
+
+Multicast start_multicast(Contributions contributions, MulticastRole role) {
+  const detail::ContextState& context = *context_of(contributions);
+  auto state =
+      std::make_shared<detail::MulticastState>(context.local, context.group, contributions, role);
+  state->start();
+  return detail::Access::multicast(std::move(state));
+}
+
+Multicast::~Multicast() = default;
+
+void Multicast::wait() {
+  if (!state_) detail::reject("this multicast has been moved from");
+  state_->wait();
 }
 
 VerifyReport verify(Contributions contributions) {

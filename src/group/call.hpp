@@ -40,10 +40,11 @@ class Call {
     std::function<std::string()> outer_;
   };
 
-  Call(Group& group, std::string_view description, std::uint64_t number)
+  Call(Group& group, std::string_view description, std::uint64_t number, bool overlaps_caller)
       : group_(group),
         description_(description),
         number_(number),
+        overlaps_caller_(overlaps_caller),
         roll_call_(group, description, number) {}
   ~Call() { group_.buffers_.clear(); }
   Call(const Call&) = delete;
@@ -93,7 +94,8 @@ class Call {
   void depend_on_caller(std::function<std::string()> owed) {
     roll_call_.depend_on_caller(std::move(owed));
   }
-  bool overlaps_caller() const noexcept { return group_.started_.has_value(); }
+  /// Whether it is a background call, whose caller has yet to make its inputs.
+  bool overlaps_caller() const noexcept { return overlaps_caller_; }
   /// Lets the others' waits in this call know that this rank's part will never come.
   void raise_alarm();
   bool alarm_raised() const noexcept { return roll_call_.alarm_raised(); }
@@ -130,6 +132,7 @@ class Call {
   Group& group_;
   std::string_view description_;
   std::uint64_t number_;
+  bool overlaps_caller_;
   RollCall roll_call_;
   std::function<std::string()> subject_;
   std::optional<Failure> failure_;

@@ -23,8 +23,11 @@ Group::Group(std::shared_ptr<Endpoint> endpoint, std::shared_ptr<Telemetry> tele
       telemetry_(std::move(telemetry)),
       notices_(*endpoint_, tags.notices),
       log_(peers_.rank(), Settings{}.log_level),
+      ahead_([this] { run_here(ahead_description_, ahead_body_); }),
       background_([this] {
-        run_here(started_->description, [&](Call& call) { started_->body->run_in(call); });
+        if (has_call_ahead_) ahead_.wait();
+        run_here(
+            started_->description, [&](Call& call) { started_->body->run_in(call); }, true);
       }) {}
 
 Group::~Group() {
@@ -47,6 +50,7 @@ void Group::synchronize() const {
 
 void Group::run(std::string_view description, FunctionRef<void(Call&)> body) {
   refuse_if_started(description);
+  wait_for_call_ahead();
   run_here(description, body);
 }
 
@@ -71,10 +75,33 @@ std::exception_ptr Group::join() noexcept {
   return background_.error();
 }
 
-void Group::wait_for_background_call() {
+void Group::wait_for_background_call() { wait_for(background_, started_->description); }
+
+void Group::start_ahead(std::string_view description, std::function<void(Call&)> body) {
+  refuse_if_started(description);
+  wait_for_call_ahead();
+  ahead_description_ = description;
+  ahead_body_ = std::move(body);
+  try {
+    has_call_ahead_ = caller_is_busy_ = ranks() == 1 || endpoint_->allows_threads();
+    if (has_call_ahead_) return ahead_.start();
+  } catch (const std::exception&) {
+    has_call_ahead_ = caller_is_busy_ = false;  // The system has no thread to spare.
+  }
+  run_here(description, ahead_body_);
+}
+
+void Group::wait_for_call_ahead() {
+  if (!has_call_ahead_ || is_forked()) return;
+  wait_for(ahead_, ahead_description_);
+  caller_is_busy_ = started_.has_value();
+  has_call_ahead_ = false;
+}
+
+void Group::wait_for(const Task& task, std::string_view description) {
   caller_is_busy_ = false;
-  while (!background_.wait_for(interrupt_period)) {
-    if (!failed_ && interrupted()) fail_for_interrupt(started_->description);
+  while (!task.wait_for(interrupt_period)) {
+    if (!failed_ && interrupted()) fail_for_interrupt(description);
   }
 }
 
@@ -101,7 +128,8 @@ void Group::refuse_if_started(std::string_view description) const {
   if (started_) reject("cannot run {} before the wait for {}", description, started_->description);
 }
 
-void Group::run_here(std::string_view description, FunctionRef<void(Call&)> body) {
+void Group::run_here(std::string_view description, FunctionRef<void(Call&)> body,
+                     bool overlaps_caller) {
   refuse_if_forked(description);
   const std::lock_guard lock(mutex_);
   if (failure_) throw FatalError(*failure_);
@@ -110,7 +138,7 @@ void Group::run_here(std::string_view description, FunctionRef<void(Call&)> body
   if (endpoint_->is_finalized()) reject("cannot run {} after MPI_Finalize", description);
 
   in_call_ = true;
-  Call call(*this, description, ++calls_);
+  Call call(*this, description, ++calls_, overlaps_caller);
   const auto ruin = [&](ErrorCode code, std::string_view cause) {
     call.abandon_buffers();
     if (!failure_) {
@@ -140,6 +168,7 @@ void Group::run_here(std::string_view description, FunctionRef<void(Call&)> body
 
 void Group::close(Farewell farewell, std::chrono::milliseconds patience,
                   FunctionRef<void(Call&)> last_step) noexcept {
+  wait_for_call_ahead();
   if (started_) {
     caller_is_busy_ = false;
     started_->body->give_up();

@@ -137,6 +137,12 @@ class Group {
   void wait_for_background_call();
   void refuse_if_started(std::string_view description) const;
 
+  /// Runs a call that needs nothing more from this rank, and can only fail fatally. It is on
+  /// another thread if there can be one, and later calls wait for it.
+  void start_ahead(std::string_view description, std::function<void(Call&)> body);
+  /// An interrupt makes that call fail. Only the group's failure says whether it has.
+  void wait_for_call_ahead();
+
   /// Waits until every rank is closing, for no longer than `patience`, and then runs `last_step`.
   /// Ranks that make other calls meanwhile get an AgreedError.
   void close(Farewell farewell, std::chrono::milliseconds patience,
@@ -155,7 +161,9 @@ class Group {
   /// What the ranks compare when they agree: this rank's so far, and one that is coming in.
   using Votes = std::array<std::array<std::uint64_t, 5>, 2>;
 
-  void run_here(std::string_view description, FunctionRef<void(Call&)> body);
+  void run_here(std::string_view description, FunctionRef<void(Call&)> body,
+                bool overlaps_caller = false);
+  void wait_for(const Task& task, std::string_view description);
   /// Ends the group, and tells the other ranks why unless they told us.
   FatalError fail(ErrorCode code, const std::string& message, bool tell_others = true);
 
@@ -188,7 +196,11 @@ class Group {
     BackgroundCall* body;
   };
   std::optional<Started> started_;
-  /// From the start of a background call until its caller waits for it.
+  std::string_view ahead_description_;
+  std::function<void(Call&)> ahead_body_;
+  /// From the start of a call ahead until a thread has seen its end.
+  std::atomic<bool> has_call_ahead_ = false;
+  /// From the start of a call on another thread until the caller waits.
   std::atomic<bool> caller_is_busy_ = false;
   Clock::time_point next_notices_{};
   // What every call needs, kept so that it takes nothing from the heap.
@@ -215,6 +227,7 @@ class Group {
   bool has_wound_up_ = false;
   HomeProcess home_;
   std::unique_ptr<Watchdog> watchdog_;
+  Task ahead_;
   Task background_;
 };
 

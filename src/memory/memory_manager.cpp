@@ -120,17 +120,6 @@ MemoryStats MemoryManager::host_replica_stats() const {
   return state_->pools->host_replicas().stats();
 }
 
-void MemoryManager::warm_host_replicas(std::size_t bytes) {
-  // The allocator is locked while it grows, and so it grows a little at a time.
-  constexpr std::size_t stride = 8 * mib;
-  constexpr std::size_t page = 4 * kib;
-  std::vector<Block> blocks;
-  for (std::size_t done = 0; done < bytes; done += stride) {
-    const auto fresh = blocks.emplace_back(state_->pools->host_replicas().allocate(stride)).bytes();
-    for (std::size_t at = 0; at < fresh.size(); at += page) fresh[at] = {};
-  }
-}
-
 Bandwidth MemoryManager::bandwidth(Device device, Direction direction) const {
   return state_->pools->meter().read(state_->pools->place_of(device), direction);
 }

@@ -34,10 +34,11 @@ class PipelinedReducer final : public GpuReducer {
   const Buckets& prepare(const Call& call, Operation operation, std::span<Offer>) override {
     // The first bucket cannot start before all its arrays are ready, so those that overlap the
     // caller are smaller.
-    const std::size_t bytes = call.fabric().bucket_bytes / (call.overlaps_caller() ? 4 : 1);
+    const bool may_overlap = call.overlaps_caller() || operation == Operation::multicast;
+    const std::size_t bytes = call.fabric().bucket_bytes / (may_overlap ? 4 : 1);
     buckets_.clear();
     for (const ReductionInputs::Member& member : inputs_.members())
-      buckets_.push_back(&member.copy->buckets(bytes, operation == Operation::broadcast));
+      buckets_.push_back(&member.copy->buckets(bytes, bucket_kind(operation)));
     return *buckets_.front();
   }
 
@@ -60,7 +61,7 @@ class PipelinedReducer final : public GpuReducer {
 
       for (const Gpu& gpu : gpus_) flatten(gpu, bucket.position, plan, call.rank(), fraction);
       if (nccl_ != nullptr) launch_nccl(call, plan, bucket);
-      for (Gpu& gpu : gpus_) unflatten(gpu, bucket.position, plan, fraction);
+      for (Gpu& gpu : gpus_) unflatten(gpu, bucket.position, plan.of(call.rank()), fraction);
     }
   }
 
@@ -117,15 +118,14 @@ class PipelinedReducer final : public GpuReducer {
   /// Leaves the GPU's share in its first device's place.
   void flatten(const Gpu& gpu, std::size_t index, const ReductionPlan& plan, int rank,
                double fraction) {
-    const bool is_broadcast = plan.operation() == Operation::broadcast;
-    const bool combines = gpu.devices.size() > 1 && !is_broadcast;
+    const bool combines = gpu.devices.size() > 1 && !plan.is_copy();
     sum_.clear();
     for (const std::size_t device : gpu.devices) {
       const Bucket& bucket = buckets_[device]->all()[index];
       const double factor = plan.of(rank)[device].factor.of_floats * fraction;
       inputs_.follow(device, bucket, gpu.flatten);
       backend_.order_after(gpu.flatten, buckets_[device]->last_use_of_slot(bucket));
-      if (factor != 0 || !is_broadcast)
+      if (!plan.is_copy() || (factor != 0 && plan.source_of(bucket) == rank))
         buckets_[device]->load(bucket, place(device, index), gpu.flatten, combines ? 1 : factor);
       sum_.add_source(place(device, index), {factor});
     }
@@ -144,23 +144,21 @@ class PipelinedReducer final : public GpuReducer {
   void launch_nccl(Call& call, const ReductionPlan& plan, const Bucket& bucket) {
     Meter& meter = inputs_.local().traffic().nccl;
     const Meter::Use use(meter);
-    if (plan.operation() != Operation::broadcast) {
+    if (!plan.is_copy()) {
       nccl_->all_reduce(call, buffers_, bucket.bytes, bucket.dtype);
       return meter.count({1, bucket.bytes, bucket.bytes});
     }
-    int root = 0;
-    while (plan.of(root).front().factor.of_floats == 0) ++root;
+    const int root = plan.source_of(bucket);
     nccl_->broadcast(call, buffers_, bucket.bytes, root);
     meter.count(
         {1, root == call.rank() ? bucket.bytes : 0, root == call.rank() ? 0 : bucket.bytes});
   }
 
-  void unflatten(Gpu& gpu, std::size_t index, const ReductionPlan& plan, double fraction) {
+  void unflatten(Gpu& gpu, std::size_t index, std::span<const Offer> offers, double fraction) {
     backend_.order_after(gpu.unflatten, backend_.record(gpu.collective));
     // The first device comes last, since it may scale the result where it lies.
     for (auto device = gpu.devices.rbegin(); device != gpu.devices.rend(); ++device) {
-      if (plan.operation() == Operation::broadcast && inputs_.members()[*device].weight > 0)
-        continue;
+      if (!offers[*device].is_target) continue;
       buckets_[*device]->store(buckets_[*device]->all()[index], place(gpu.devices.front(), index),
                                gpu.unflatten, 1 / fraction);
     }

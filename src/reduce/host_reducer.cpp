@@ -47,7 +47,7 @@ class ShardedReducer final : public HostReducer {
     for (Exchange& exchange : exchanges_) exchange.use_short_messages(call.overlaps_caller());
     buckets_.clear();
     for (const ReductionInputs::Member& member : inputs_.members())
-      buckets_.push_back(&member.copy->buckets(bucket_bytes, operation == Operation::broadcast));
+      buckets_.push_back(&member.copy->buckets(bucket_bytes, bucket_kind(operation)));
     take_scratch();
     for (std::size_t device = 0; device < own_.size(); ++device) {
       offers[device].stages = expose(reinterpret_cast<std::byte*>(stages_));
@@ -169,7 +169,7 @@ class ShardedReducer final : public HostReducer {
       if (factor > 0 && !plan.is_mean()) factor = 1;
       if (domains_[domain] == domain_ && factor > 0) own_factor = factor;
     }
-    keeps_sources_ = plan.operation() == Operation::broadcast;
+    own_offers_ = plan.of(group_.rank());
 
     domain_stages_.clear();
     replicas_.clear();
@@ -317,7 +317,7 @@ class ShardedReducer final : public HostReducer {
       const Queue lane = queue(device, Lane::collective);
       std::byte* result =
           exchanges_sums_ ? exchange_slot(draining_).result : place(own_[device], draining_);
-      if (!keeps_sources_ || inputs_.members()[device].weight == 0) {
+      if (own_offers_[device].is_target) {
         if (!backend_.is_host())
           backend_.copy(buckets.on_device(bucket), lane.device, {result, bucket.bytes}, {}, lane);
         buckets.store(bucket, backend_.is_host() ? result : buckets.on_device(bucket), lane);
@@ -363,8 +363,7 @@ class ShardedReducer final : public HostReducer {
   bool writes_ = true;
   /// Whether every replica is in its place once its rank has agreed to the call.
   bool starts_filled_ = false;
-  /// In a broadcast, the root's arrays need not be written.
-  bool keeps_sources_ = false;
+  std::span<const Offer> own_offers_;
   WeightedSum::Rounding rounding_;
   std::vector<Factor> factors_of_domains_;
   std::optional<Overflow> overflow_;

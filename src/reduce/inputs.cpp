@@ -28,7 +28,7 @@ void ReductionInputs::release() noexcept {
   abandoned_ = false;
 }
 
-void ReductionInputs::check() const {
+void ReductionInputs::check(bool is_read) const {
   for (const Member& member : members_) member.copy->require_context(local_);
   for (const Device device : local_.backend().devices()) {
     const auto count = std::ranges::count(members_, device,
@@ -36,7 +36,8 @@ void ReductionInputs::check() const {
     if (count != 1)
       reject("each device needs one working copy, and {} has {}", to_string(device), count);
   }
-  for (const Member& member : members_) member.copy->require_valid();
+  for (const Member& member : members_)
+    is_read ? member.copy->require_valid() : member.copy->require_arrays();
 }
 
 void ReductionInputs::report_difference(Call& call, std::uint64_t model) const {

@@ -47,8 +47,8 @@ class ReductionInputs {
   LocalState& local() const noexcept { return local_; }
   /// In the order of their devices.
   const std::vector<Member>& members() const noexcept { return members_; }
-  /// Throws unless there is one valid working copy for each device.
-  void check() const;
+  /// Throws unless there is one working copy for each device, which is valid if it `is_read`.
+  void check(bool is_read = true) const;
   /// Collective, for when not every description has the `model` hash. Throws an AgreedError.
   void report_difference(Call& call, std::uint64_t model) const;
   std::string name_arrays_in(const Bucket& bucket) const;

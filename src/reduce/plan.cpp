@@ -26,7 +26,11 @@ void ReductionPlan::exchange(Call& call, const ReductionInputs& inputs,
     inputs.report_difference(call, model);
   const auto weight_of = [](const Offer& offer) { return offer.factor.of_floats; };
   const double most = weight_of(std::ranges::max(offers_, {}, weight_of));
-  if (most == 0) call.refuse("every weight is zero");
+  if (most == 0) call.refuse(is_copy() ? "no rank is a source" : "every weight is zero");
+  sources_.clear();
+  for (int rank = 0; is_copy() && rank < call.ranks(); ++rank) {
+    if (weight_of(of(rank).front()) > 0) sources_.push_back(rank);
+  }
   const bool mean = is_mean();
   even_mean_ = mean && weight_of(std::ranges::min(offers_, {}, weight_of)) == most;
   rounding_ = {mean ? Bound::sources : Bound::none};

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <map>
 #include <memory>
@@ -12,20 +13,29 @@
 
 namespace repliq::detail {
 
-/// A broadcast is a sum of opaque bytes, in which only the root has weight.
-enum class Operation { average, sum, broadcast };
+/// A broadcast is a sum of opaque bytes, in which only the root has weight. In a multicast each
+/// source has.
+enum class Operation { average, sum, broadcast, multicast };
+
+constexpr BucketKind bucket_kind(Operation operation) {
+  return operation == Operation::multicast   ? BucketKind::staged_bytes
+         : operation == Operation::broadcast ? BucketKind::bytes
+                                             : BucketKind::numbers;
+}
 
 /// What one working copy brings to a reduction.
 struct Offer {
   std::uint64_t description_hash;
   /// Its weight until the plan is agreed, and then what its values are multiplied by.
   Factor factor;
+  /// Whether it is written. Only a broadcast and a multicast leave any alone.
+  bool is_target = true;
   // On the host, and as offsets in its rank's arena:
-  std::uint64_t stages;
-  std::uint64_t exchange_slots;
-  std::uint64_t start;
+  std::uint64_t stages = 0;
+  std::uint64_t exchange_slots = 0;
+  std::uint64_t start = 0;
   /// Whether its buckets lie at `start`, as opposed to a ring of slots that they pass through.
-  bool in_place;
+  bool in_place = false;
 
   friend bool operator==(const Offer&, const Offer&) = default;
 };
@@ -39,6 +49,12 @@ class ReductionPlan {
     return std::span(offers_).subspan(first(rank), first(rank + 1) - first(rank));
   }
   Operation operation() const noexcept { return operation_; }
+  /// Whether it only copies bits, from the ranks whose first device has weight.
+  bool is_copy() const noexcept { return bucket_kind(operation_) != BucketKind::numbers; }
+  /// Those ranks, which take the buckets in turn.
+  const std::vector<int>& sources() const noexcept { return sources_; }
+  int source_of(const Bucket& bucket) const { return sources_[bucket.position % sources_.size()]; }
+  bool has_targets() const { return std::ranges::any_of(offers_, &Offer::is_target); }
   std::size_t replicas() const noexcept { return offers_.size(); }
   /// Whether the factors make a plain mean.
   bool even_mean() const noexcept { return even_mean_; }
@@ -60,6 +76,7 @@ class ReductionPlan {
   std::vector<Offer> offers_;
   /// The byte at which each rank's offers start, and then the end of the last.
   std::vector<std::size_t> starts_{0};
+  std::vector<int> sources_;
   bool even_mean_ = false;
   WeightedSum::Rounding rounding_;
   bool is_warm_ = false;

@@ -32,6 +32,13 @@ class HostReducer : public Reducer {
   virtual bool needs_barrier() const noexcept = 0;
 };
 
+/// Carries out one multicast where there is no NCCL, by the same ways as a HostReducer.
+class HostMulticaster : public Reducer {
+ public:
+  /// Returns when this rank has done its part. Others may read its memory until all have agreed.
+  virtual void run(Call& call, const ReductionPlan& plan) = 0;
+};
+
 /// The reducer for floats, with NCCL, or on the one GPU that a job has.
 class GpuReducer : public Reducer {
  public:
@@ -46,5 +53,6 @@ class GpuReducer : public Reducer {
 std::unique_ptr<GpuReducer> make_gpu_reducer(const ReductionInputs& inputs, Fabric& fabric);
 std::unique_ptr<HostReducer> make_host_reducer(const ReductionInputs& inputs, Group& group,
                                                bool integers_only);
+std::unique_ptr<HostMulticaster> make_host_multicaster(const ReductionInputs& inputs, Group& group);
 
 }  // namespace repliq::detail

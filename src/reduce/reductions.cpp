@@ -113,7 +113,9 @@ void Reductions::prepare(Call& call, bool needs_host) {
       reject("the weight on device {} is {}, and must be finite and not negative",
              member.copy->device.index(), member.weight);
     }
-    offers_.push_back({member.copy->description_hash(), {member.weight}, 0, 0, 0, false});
+    offers_.push_back({.description_hash = member.copy->description_hash(),
+                       .factor = {member.weight},
+                       .is_target = operation_ != Operation::broadcast || member.weight == 0});
   }
   const Buckets* buckets = needs_host ? &on_host_->prepare(call, operation_, offers_) : nullptr;
   if (on_gpus_) buckets = &on_gpus_->prepare(call, operation_, offers_);

@@ -61,8 +61,10 @@ void add_overlapping_buffers(Bucket& bucket, const WorkingState& copy) {
 
 }  // namespace
 
-Buckets::Buckets(const WorkingState& copy, std::size_t bucket_bytes, bool opaque)
-    : backend_(copy.local->pools->shared_backend()), flat_(copy.flat()) {
+Buckets::Buckets(const WorkingState& copy, std::size_t bucket_bytes, BucketKind kind)
+    : backend_(copy.local->pools->shared_backend()),
+      flat_(kind == BucketKind::staged_bytes ? nullptr : copy.flat()) {
+  const bool opaque = kind != BucketKind::numbers;
   std::map<DType, std::vector<Bucket>> by_dtype;
   for (std::size_t index = 0; index < copy.buffers.size(); ++index) {
     const WorkingState::Buffer& buffer = copy.buffers[index];

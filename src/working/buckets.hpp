@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <span>
 #include <vector>
@@ -12,6 +13,14 @@
 namespace repliq::detail {
 
 class WorkingState;
+
+enum class BucketKind : std::uint8_t {
+  numbers,
+  /// Every array counts as bytes with no arithmetic, and those count as floats.
+  bytes,
+  /// The same, and even allocated arrays pass through slots, which a GPU may overwrite at will.
+  staged_bytes
+};
 
 /// A stretch of the flat layout that is reduced at once. It has one dtype.
 struct Bucket {
@@ -40,8 +49,7 @@ struct Bucket {
 /// last array to the first, and then the integers. Only the pieces differ between replicas.
 class Buckets {
  public:
-  /// With `opaque`, every array counts as bytes with no arithmetic, and those count as floats.
-  Buckets(const WorkingState& copy, std::size_t bucket_bytes, bool opaque);
+  Buckets(const WorkingState& copy, std::size_t bucket_bytes, BucketKind kind);
   ~Buckets();
   Buckets(const Buckets&) = delete;
   Buckets& operator=(const Buckets&) = delete;

@@ -165,6 +165,10 @@ void WorkingState::require_valid() const {
     reject("the working copy on {} is invalid, as a call failed while writing it; pull or zero it",
            to_string(device));
   }
+  require_arrays();
+}
+
+void WorkingState::require_arrays() const {
   for (const Buffer& buffer : buffers) buffer.array.require_valid();
 }
 
@@ -174,7 +178,7 @@ void WorkingState::require_context(const LocalState& other) const {
 }
 
 void WorkingState::require_idle() const {
-  if (busy) reject("cannot use the working copy before the wait for its reduction");
+  if (busy) reject("cannot use the working copy before the wait for its reduction or multicast");
 }
 
 void WorkingState::require_arithmetic() const {
@@ -278,9 +282,9 @@ void WorkingState::hold_until(const Event& event) const noexcept {
   }
 }
 
-Buckets& WorkingState::buckets(std::size_t bucket_bytes, bool opaque) {
-  std::shared_ptr<Buckets>& made = buckets_[{bucket_bytes, opaque}];
-  if (!made) made = std::make_shared<Buckets>(*this, bucket_bytes, opaque);
+Buckets& WorkingState::buckets(std::size_t bucket_bytes, BucketKind kind) {
+  std::shared_ptr<Buckets>& made = buckets_[{bucket_bytes, kind}];
+  if (!made) made = std::make_shared<Buckets>(*this, bucket_bytes, kind);
   return *made;
 }
 

@@ -20,6 +20,7 @@
 namespace repliq::detail {
 
 class Buckets;
+enum class BucketKind : std::uint8_t;
 class Draft;
 
 /// What a WorkingCopy is made of.
@@ -68,7 +69,7 @@ class WorkingState : public std::enable_shared_from_this<WorkingState> {
   /// Shared with the watchdog of a queued reduction, which must not keep the arrays alive.
   const std::shared_ptr<std::atomic<bool>> valid = std::make_shared<std::atomic<bool>>(true);
   bool is_sharded = false;
-  /// Whether another thread is reducing it.
+  /// Whether another thread is reducing or multicasting it.
   bool busy = false;
   /// Counts the calls that have pulled or committed it.
   std::uint64_t exchanges = 0;
@@ -82,6 +83,8 @@ class WorkingState : public std::enable_shared_from_this<WorkingState> {
   std::uint64_t description_hash() const noexcept { return description_hash_; }
   /// Throws unless the values may be read.
   void require_valid() const;
+  /// Throws unless the arrays still have their memory.
+  void require_arrays() const;
   void require_context(const LocalState& other) const;
   void require_idle() const;
   /// Throws, naming an array, unless a reduction can take them all.
@@ -102,7 +105,7 @@ class WorkingState : public std::enable_shared_from_this<WorkingState> {
   void hold_until(const Event& event) const noexcept;
 
   /// Made at the first call with those arguments.
-  Buckets& buckets(std::size_t bucket_bytes, bool opaque);
+  Buckets& buckets(std::size_t bucket_bytes, BucketKind kind);
   /// For a reduction on the host, kept from one to the next.
   std::shared_ptr<Block> scratch = std::make_shared<Block>();
   /// Keeps its memory, and any that a reduction uses, until the call ends.
@@ -131,7 +134,7 @@ class WorkingState : public std::enable_shared_from_this<WorkingState> {
   std::shared_ptr<ArenaStorage> in_arena_;
   /// The values of the buffers, for as long as a failed transfer may need them.
   std::shared_ptr<std::vector<Array>> memory_ = std::make_shared<std::vector<Array>>();
-  std::map<std::pair<std::size_t, bool>, std::shared_ptr<Buckets>> buckets_;
+  std::map<std::pair<std::size_t, BucketKind>, std::shared_ptr<Buckets>> buckets_;
 };
 
 }  // namespace repliq::detail

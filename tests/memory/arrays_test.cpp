@@ -149,19 +149,6 @@ TEST_F(Arrays, HaveChecksumsThatEveryKindOfChangeMoves) {
   EXPECT_EQ(memory.checksums(arrays, {}, 3).get(), sums);
 }
 
-TEST_F(Arrays, AreCommittedIntoHostReplicasThatWereWarmed) {
-  Store store(context, "test", {.mode = Sync::lazy});
-  const Array array = counting({5 * mebibyte});
-  memory.warm_host_replicas(array.bytes());
-  const MemoryStats warm = memory.host_replica_stats();
-  EXPECT_GE(warm.cached_bytes, array.bytes());
-  const Shard whole{"w", array, array.shape(), {0}};
-  store.commit_shards(std::vector(context.rank() == 0 ? 1 : 0, whole));
-  // A GPU's values pass through buckets, which may come from there too.
-  EXPECT_LE(memory.host_replica_stats().reserved_bytes - warm.reserved_bytes,
-            device.is_host() ? 0 : array.bytes() - 1);
-}
-
 TEST_F(Arrays, AreCollectedOnceAndThenInvalid) {
   Store store(context, "test");
   const Array array = memory.allocate(DType::f32, {100}, device, {}, {.zeroed = true});

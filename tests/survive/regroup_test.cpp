@@ -190,6 +190,29 @@ TEST_P(Regroup, WorkingCopiesOutliveAveragesThatFailAndNothingPilesUp) {
             100 * kibibyte);
 }
 
+TEST_P(Regroup, AMulticastThatLosesASourceSpoilsOnlyItsTargetUntilAnotherSucceeds) {
+  if (is_lazy()) GTEST_SKIP() << "it needs no store";
+  const bool is_target = world_rank() == last_rank();
+  const MulticastRole role = is_target ? MulticastRole::target : MulticastRole::source;
+  const Bytes values = pattern(40 * mebibyte, 5);
+  const WorkingCopy copy(*context, context->device(0), {{"x", DType::u8, {std::ssize(values)}}});
+  if (!is_target) context->memory().copy(copy["x"], Array::borrow(values));
+  const FatalError error = thrown_by<FatalError>([&] {
+    for (;;) {
+      Multicast pending = start_multicast(copy, role);
+      if (world_rank() == 0) context->fail("on purpose");
+      pending.wait();
+    }
+  });
+  if (world_rank() == 0) return;
+  EXPECT_EQ(error.ranks(), Ranks{0});
+  if (!is_target) EXPECT_TRUE(copy.valid());
+  context->regroup();
+  multicast(copy, role);
+  EXPECT_TRUE(copy.valid());
+  EXPECT_TRUE(read_back(*context, copy["x"]) == values);
+}
+
 TEST_P(Regroup, ANewcomerIsAnsweredWhileTheMembersGoOnWithoutIt) {
   EXPECT_THAT(message_of([&] { context->ask_members(""); }), HasSubstr("only a newcomer can"));
   lose(0);

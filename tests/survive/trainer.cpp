@@ -35,10 +35,19 @@ class Trainer {
     const std::vector<int> newcomers = context_.regroup().newcomers;
     if (context_.is_newcomer()) std::cout << "joined" << std::endl;
     if (newcomers.empty()) return;
-    int source = 0;
-    while (std::ranges::count(newcomers, source) > 0) ++source;
-    store_.broadcast({{"state", Array::borrow(state_)}}, source);
-    if (context_.is_newcomer()) context_.memory().copy(Array::borrow(state_), store_.get("state"));
+    int root = 0;
+    while (std::ranges::count(newcomers, root) > 0) ++root;
+    store_.broadcast({{"state", Array::borrow(state_)}}, root);
+
+    const bool is_new = context_.is_newcomer();
+    const Array sent = transfer_["state"];
+    context_.memory().copy(sent, Array::borrow(state_));
+    using enum repliq::MulticastRole;
+    repliq::start_multicast(transfer_, is_new ? target : source).wait();
+    std::vector<std::int64_t> stored(state_.size());
+    context_.memory().copy(Array::borrow(stored), store_.get("state"));
+    context_.memory().copy(Array::borrow(state_), sent);
+    if (stored != state_) throw std::runtime_error("the store and the multicast differ");
   }
 
   /// Says whether any rank wants it to be the last.
@@ -68,6 +77,8 @@ class Trainer {
   repliq::Store store_{context_, "state", {.mode = repliq::Sync::lazy}};
   repliq::Contribution gradient_{
       {context_, context_.device(0), {{"slopes", DType::f32, {weights + 1}}}}};
+  repliq::WorkingCopy transfer_{
+      context_, context_.device(0), {{"state", DType::i64, {weights + 1}}}};
   /// The weights, and then the number of the step. A newcomer's must never count.
   std::vector<std::int64_t> state_ =
       std::vector<std::int64_t>(weights + 1, context_.is_newcomer() ? 77 : 0);

@@ -12,7 +12,7 @@
 namespace repliq::detail {
 
 /// Rises with every change to a message that can cross TCP, those of collective calls included.
-inline constexpr std::uint32_t protocol_version = 8;
+inline constexpr std::uint32_t protocol_version = 9;
 
 /// The limit on a Hello and on a Card.
 inline constexpr std::size_t largest_hello = 16 << 10;
