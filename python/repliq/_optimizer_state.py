@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import functools
 import io
 import json
 import warnings
@@ -61,17 +62,30 @@ def broadcast_optimizer(
         load_optimizer(optimizer, state)
 
 
+class _Scalar:
+    """Pickles a tensor of one number, in a small part of the time that torch.save takes for it."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._tensor = tensor
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        make = functools.partial(torch.tensor, dtype=self._tensor.dtype, device="cpu")
+        return make, (self._tensor.item(),)
+
+
 def set_aside(
     state: Any, place: torch.device, tensors: dict[str, torch.Tensor], path: str = "optimizer"
 ) -> Any:
-    """Adds the state's large tensors to `tensors`, and returns it with meta tensors in their place.
-
-    Numbers on the host, such as step counts, stay in it, to be pickled.
+    """Adds the state's large tensors to `tensors`, and returns it for torch.save, with meta tensors
+    in their place. Numbers on the host, such as step counts, stay in it.
     """
+    scalars: dict[torch.Tensor, _Scalar] = {}
 
-    def replace(name: str, tensor: torch.Tensor) -> torch.Tensor:
-        is_elsewhere = tensor.is_cpu and (place.type != "cpu" or tensor.dim() == 0)
-        if tensor.layout != torch.strided or is_elsewhere:
+    def replace(name: str, tensor: torch.Tensor) -> object:
+        is_scalar = tensor.is_cpu and tensor.dim() == 0
+        if is_scalar and tensor.dtype == torch.float32 and not tensor.requires_grad:
+            return scalars.setdefault(tensor, _Scalar(tensor))
+        if tensor.layout != torch.strided or is_scalar or (tensor.is_cpu and place.type != "cpu"):
             return tensor
         tensors[name] = tensor
         return torch.empty_like(tensor, device="meta")
@@ -176,7 +190,7 @@ def tensors_in(value: Any) -> set[torch.Tensor]:
 
 
 def map_tensors(
-    convert: Callable[[str, torch.Tensor], torch.Tensor], value: Any, path: str = "optimizer"
+    convert: Callable[[str, torch.Tensor], object], value: Any, path: str = "optimizer"
 ) -> Any:
     if isinstance(value, torch.Tensor):
         return convert(path, value)

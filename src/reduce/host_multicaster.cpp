@@ -7,7 +7,7 @@
 namespace repliq::detail {
 namespace {
 
-/// How many buckets a rank's ring holds. It is small enough to stay in the cache.
+/// How many buckets a rank's ring holds.
 constexpr std::size_t ring_slots = 16;
 
 /// The head of a ring: the position of the first bucket that its rank has not got through. A source
@@ -29,10 +29,12 @@ class RingMulticaster final : public HostMulticaster {
 
   const Buckets& prepare(const Call&, Operation, std::span<Offer> offers) override {
     for (const ReductionInputs::Member& member : inputs_.members())
-      buckets_.push_back(&member.copy->buckets(fabric_.chunk_bytes / 2, BucketKind::staged_bytes));
+      buckets_.push_back(&member.copy->buckets(fabric_.chunk_bytes / 4, BucketKind::staged_bytes));
     CachingAllocator& allocator =
         backend_.is_host() ? local_.pools->host_replicas() : local_.pools->pinned();
-    *ring_ = allocator.allocate(head_bytes + ring_slots * buckets_.front()->room());
+    const bool has_slots =
+        offers[0].is_target ? std::ssize(domain_) < group_.ranks() : offers[0].factor.of_floats > 0;
+    *ring_ = allocator.allocate(head_bytes + (has_slots ? ring_slots * buckets_[0]->room() : 0));
     progress_ = new (ring_->data()) Progress(0);
     if (domain_.size() > 1) offers[0].start = fabric_.shared.own->offset_of(ring_->data());
     return *buckets_.front();
@@ -58,7 +60,10 @@ class RingMulticaster final : public HostMulticaster {
     const Call::Subject subject(call, [&] { return inputs_.name_arrays_in(bucket(ended_)); });
     call.wait(is_source ? "the targets" : "the sources", [&] {
       const auto step = [&] { return is_source ? send() || load() : store() || receive(); };
-      for (int steps = 0; steps < 256 && (end(is_source) || step()); ++steps) call.note_work();
+      int steps = 0;
+      for (; steps < 256 && (end(is_source) || step()); ++steps) call.note_work();
+      // A rank that only yielded would keep its core from a peer that has to share another.
+      if (steps == 0 && !network) std::this_thread::sleep_for(std::chrono::microseconds(20));
       return !exists(ended_);
     });
   }

@@ -4,6 +4,7 @@
 #include <map>
 #include <set>
 
+#include "device/host/kernels.hpp"
 #include "working/state.hpp"
 
 namespace repliq::detail {
@@ -63,6 +64,7 @@ void add_overlapping_buffers(Bucket& bucket, const WorkingState& copy) {
 
 Buckets::Buckets(const WorkingState& copy, std::size_t bucket_bytes, BucketKind kind)
     : backend_(copy.local->pools->shared_backend()),
+      kind_(kind),
       flat_(kind == BucketKind::staged_bytes ? nullptr : copy.flat()) {
   const bool opaque = kind != BucketKind::numbers;
   std::map<DType, std::vector<Bucket>> by_dtype;
@@ -158,8 +160,10 @@ void Buckets::copy(const Bucket& bucket, bool to_slot, std::byte* slot, Queue qu
   const auto copy_piece = [&](const Bucket::Piece& piece) {
     const Bytes in_slot(slot + piece.offset, piece.bytes);
     if (piece.layout.axes.empty()) {
-      backend_->copy(to_slot ? in_slot.data() : piece.start, queue.device,
-                     to_slot ? Bytes(piece.start, piece.bytes) : in_slot, queue.device, queue);
+      // Staged bytes are next read on another core, or not for long.
+      (kind_ == BucketKind::staged_bytes ? stream_bytes : copy_bytes)(
+          to_slot ? in_slot.data() : piece.start,
+          to_slot ? Bytes(piece.start, piece.bytes) : in_slot);
     } else if (to_slot) {
       backend_->gather(in_slot, piece.start, piece.layout, queue);
     } else {

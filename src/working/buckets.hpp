@@ -81,6 +81,7 @@ class Buckets {
   void copy(const Bucket& bucket, bool to_slot, std::byte* slot, Queue queue, double scale) const;
 
   std::shared_ptr<Backend> backend_;
+  BucketKind kind_;
   std::byte* flat_;
   std::vector<Bucket> all_;
   std::size_t floats_ = 0;

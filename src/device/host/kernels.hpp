@@ -16,6 +16,8 @@ namespace repliq::detail {
 
 /// Like memcpy, but a large copy goes around the cache, which saves reading the target first.
 void copy_bytes(std::byte* target, std::span<const std::byte> source);
+/// The same for a piece of a large copy, which goes past the cache even though it is small.
+void stream_bytes(std::byte* target, std::span<const std::byte> source);
 
 /// Packs a strided array into `target`, in row-major order.
 void gather_bytes(std::byte* target, const std::byte* source, const ByteLayout& layout);

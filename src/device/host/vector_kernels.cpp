@@ -194,11 +194,12 @@ HWY_EXPORT(combine_elements);
 constexpr std::size_t widest_vector = 256;
 
 void copy_bytes(std::byte* target, std::span<const std::byte> source) {
-  if (source.empty()) return;
-  if (source.size() < mib) {
-    std::memcpy(target, source.data(), source.size());
-    return;
-  }
+  if (source.size() >= mib) return stream_bytes(target, source);
+  if (!source.empty()) std::memcpy(target, source.data(), source.size());
+}
+
+void stream_bytes(std::byte* target, std::span<const std::byte> source) {
+  if (source.size() < 4 * kib) return copy_bytes(target, source);
   const auto address = reinterpret_cast<std::uintptr_t>(target);
   const std::size_t head = round_up(address, widest_vector) - address;
   const std::size_t tail = source.size() - (source.size() - head) % widest_vector;
