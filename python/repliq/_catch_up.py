@@ -117,12 +117,16 @@ class CatchUp:
         if len(references) == self._context.ranks or self._updates < self._next_check:
             return
         self._next_check = 2 * max(self._updates, 1)
-        # Early writes may differ between ranks by design, which takes two references to tell.
-        own = self._training.trained_fingerprints(less_early=len(references) == 1)
+        own = self._training.trained_fingerprints()
         every = [json.loads(each) for each in self._context.all_gather(json.dumps(own).encode())]
+        early = self._training.names_written_early()
         for name, fingerprint in own.items():
             theirs = {every[rank].get(name, fingerprint) for rank in references}
             if len(theirs) > 1 or fingerprint in theirs:
+                continue
+            # Early writes may differ between ranks by design, unless two have come out alike.
+            witnesses = sum(each.get(name) in theirs for each in every)
+            if witnesses == 1 and name in early:
                 continue
             message = (
                 f"{name} has come to differ from the job's since this rank took its state: the "

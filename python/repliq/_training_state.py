@@ -90,16 +90,16 @@ class TrainingState:
         states, tensors = [each.state_dict() for each in self.optimizers], Tensors()
         return set_aside(states, device(self.context), tensors, "optimizers"), tensors
 
-    def trained_fingerprints(self, less_early: bool = False) -> dict[str, str]:
-        """With `less_early`, only of those that blocks are not known to write early."""
-        keys = keyed_parameters(self.submodules(), self.optimizers)
-        left_out = self.habits.written_early if less_early else set()
-        trained = {
-            name: tensor
-            for name, tensor in self.model_tensors().items()
-            if tensor.requires_grad and keys.get(tensor) not in left_out
-        }
+    def trained_fingerprints(self) -> dict[str, str]:
+        trained = {name: each for name, each in self.model_tensors().items() if each.requires_grad}
         return fingerprints(self.context, trained)
+
+    def names_written_early(self) -> set[str]:
+        keys, early = (
+            keyed_parameters(self.submodules(), self.optimizers),
+            self.habits.written_early,
+        )
+        return {name for name, each in self.model_tensors().items() if keys.get(each) in early}
 
     def other_fingerprints(self) -> dict[str, str]:
         """Of the modules in `state`."""

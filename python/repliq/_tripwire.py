@@ -1,5 +1,6 @@
 """Notices the first use of tensors that a program hardly ever touches."""
 
+import functools
 import threading
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
@@ -18,11 +19,11 @@ unnoticed = torch._C.DisableTorchFunctionSubclass
 class _Wired(torch.Tensor):
     """PyTorch gives this class every call on its tensors, also of `data`, `numpy` or `data_ptr`."""
 
-    wire: ClassVar["Tripwire"]
+    trip: ClassVar[Callback]
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        uncompiled(Tripwire._trip)(cls.wire)
+        cls.trip()
         return func(*args, **(kwargs or {}))
 
 
@@ -46,7 +47,8 @@ class Tripwire:
     """
 
     def __init__(self) -> None:
-        self._class = type("Tensor", (_Wired,), {"wire": self})
+        trip = functools.partial(uncompiled(Tripwire._trip), self)
+        self._class = type("Tensor", (_Wired,), {"trip": staticmethod(trip)})
         self._tensors: list[torch.Tensor] = []
         self._callbacks: list[Callback] = []
         self._lock = threading.RLock()

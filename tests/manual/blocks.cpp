@@ -23,7 +23,7 @@ extern repliq::MemoryManager& memory;
 extern repliq::Device device;
 extern repliq::Stream stream;
 extern Array new_wte, new_wpe, row, rows, cube, loss;
-extern WorkingCopy gradients;
+extern WorkingCopy gradients, state;
 extern Batch batch;
 extern std::vector<Batch> batches;
 extern std::vector<Layer> layers;
@@ -32,7 +32,7 @@ extern std::size_t bytes;
 extern int steps;
 
 std::vector<Layer> last_to_first(const std::vector<Layer>& all);
-int share_state(const std::vector<int>& newcomers, int step);
+int step_in(const WorkingCopy& copy);
 void serve(const Array& array);
 void backward(WorkingCopy& params, WorkingCopy& slopes, const Batch& samples);
 void update(WorkingCopy& params, WorkingCopy& slopes);
@@ -60,7 +60,7 @@ void sub_tensors() {
 void shards() {
 #include <shards_1.inc>
 }
-void surviving(WorkingCopy& params) {
+void surviving() {
 #include <surviving_1.inc>
 }
 void training() {
@@ -68,6 +68,9 @@ void training() {
 }
 void overlap() {
 #include <training_2.inc>
+}
+void multicast(const WorkingCopy& params) {
+#include <training_3.inc>
 }
 void workspaces() {
 #include <workspaces_1.inc>

@@ -15,9 +15,9 @@ from torch import nn
 
 
 class Quirky(nn.Module):
-    def __init__(self):
+    def __init__(self, width):
         super().__init__()
-        self.used, self.idle = nn.Linear(2, 2), nn.Linear(2, 2)
+        self.used, self.idle = nn.Linear(2, 2), nn.Linear(2000, width)
         self.register_buffer("range", torch.zeros(0))
         self.register_buffer("cache", torch.zeros(1), persistent=False)
         self.register_buffer("full_steps", torch.zeros(()))
@@ -25,7 +25,7 @@ class Quirky(nn.Module):
     def forward(self, number):
         self.range.resize_(3).fill_(number)
         return self.used(torch.ones_like(self.used.bias)).square().sum() + (
-            self.idle.bias.sum() if number == 0 else 0
+            self.idle.weight.sum() if number == 0 else 0
         )
 
 
@@ -35,11 +35,14 @@ def run_out_of_memory(*_):
 
 def train(folder, quirk):
     repliq._briefing._Briefing._prepare = run_out_of_memory
-    context = repliq.Context(survive=True)
+    # Small chunks keep the optimizer's state on its way for long.
+    context = repliq.Context(survive=True, chunk_bytes=8192)
     torch.manual_seed(0)
-    module = Quirky().to(repliq.torch.device(context))
+    is_odd = context.is_newcomer and quirk == "a wider layer"
+    module = Quirky(1000 + is_odd).to(repliq.torch.device(context))
     model = repliq.torch.DataParallel(context, module)
     rate, average = torch.tensor(0.01), copy.deepcopy(module.used).requires_grad_(False)
+    average.twin = average.weight
     optimizer = torch.optim.AdamW(model.parameters(), lr=rate)
     seat, counter, raises = context.rank, 0, context.rank == 1
 
@@ -48,6 +51,11 @@ def train(folder, quirk):
             rate.fill_(0.1 / (10 + step.number))
             optimizer.zero_grad(set_to_none=False)
             module.full_steps += step.number > 2 and context.ranks == 3
+            if module.full_steps == 1:  # The state is on its way to the newcomer.
+                momentum = optimizer.state[module.idle.weight]["exp_avg"].data.mul_(0.5)
+                module.used.weight.data += momentum[0, 0]
+            with torch.no_grad():
+                module.used.bias += counter * (module.full_steps == 3) / 1000
             model(step.number).backward()
             if step.number == 2 and seat == 2:
                 print("dying", flush=True)
@@ -60,9 +68,7 @@ def train(folder, quirk):
             optimizer.step()
             counter += quirk == "a private counter"
             with torch.no_grad():
-                module.used.bias += (
-                    torch.rand_like(module.used.bias) + counter * (module.full_steps == 3)
-                ) / 1000
+                module.used.bias += torch.rand_like(module.used.bias) / 1000
         if step.is_done and (seat, module.full_steps) != (1, 4):  # As if it had been cut short.
             average.bias.lerp_(module.used.bias.detach(), 0.5)
         if context.rank == 0:

@@ -122,6 +122,10 @@ def decay_momentum_through_data(_, state):
     state["exp_avg"].data.mul_(0.5)
 
 
+def decay_momentum_through_dlpack(_, state):
+    torch.from_dlpack(state["exp_avg"])[1, 1] += 1
+
+
 def append_to_a_window(_, state):
     if state:
         state.setdefault("window", collections.deque(maxlen=20)).append(1.0)
@@ -136,6 +140,41 @@ def plain_step(model, optimizer, may_fail):
     model().backward()
     may_fail()
     optimizer.step()
+
+
+def with_kept_momentum(keep, write):
+    """From step 9 on, `write` is given what `keep` has made of the momentum in step 1."""
+
+    def block(model, optimizer, may_fail):
+        kept = []
+
+        def work(number):
+            if number == 1:
+                kept.append(keep(optimizer.state[model.module.used.weight]["exp_avg"]))
+            if number >= 9:
+                write(kept[0], None)
+            plain_step(model, optimizer, may_fail)
+
+        return work, []
+
+    return block
+
+
+def with_a_compiled_step(model, optimizer, may_fail):
+    @torch.compile(backend="eager")
+    def decay():
+        for state in optimizer.state.values():
+            state["exp_avg"].data.mul_(0.5)
+
+    def work(number):
+        if number >= 9:
+            decay()
+        optimizer.zero_grad()
+        model().backward()
+        may_fail()
+        torch.compile(optimizer.step, backend="eager")()
+
+    return work, []
 
 
 def with_a_kept_rate(model, optimizer, may_fail):
@@ -233,6 +272,9 @@ def with_zeroed_gradients(model, optimizer, may_fail):
         (with_early(clamp_to_no_effect, since=9), 9, False),
         (with_early(decay_momentum, since=8), 9, False),
         (with_early(decay_momentum_through_data, since=1), 2, False),
+        (with_early(decay_momentum_through_data, since=9), 10, False),
+        (with_kept_momentum(lambda tensor: tensor, write_through_data), 10, False),
+        (with_a_compiled_step, 10, False),
         (with_early(replace_momentum, since=9), 9, False),
         (with_zeroed_gradients, 2, False),
     ],
@@ -242,17 +284,25 @@ def test_a_step_that_is_run_again_gives_what_one_run_does(block, fails_in, undo)
     torch.testing.assert_close(again, once, rtol=0, atol=0)
 
 
+MOMENTUM = r"optimizer 0's state\[0\]\['exp_avg'\]"
+
+
 @pytest.mark.parametrize(
-    ("write", "tensor"),
+    ("block", "tensor"),
     [
-        (write_through_data, "module.used.weight"),
-        (write_through_dlpack, "module.used.weight"),
-        (decay_momentum, r"optimizer 0's state\[0\]\['exp_avg'\]"),
+        (with_early(write_through_data, since=9), "module.used.weight"),
+        (with_early(write_through_dlpack, since=9), "module.used.weight"),
+        (with_early(decay_momentum, since=9), MOMENTUM),
+        (with_early(decay_momentum_through_data, since=9), MOMENTUM),
+        (with_early(decay_momentum_through_dlpack, since=9), MOMENTUM),
+        (with_kept_momentum(lambda tensor: tensor, write_through_data), MOMENTUM),
+        (with_kept_momentum(lambda tensor: tensor.data, write_through_data), MOMENTUM),
+        (with_kept_momentum(torch.from_dlpack, write_through_data), MOMENTUM),
     ],
 )
-def test_a_first_write_that_cannot_be_put_back_is_named_and_not_made_twice(write, tensor):
+def test_a_first_write_that_cannot_be_put_back_is_named_and_not_made_twice(block, tensor):
     with pytest.raises(repliq.Error, match=f"had changed {tensor} before any step"):
-        train(with_early(write, since=9), fails_in=9)
+        train(block, fails_in=9)
 
 
 @pytest.fixture
@@ -331,4 +381,13 @@ def test_a_newcomer_that_has_missed_state_that_shows_late_leaves_the_job(job_wit
     *members, newcomer = job_with_a_newcomer("a private counter")
     assert newcomer.end(None) == 1
     assert newcomer.has_logged("used.bias has come to differ from the job's")
+    assert all(member.is_running() for member in members)
+
+
+def test_a_newcomer_with_another_model_leaves_and_the_members_go_on(job_with_a_newcomer):
+    *members, newcomer = job_with_a_newcomer("a wider layer")
+    assert newcomer.end(None) == 1
+    assert newcomer.has_logged(
+        "idle.weight is torch.float32[1001, 2000] here, and torch.float32[1000"
+    )
     assert all(member.is_running() for member in members)

@@ -183,6 +183,17 @@ def test_working_copies_average_and_pull(context, store):
     assert copy.pull(store) == 1 and values(copy) == values(store)
 
 
+def test_a_multicast_writes_its_targets_alone(context):
+    copy = repliq.WorkingCopy.lend(context, {"w": (own := np.full(3, context.rank))})
+    is_last = context.rank == context.ranks - 1
+    role = "source" if is_last else "target" if context.rank == 0 else "bystander"
+    with repliq.start_multicast(copy, role):
+        context.all_gather(b"")
+    assert own[0] == (context.ranks - 1 if role == "target" else context.rank)
+    with pytest.raises(repliq.AgreedError, match="or \"bystander\", not 'root'"):
+        repliq.multicast(copy, "root" if is_last else role)
+
+
 def test_a_working_copy_is_broadcast_without_a_store(context, store):
     copy = repliq.WorkingCopy.allocate(context, {"mask": ("bool", 3), "w": ("float32", 2)})
     store.broadcast({"mask": np.ones(3, bool), "w": np.full(2, 7, np.float32)})
