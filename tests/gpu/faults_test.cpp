@@ -150,6 +150,21 @@ TEST_F(SimulatedFaults, ABroadcastThatBreaksOffLeavesLentArraysInvalid) {
   EXPECT_TRUE(copy.valid());
 }
 
+TEST_F(SimulatedFaults, AMulticastThatBreaksOffSpoilsOnlyItsTarget) {
+  Context context({.bucket_bytes = mebibyte});
+  std::vector<Contribution> parts;
+  for (const Device device : context.devices())
+    parts.push_back({{context, device, {{"w", DType::u8, {std::ssize(values)}}}}});
+  const WorkingCopy& copy = parts[0].copy;
+  if (!unlucky()) context.memory().copy(copy["w"], Array::borrow(values));
+  if (unlucky()) sim::fail("NCCL kernel", ncclSystemError, 1);
+  Multicast pending =
+      start_multicast(parts, unlucky() ? MulticastRole::target : MulticastRole::source);
+  EXPECT_THAT(message_of<FatalError>([&] { pending.wait(); }), HasSubstr("unhandled system error"));
+  EXPECT_EQ(copy.valid(), !unlucky());
+  if (!unlucky()) EXPECT_TRUE(read_back(context, copy["w"]) == values);
+}
+
 TEST_F(SimulatedFaults, AThreadThatIsStuckInTheDriverDoesNotStopTheDeadline) {
   const SharedFolder folder;
   Context context({.timeout = 1s, .bucket_bytes = mebibyte});

@@ -52,6 +52,25 @@ TEST_F(WorkingCopyOrder, AnAverageTakesItsPlaceOnEachStream) {
   }
 }
 
+TEST_F(WorkingCopyOrder, AMulticastComesAfterTheWorkOnEachRanksStream) {
+  NEEDS_RANKS(2);
+  warm_caches();
+  std::deque<UserStream> streams;
+  std::vector<Contribution> parts;
+  for (const Device device : context.devices())
+    parts.push_back(
+        {{context, {{"w", buffer(device)}}}, 1, streams.emplace_back(context, device).get()});
+  for (const int late_rank : {0, 1}) {
+    for (std::size_t device = 0; device < parts.size(); ++device) {
+      if (context.rank() == late_rank) streams[device].stall(100ms);
+      streams[device].fill(parts[device].copy["w"], 10 * context.rank() + late_rank + 1);
+    }
+    start_multicast(parts, is_writer() ? MulticastRole::source : MulticastRole::target).wait();
+    for (UserStream& stream : streams) stream.finish();
+    EXPECT_TRUE(read_back(context, parts[0].copy["w"]) == Bytes(size, late_rank + 1));
+  }
+}
+
 TEST_F(WorkingCopyOrder, WarmAveragesReturnWhileTheStreamIsBusyAndACommitWaitsForThem) {
   warm_caches();
   UserStream stream(context, context.device(0));

@@ -20,18 +20,7 @@ class CopyBroadcasts : public TrainingTest {
 };
 
 TEST_F(CopyBroadcasts, GiveEveryDtypeTheRootsBitsFromEachRank) {
-  std::vector<Contribution> parts = allocate({{"w", DType::f32, {30'001}},
-                                              {"mask", DType::boolean, {7, 11}},
-                                              {"none", DType::f32, {0}},
-                                              {"steps", DType::i64, {}},
-                                              {"halves", DType::f16, {90, 50}},
-                                              {"eights", DType::f8_e4m3, {70'000}}});
-  for (Contribution& part : parts) {
-    if (replica_of(part.copy) % 2 == 1) continue;
-    std::vector<NamedArray> lent = part.copy.arrays();
-    lent[4].value = zeros(DType::f16, {50, 90}, part.copy.device()).transpose();
-    part.copy = WorkingCopy(context, lent);
-  }
+  const std::vector<Contribution> parts = assorted_copies();
   for (int root = 0; root < context.ranks(); ++root) {
     const auto source =
         static_cast<int>(sum_over_ranks(context.rank() == root ? first_replica : 0));

@@ -30,6 +30,22 @@ class TrainingTest : public ::testing::Test {
     for (const Device device : context.devices()) all.push_back({{context, device, arrays}});
     return all;
   }
+  /// With arrays of many dtypes. Every other replica lends them, and one with other strides.
+  std::vector<Contribution> assorted_copies() {
+    std::vector<Contribution> parts = allocate({{"w", DType::f32, {130'001}},
+                                                {"mask", DType::boolean, {7, 11}},
+                                                {"none", DType::f32, {0}},
+                                                {"steps", DType::i64, {}},
+                                                {"halves", DType::f16, {90, 50}},
+                                                {"eights", DType::f8_e4m3, {70'000}}});
+    for (Contribution& part : parts) {
+      if (replica_of(part.copy) % 2 == 1) continue;
+      std::vector<NamedArray> lent = part.copy.arrays();
+      lent[4].value = zeros(DType::f16, {50, 90}, part.copy.device()).transpose();
+      part.copy = WorkingCopy(context, lent);
+    }
+    return parts;
+  }
   Array zeros(DType dtype, const Shape& shape, Device device) {
     Array array = context.memory().allocate(dtype, shape, device, {}, {.zeroed = true});
     read_back(context, array);

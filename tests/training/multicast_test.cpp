@@ -33,18 +33,7 @@ class Multicasts : public TrainingTest {
 };
 
 TEST_F(Multicasts, WriteTheTargetsAndNoOtherReplicaWhateverTheRoles) {
-  std::vector<Contribution> parts = allocate({{"w", DType::f32, {130'001}},
-                                              {"mask", DType::boolean, {7, 11}},
-                                              {"none", DType::f32, {0}},
-                                              {"steps", DType::i64, {}},
-                                              {"halves", DType::f16, {90, 50}},
-                                              {"eights", DType::f8_e4m3, {70'000}}});
-  for (Contribution& part : parts) {
-    if (replica_of(part.copy) % 2 == 1) continue;
-    std::vector<NamedArray> lent = part.copy.arrays();
-    lent[4].value = zeros(DType::f16, {50, 90}, part.copy.device()).transpose();
-    part.copy = WorkingCopy(context, lent);
-  }
+  const std::vector<Contribution> parts = assorted_copies();
   // Each digit of `code`, in base 3, is the role of a rank.
   const int deciding_ranks = std::min(context.ranks(), 3);
   for (int code = 0; code < std::pow(3, deciding_ranks); ++code) {
