@@ -38,7 +38,7 @@ class REPLIQ_API Multicast {
   /// Waits too, and leaves a failure for the next collective call to throw.
   ~Multicast();
 
-  /// Can only throw a FatalError. Each rank calls it when it likes, and as often.
+  /// Can only throw a FatalError. Any thread may call it, at any time and more than once.
   void wait();
 
  private:

@@ -120,7 +120,7 @@ def prepare_to_join(training: TrainingState, catch_up: CatchUp) -> None:
     catch_up.fingerprints = held
 
     # To write memory for the first time takes longer than the catch-up's copy into it.
-    own = training.optimizer_states()[1]
+    own = training.reusable_optimizer_tensors()
     for answer in answers:
         for name, (dtype, shape, strides) in answer["room"].items():
             form = Form(getattr(torch, dtype), tuple(shape), strides, name)

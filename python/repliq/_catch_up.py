@@ -3,13 +3,13 @@
 import hashlib
 import io
 import json
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from ._errors import ArgumentError, NotFoundError, local_error
 from ._loan import device
+from ._optimizer_state import load_onto
 from ._parts import fingerprints, frozen_among
 from ._state_transfer import StateTransfer
 from ._step_memory import load_between_steps, random_state, set_random_state
@@ -45,6 +45,7 @@ class CatchUp:
         # Whether the ranks draw the same random numbers, as far as this one has seen.
         self._shares_random = False
         self._has_taken = False
+        self._sources: list[int] = []
         # The ranks with which the others compare their parameters, and after how many updates.
         self._references: list[int] = []
         self._next_check = 0
@@ -72,6 +73,7 @@ class CatchUp:
             self._shares_random = all(claims[rank].random == first.random for rank in sources)
         lacking = [set(each.frozen.items()) for at, each in enumerate(claims) if at not in sources]
         self._references = [rank for rank in sources if not claims[rank].has_taken] or sources[:1]
+        self._sources = sources
         self._updates, self._next_check = 0, 2 * len(training.optimizers)
         self._has_taken |= context.rank not in sources
 
@@ -83,7 +85,7 @@ class CatchUp:
                 random = random_state(place) if self._shares_random else None
                 states = [each.state_dict() for each in small]
                 torch.save([orders, random, training.habits, states], pickled)
-        sent = io.BytesIO(context.all_gather(pickled.getvalue())[sources[0]])
+        sent = context.all_gather(pickled.getvalue())[sources[0]]
         if context.rank not in sources and first.loop != self._loop:
             raise ArgumentError(
                 "a newcomer cannot join the job, which is in a later call of steps; make one call "
@@ -91,7 +93,7 @@ class CatchUp:
             )
         if lacking:
             self.transfer.run(sources, dict(set.intersection(*lacking)))
-        orders, random, habits, states = torch.load(sent, _keeping_host(place), weights_only=False)
+        orders, random, habits, states = load_onto(place, sent)
         self._shares_random = random is not None
         training.habits.adopt(habits)
         if context.rank != sources[0]:
@@ -120,13 +122,12 @@ class CatchUp:
         own = self._training.trained_fingerprints()
         every = [json.loads(each) for each in self._context.all_gather(json.dumps(own).encode())]
         early = self._training.names_written_early()
+        # Early writes may differ between ranks by design, unless all sources have come out alike.
+        can_tell = len(self._sources) > 1 and self._context.rank not in self._sources
         for name, fingerprint in own.items():
-            theirs = {every[rank].get(name, fingerprint) for rank in references}
-            if len(theirs) > 1 or fingerprint in theirs:
-                continue
-            # Early writes may differ between ranks by design, unless two have come out alike.
-            witnesses = sum(each.get(name) in theirs for each in every)
-            if witnesses == 1 and name in early:
+            witnesses = references if name not in early else self._sources if can_tell else []
+            theirs = {every[rank].get(name, fingerprint) for rank in witnesses}
+            if len(theirs) != 1 or fingerprint in theirs:
                 continue
             message = (
                 f"{name} has come to differ from the job's since this rank took its state: the "
@@ -156,8 +157,3 @@ class CatchUp:
             own = self._training.trained_fingerprints() | self._training.other_fingerprints()
         every = self._context.all_gather(hashlib.sha256(json.dumps(own).encode()).digest())
         return [rank for rank in ranks if every[rank] == every[ranks[0]]]
-
-
-def _keeping_host(place: torch.device) -> Callable[[Any, str], Any]:
-    """For torch.load: what lay on another rank's GPU goes to this rank's."""
-    return lambda storage, tag: storage if tag == "cpu" else storage.to(device=place)

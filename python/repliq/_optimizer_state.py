@@ -13,8 +13,10 @@ import torch
 
 from ._context import Context
 from ._core import ErrorCode
+from ._dtensors import local_of
 from ._errors import ArgumentError, make_error
 from ._loan import Loan, device
+from ._module_tensors import has_plain_memory
 from ._reductions import broadcast, name_broadcast
 
 _Dict = TypeVar("_Dict", bound=dict[Any, Any])
@@ -55,7 +57,7 @@ def broadcast_optimizer(
         return tensors[path]
 
     with context._input_to(name_broadcast(root)):
-        state = map_tensors(make_room, torch.load(io.BytesIO(sent), weights_only=False))
+        state = map_tensors(make_room, load_onto(place, sent))
         lent = Loan(context).of(tensors)
     broadcast(lent, root=root)
     if context.rank != root:
@@ -77,7 +79,8 @@ def set_aside(
     state: Any, place: torch.device, tensors: dict[str, torch.Tensor], path: str = "optimizer"
 ) -> Any:
     """Adds the state's large tensors to `tensors`, and returns it for torch.save, with meta tensors
-    in their place. Numbers on the host, such as step counts, stay in it.
+    in their place. Numbers on the host, such as step counts, stay in it, as do tensors that have no
+    plain memory.
     """
     scalars: dict[torch.Tensor, _Scalar] = {}
 
@@ -85,12 +88,20 @@ def set_aside(
         is_scalar = tensor.is_cpu and tensor.dim() == 0
         if is_scalar and tensor.dtype == torch.float32 and not tensor.requires_grad:
             return scalars.setdefault(tensor, _Scalar(tensor))
-        if tensor.layout != torch.strided or is_scalar or (tensor.is_cpu and place.type != "cpu"):
+        is_elsewhere = tensor.is_cpu and place.type != "cpu"
+        if is_scalar or is_elsewhere or not has_plain_memory(local_of(tensor)):
             return tensor
         tensors[name] = tensor
         return torch.empty_like(tensor, device="meta")
 
     return map_tensors(replace, state, path)
+
+
+def load_onto(place: torch.device, saved: bytes) -> Any:
+    """What another rank gave to torch.save. Whatever lay on its GPU goes to `place`."""
+    # A function in its place would be refused for subclasses of tensors.
+    moves = {f"cuda:{ordinal}": str(place) for ordinal in range(128)}
+    return torch.load(io.BytesIO(saved), moves, weights_only=False)
 
 
 def load_optimizer(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:

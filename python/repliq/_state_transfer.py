@@ -4,7 +4,9 @@ import contextlib
 import hashlib
 import io
 import logging
+import os
 import pickle
+import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -14,6 +16,7 @@ from ._core import UNSAVED
 from ._errors import AgreedError, ArgumentError, FatalError
 from ._loan import device
 from ._optimizer_state import (
+    load_onto,
     load_optimizer,
     loads_without_reading,
     map_tensors,
@@ -24,7 +27,6 @@ from ._parts import fingerprints, part_of
 from ._reductions import MULTICAST, Multicast, Role, multicast, start_multicast
 from ._tensor_multicast import Forms, Payload, forms_of
 from ._training_state import Tensors, TrainingState
-from ._tripwire import can_wire
 
 
 class _Parts(NamedTuple):
@@ -43,7 +45,7 @@ class _Offer(NamedTuple):
     held: list[str]
     """The names, among its share, of the frozen tensors that every target has already."""
     digest: bytes
-    """Of its forms. Only a source with the first one's can send."""
+    """Of the forms of its parameters and optimizers. Only one with the first's can send."""
     forms: list[Forms]
     """Those of its parts, and only from the first source, as is the outline."""
     outline: bytes
@@ -51,8 +53,8 @@ class _Offer(NamedTuple):
 
 
 class StateTransfer:
-    """Buffers may differ between ranks, and so come from the first source. All sources send a share
-    of the rest: the parameters at once, and the optimizers' state during the next step's passes.
+    """All sources send a share of the parameters, and then, during the next step's passes, of the
+    optimizers' state. The rest may differ between ranks, and so comes from the first source.
     """
 
     def __init__(self, training: TrainingState) -> None:
@@ -61,14 +63,18 @@ class StateTransfer:
         self.room = Tensors()
         """Memory that a newcomer has prepared for the optimizers' state."""
         self._is_target = False
+        self._may_overlap = False
         # The optimizers' state, while it is on its way.
         self._pending: tuple[Multicast, Payload] | None = None
         self._is_incomplete = False
+        _TRANSFERS.add(self)
 
     def run(self, sources: list[int], held: dict[str, str]) -> None:
         """Collective. `held` has the fingerprints that all other ranks have in common."""
-        context = self._context
+        context, training = self._context, self._training
         self._is_target = self._is_incomplete = context.rank not in sources
+        # Before this holds any part of their state itself.
+        self._may_overlap = all(map(training.state_wire.can_guard, training.optimizers))
         with context._input_to("all_gather"):
             own, offer = (None, None) if self._is_target else self._offer(sources, held)
         every = context.all_gather(pickle.dumps(offer))
@@ -80,7 +86,7 @@ class StateTransfer:
             return
         is_first = context.rank == sources[0]
         # The optimizer's state of an ignored parameter is each rank's own.
-        is_alike = offer.digest == offers[0].digest and not self._training.trains_ignored()
+        is_alike = offer.digest == offers[0].digest and not training.trains_ignored()
         try:
             self._give(own, offers[0].forms, left_out, is_first, is_first or is_alike)
         except AgreedError as error:
@@ -89,27 +95,28 @@ class StateTransfer:
 
     def finish(self) -> None:
         """Waits for the optimizers' state, if that is on its way."""
-        self._training.state_wire.disarm(self._wait)
         self._wait()
+        self._training.state_wire.disarm(self._wait)
 
     def abandon(self) -> bool:
         """Before a regroup. Says whether this rank's state is left incomplete."""
         with contextlib.suppress(FatalError):
-            self.finish()
-        self._pending = None
-        is_incomplete, self._is_incomplete = self._is_incomplete, False
+            self._wait()
+        self._training.state_wire.disarm(self._wait)
+        if self._is_target and self._pending is not None:
+            for optimizer in self._training.optimizers:
+                optimizer.state.clear()
+        is_incomplete, self._pending, self._is_incomplete = self._is_incomplete, None, False
         return is_incomplete
 
     def _wait(self) -> None:
-        if self._pending is None:
+        if (pending := self._pending) is None:
             return
         try:
-            self._pending[0].wait()
+            pending[0].wait()
         except FatalError:
             # A source has lost nothing, and its next collective call raises.
             if self._is_target:
-                for optimizer in self._training.optimizers:
-                    optimizer.state.clear()
                 raise
         self._pending, self._is_incomplete = None, False
 
@@ -133,7 +140,7 @@ class StateTransfer:
         )
         outline = [states, *set_aside(rest, device(context), parts.rest, "rest")]
         forms = [forms_of(part) for part in parts]
-        digest = hashlib.sha256(repr(forms[1:]).encode()).digest()
+        digest = hashlib.sha256(repr([forms[1], forms[3]]).encode()).digest()
         if context.rank != sources[0]:
             return parts, _Offer(same, digest, [], b"")
         torch.save(outline, pickled := io.BytesIO())
@@ -149,15 +156,18 @@ class StateTransfer:
         role: Role = "source" if sends else "bystander"
         self._multicast(buffers, "source" if is_first else "bystander")
         self._multicast(parameters, role)
-        self._multicast(rest, role)
+        self._multicast(rest, "source" if is_first else "bystander")
         self._start(optimizers, role)
-        self._guard(optimizers)
+        self._guard()
 
     def _take(self, offer: _Offer, left_out: set[str]) -> None:
         context, training = self._context, self._training
+        for name, (module, field) in training.unset_buffers().items():
+            if form := offer.forms[0].get(name):
+                setattr(module, field, form.allocate(device(context)))
         model = training.model_tensors()
         _match(model, offer.forms[0] | offer.forms[1])
-        room, self.room = training.optimizer_states()[1] | self.room, {}
+        room, self.room = training.reusable_optimizer_tensors() | self.room, {}
         buffers, parameters, rest, optimizers = (
             Payload(context, *each, left_out)
             for each in zip(offer.forms, _Parts(model, model, {}, room), strict=True)
@@ -167,7 +177,7 @@ class StateTransfer:
             payload.write_back()
         self._start(optimizers, "target")
 
-        states, others, gradients = torch.load(io.BytesIO(offer.outline), weights_only=False)
+        states, others, gradients = load_onto(device(context), offer.outline)
         own = [[len(group["params"]) for group in o.param_groups] for o in training.optimizers]
         theirs = [[len(group["params"]) for group in each["param_groups"]] for each in states]
         if (theirs, len(others)) != (own, len(training.other_modules)):
@@ -190,7 +200,7 @@ class StateTransfer:
                 load_optimizer(optimizer, state)
             kept = tensors_in([entry for each in optimizers for entry in each.state.values()])
             if kept.issuperset(payload.tensors.values()):
-                return self._guard(payload)
+                return self._guard()
         self.finish()
         for optimizer, state in zip(optimizers, states, strict=True):
             load_optimizer(optimizer, state)
@@ -206,10 +216,10 @@ class StateTransfer:
             copy = payload.lend()
         self._pending = start_multicast(copy, role), payload
 
-    def _guard(self, payload: Payload) -> None:
-        """Makes any use of its tensors wait for the end of their multicast."""
-        if all(map(can_wire, payload.tensors.values())):
-            self._training.state_wire.arm(payload.tensors.values(), self._wait)
+    def _guard(self) -> None:
+        """Makes any use of the optimizers' state wait for the end of its multicast."""
+        if self._may_overlap:
+            self._training.state_wire.arm(self._training.optimizers, self._wait)
         else:
             self._wait()
 
@@ -225,21 +235,37 @@ class StateTransfer:
             raise
 
 
+_TRANSFERS: "weakref.WeakSet[StateTransfer]" = weakref.WeakSet()
+
+
+def _before_fork() -> None:
+    """A child, which may be there to save a checkpoint, could not wait for a multicast."""
+    for transfer in list(_TRANSFERS):
+        with contextlib.suppress(FatalError):
+            transfer.finish()
+
+
+os.register_at_fork(before=_before_fork)
+
+
 def _match(model: Tensors, forms: Forms) -> None:
     """Raises unless a target's model is like the job's, but for the sizes of its buffers."""
-    for name, tensor in model.items():
-        form = forms.get(name)
-        if UNSAVED in name and (form is None or form.shape != tensor.shape):
+    for name in model | forms:
+        tensor, form = model.get(name), forms.get(name)
+        is_resized = tensor is not None and form is not None and form.shape != tensor.shape
+        if UNSAVED in name and (tensor is None or form is None or is_resized):
             continue  # Such as a cache, which each rank fills by itself.
-        # Training resizes some buffers, such as those of a quantization observer.
-        if form and form.shape != tensor.shape and not isinstance(tensor, torch.nn.Parameter):
-            tensor.resize_(form.shape)
-        if form is None or not form.fits(tensor):
-            theirs = f"{form.dtype}{list(form.shape)}" if form else "missing"
-            raise ArgumentError(
-                f"a newcomer cannot join the job: {name} is {tensor.dtype}{list(tensor.shape)} "
-                f"here, and {theirs} there"
-            )
+        if tensor is not None and form is not None:
+            # Training resizes some buffers, such as those of a quantization observer.
+            if is_resized and not isinstance(tensor, torch.nn.Parameter):
+                tensor.resize_(form.shape)
+            # Gradients are averaged in the order of their parameters' axes.
+            if form.fits(tensor) and (not tensor.requires_grad or form.strides == tensor.stride()):
+                continue
+        own = "missing" if tensor is None else forms_of({name: tensor})[name]
+        raise ArgumentError(
+            f"a newcomer cannot join the job: {name} is {own} here, and {form or 'missing'} there"
+        )
 
 
 def _filled(outline: Any, path: str, payload: Payload) -> Any:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from ._optimizer_state import load_optimizer, loads_plainly, parameters_of
-from ._tripwire import Tripwire, can_wire
+from ._tripwire import Tripwire
 from ._undo_log import UndoLog
 from ._write_watch import Checksums, WriteWatch
 
@@ -75,8 +75,8 @@ class Habits:
 
 class StepMemory:
     """It copies what is small. Parameters and the optimizers' tensors it only watches, unless
-    blocks are known to write them early. It has a checksum of the parameters from the start, and of
-    the optimizers' state, which is larger, from the moment at which the block first uses that.
+    blocks are known to write them early. It leaves the optimizers' state alone until the block
+    uses that, if a tripwire can tell.
     """
 
     def __init__(
@@ -97,6 +97,12 @@ class StepMemory:
         self._habits = habits
         self._optimizers = optimizers
         self._log = UndoLog()
+        self._is_thorough = habits is None or habits.is_thorough()
+        self._wire = state_wire
+        if self._is_thorough:
+            state_wire.trip()
+        # Before this holds any part of a state itself.
+        self._guarded = [] if self._is_thorough else list(filter(state_wire.can_guard, optimizers))
         for module in modules:
             self._log.note_module(module)
             for buffer in module._buffers.values():
@@ -120,34 +126,32 @@ class StepMemory:
                 self._log.note_values(parameter, on_host=True)
             else:
                 self._log.note_memory(parameter)
-        state = [tensor for each in optimizers for tensor in self._note_state(each)]
         self._small = [(each, copy.deepcopy(each.state_dict())) for each in small]
-        self._place = checksums.place
+        self._place, self._context = checksums.place, checksums.context
         self._random = random_state(self._place)
 
-        self._is_thorough = habits is not None and habits.is_thorough()
-        self._of_parameters = WriteWatch(checksums, parameters)
-        self._of_parameters.read(parameters)
-        # A cache that outlived the step would have views of the state, which no wire allows.
-        self._of_state = WriteWatch(Checksums(checksums.context), state)
-        wired = {} if self._is_thorough else dict.fromkeys(filter(can_wire, state))
-        self._of_state.read([tensor for tensor in state if tensor not in wired])
-        self._wire, self._wired, self._state_was_used = state_wire, list(wired), False
-        state_wire.arm(wired, self._before_use_of_state)
+        self._states = {o: state_wire.state_of(o) for o in optimizers if o not in self._state_dicts}
+        self._watches = [WriteWatch(checksums, parameters)]
+        self._watch_states([each for each in self._states if each not in self._guarded])
+        self._on_use: list[WriteWatch] = []
+        state_wire.arm(self._guarded, self._before_use_of_state)
+
+    def _watch_states(self, optimizers: list[torch.optim.Optimizer]) -> None:
+        if tensors := [tensor for each in optimizers for tensor in self._note_state(each)]:
+            # A cache that outlived the step would have views of them, and so rule out a tripwire.
+            self._watches.append(WriteWatch(Checksums(self._context), tensors))
 
     def _before_use_of_state(self) -> None:
-        self._state_was_used = True
-        self._of_state.read(self._wired)
+        count = len(self._watches)
+        self._watch_states(self._guarded)
+        self._on_use = self._watches[count:]
 
     def find_written(self) -> list[torch.Tensor]:
         """For an attempt that succeeds. It reads values again only where that is rare."""
         self._wire.disarm(self._before_use_of_state)
-        written = self._of_parameters.counted_writes() + self._of_state.counted_writes()
-        if self._is_thorough:
-            written += self._of_parameters.changed()
-        if self._is_thorough or self._state_was_used:
-            written += self._of_state.changed()
-        return written
+        compared = self._watches if self._is_thorough else self._on_use
+        counted = [tensor for watch in self._watches for tensor in watch.counted_writes()]
+        return counted + [tensor for watch in compared for tensor in watch.changed()]
 
     def _copy_or_pass(self, keys: dict[torch.Tensor, Key]) -> list[torch.Tensor]:
         """Returns the tensors that it has not copied."""
@@ -162,13 +166,14 @@ class StepMemory:
 
     def _note_state(self, optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
         """Returns the tensors there that are to be watched."""
-        if optimizer in self._state_dicts or not isinstance(optimizer.state, dict):
+        state = self._states[optimizer]
+        if not isinstance(state, dict):
             return []
-        self._log.note_container(optimizer.state)
+        self._log.note_container(state)
         name = f"optimizer {self._optimizers.index(optimizer)}'s state"
         positions: dict[Any, int] = {p: at for at, p in enumerate(parameters_of(optimizer))}
         keys: dict[torch.Tensor, Key] = {}
-        for key, entry in optimizer.state.items():
+        for key, entry in state.items():
             self._log.note_all_in(entry, f"{name}[{positions.get(key)}]", keys)
         return self._copy_or_pass(keys)
 
@@ -177,9 +182,12 @@ class StepMemory:
         """Returns the tensors that it could not put back."""
         self._wire.disarm(self._before_use_of_state)
         self._log.undo()
+        for optimizer, state in self._states.items():
+            if "state" in vars(optimizer) and not self._wire.is_guarding(optimizer):
+                optimizer.state = state  # Its load_state_dict makes a new one.
         for optimizer, state in self._state_dicts.items():
             load_optimizer(optimizer, state)
         for other, state in self._small:
             load_between_steps(other, state)
         set_random_state(self._random, self._place)
-        return self._of_parameters.changed() + self._of_state.changed()
+        return [tensor for watch in self._watches for tensor in watch.changed()]

@@ -20,6 +20,9 @@ class Form(NamedTuple):
     first_name: str
     """Its own name, unless it is tied to an earlier one."""
 
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)} with strides {list(self.strides)}"
+
     def fits(self, tensor: torch.Tensor) -> bool:
         return (tensor.dtype, tensor.shape) == (self.dtype, self.shape)
 

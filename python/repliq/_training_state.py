@@ -47,7 +47,7 @@ class TrainingState:
         self._memory: StepMemory | None = None
         self._checksums = Checksums(self.context)
         self.state_wire = Tripwire()
-        """For the tensors of the optimizers' state."""
+        """For the optimizers' state."""
         self.habits = Habits()
         if any(map(is_scaler, self._others)):  # When it skips the optimizer, every write is early.
             keys = keyed_parameters(self.submodules(), optimizers)
@@ -89,6 +89,21 @@ class TrainingState:
         """Their state dicts, and the large tensors that have been set aside from those."""
         states, tensors = [each.state_dict() for each in self.optimizers], Tensors()
         return set_aside(states, device(self.context), tensors, "optimizers"), tensors
+
+    def reusable_optimizer_tensors(self) -> Tensors:
+        """To receive another state in. There are none if a write to them could show elsewhere."""
+        is_sole = all(map(self.state_wire.can_guard, self.optimizers))
+        return self.optimizer_states()[1] if is_sole else {}
+
+    def unset_buffers(self) -> dict[str, tuple[nn.Module, str]]:
+        """The modules' attributes that are buffers, but None so far."""
+        return {
+            f"model {index}: {replica._tensors.name_of(f'{path}.{field}')}": (module, field)
+            for index, replica in enumerate(self.replicas)
+            for path, module in replica._module.named_modules()
+            for field, buffer in module._buffers.items()
+            if buffer is None
+        }
 
     def trained_fingerprints(self) -> dict[str, str]:
         trained = {name: each for name, each in self.model_tensors().items() if each.requires_grad}

@@ -10,7 +10,6 @@ from ._array import borrow
 from ._context import Context
 from ._loan import device, layout_of
 from ._module_tensors import bounds_in_storage, has_plain_memory
-from ._tripwire import unnoticed
 
 
 class Checksums:
@@ -52,26 +51,20 @@ class Checksums:
 class WriteWatch:
     """PyTorch counts a tensor's writes, but not those through `data`, NumPy or a library's kernel.
 
-    So the tensors that it is told to `read` are compared by checksum too.
+    So their values are compared by checksum too.
     """
 
     def __init__(self, checksums: Checksums, tensors: list[torch.Tensor]) -> None:
         self._checksums = checksums
-        self._readings: list[Callable[[], dict[torch.Tensor, object]]] = []
-        with unnoticed():
-            self._counts = [(each, each._version) for each in tensors if not each.is_inference()]
-
-    def read(self, tensors: list[torch.Tensor]) -> None:
-        if tensors:
-            self._readings.append(self._checksums.start(tensors))
+        self._before = checksums.start(tensors)
+        self._counts = [(each, each._version) for each in tensors if not each.is_inference()]
 
     def counted_writes(self) -> list[torch.Tensor]:
-        with unnoticed():
-            return [tensor for tensor, count in self._counts if tensor._version != count]
+        return [tensor for tensor, count in self._counts if tensor._version != count]
 
     def changed(self) -> list[torch.Tensor]:
         """It reads the values again. A write that has left them as they were is no change."""
-        before = {tensor: value for get in self._readings for tensor, value in get().items()}
+        before = self._before()
         now = self._checksums.start(before)()
         differing = [tensor for tensor, checksum in before.items() if now.get(tensor) != checksum]
         return differing + [tensor for tensor in self.counted_writes() if tensor not in before]

@@ -141,7 +141,7 @@ void Call::wait(std::string_view what, FunctionRef<bool()> done) {
       roll_call_.enforce(awaited);
       next_notices = Clock::now() + notice_period;
     }
-    if (group_.caller_is_busy_) {
+    if (group_.caller_is_busy_ || group_.ahead_is_unawaited_) {
       // This thread may share the caller's core. A sleeper gets that back as soon as it wakes, and
       // one that yields only after the caller's time slice. MPI moves a fragment at each poll.
       if (polls % 8 == 0) std::this_thread::sleep_for(std::chrono::microseconds(250));

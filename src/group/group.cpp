@@ -23,9 +23,9 @@ Group::Group(std::shared_ptr<Endpoint> endpoint, std::shared_ptr<Telemetry> tele
       telemetry_(std::move(telemetry)),
       notices_(*endpoint_, tags.notices),
       log_(peers_.rank(), Settings{}.log_level),
-      ahead_([this] { run_here(ahead_description_, ahead_body_); }),
+      ahead_([this] { run_here(ahead_description_.load(), ahead_body_); }),
       background_([this] {
-        if (has_call_ahead_) ahead_.wait();
+        if (ahead_description_ != nullptr) ahead_.wait();
         run_here(
             started_->description, [&](Call& call) { started_->body->run_in(call); }, true);
       }) {}
@@ -69,37 +69,41 @@ void Group::start(std::string_view description, BackgroundCall& body) {
 }
 
 std::exception_ptr Group::join() noexcept {
-  caller_is_busy_ = false;
+  caller_is_busy_ = ahead_is_unawaited_ = false;
   background_.wait();
   started_.reset();
   return background_.error();
 }
 
-void Group::wait_for_background_call() { wait_for(background_, started_->description); }
+void Group::wait_for_background_call() {
+  caller_is_busy_ = ahead_is_unawaited_ = false;
+  wait_for(background_, started_->description);
+}
 
-void Group::start_ahead(std::string_view description, std::function<void(Call&)> body) {
+void Group::start_ahead(const char* description, std::function<void(Call&)> body) {
   refuse_if_started(description);
   wait_for_call_ahead();
   ahead_description_ = description;
   ahead_body_ = std::move(body);
   try {
-    has_call_ahead_ = caller_is_busy_ = ranks() == 1 || endpoint_->allows_threads();
-    if (has_call_ahead_) return ahead_.start();
+    if (ranks() == 1 || endpoint_->allows_threads()) {
+      ahead_is_unawaited_ = true;
+      return ahead_.start();
+    }
   } catch (const std::exception&) {
-    has_call_ahead_ = caller_is_busy_ = false;  // The system has no thread to spare.
+    ahead_is_unawaited_ = false;  // The system has no thread to spare.
   }
   run_here(description, ahead_body_);
 }
 
 void Group::wait_for_call_ahead() {
-  if (!has_call_ahead_ || is_forked()) return;
-  wait_for(ahead_, ahead_description_);
-  caller_is_busy_ = started_.has_value();
-  has_call_ahead_ = false;
+  const char* description = ahead_description_;
+  if (description == nullptr || is_forked()) return;
+  ahead_is_unawaited_ = false;
+  wait_for(ahead_, description);
 }
 
 void Group::wait_for(const Task& task, std::string_view description) {
-  caller_is_busy_ = false;
   while (!task.wait_for(interrupt_period)) {
     if (!failed_ && interrupted()) fail_for_interrupt(description);
   }

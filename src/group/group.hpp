@@ -139,8 +139,9 @@ class Group {
 
   /// Runs a call that needs nothing more from this rank, and can only fail fatally. It is on
   /// another thread if there can be one, and later calls wait for it.
-  void start_ahead(std::string_view description, std::function<void(Call&)> body);
-  /// An interrupt makes that call fail. Only the group's failure says whether it has.
+  void start_ahead(const char* description, std::function<void(Call&)> body);
+  /// An interrupt makes that call fail. Only the group's failure says whether it has. Any
+  /// thread may wait.
   void wait_for_call_ahead();
 
   /// Waits until every rank is closing, for no longer than `patience`, and then runs `last_step`.
@@ -196,11 +197,12 @@ class Group {
     BackgroundCall* body;
   };
   std::optional<Started> started_;
-  std::string_view ahead_description_;
+  /// That of the last call ahead, or null if there has been none.
+  std::atomic<const char*> ahead_description_ = nullptr;
   std::function<void(Call&)> ahead_body_;
-  /// From the start of a call ahead until a thread has seen its end.
-  std::atomic<bool> has_call_ahead_ = false;
-  /// From the start of a call on another thread until the caller waits.
+  /// From the start of a call ahead until a thread waits for that or for a later call.
+  std::atomic<bool> ahead_is_unawaited_ = false;
+  /// From the start of a background call until its caller waits for it.
   std::atomic<bool> caller_is_busy_ = false;
   Clock::time_point next_notices_{};
   // What every call needs, kept so that it takes nothing from the heap.

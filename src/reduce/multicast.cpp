@@ -3,7 +3,7 @@
 namespace repliq::detail {
 namespace {
 
-constexpr std::string_view description = "multicast";
+constexpr const char* description = "multicast";
 
 }  // namespace
 
@@ -23,7 +23,6 @@ void MulticastState::agree(Call& call) {
     inputs_.check(role_ == MulticastRole::source);
     inputs_.mark_all_ready();
     for (const ReductionInputs::Member& member : inputs_.members()) {
-      member.copy->require_idle();
       offers.push_back({.description_hash = member.copy->description_hash(),
                         .factor = {member.weight},
                         .is_target = role_ == MulticastRole::target});
@@ -71,13 +70,13 @@ void MulticastState::run() {
 void MulticastState::start() {
   group_->start_ahead(description, [this](Call& call) { transfer(call); });
   is_started_ = true;
-  for (const ReductionInputs::Member& member : inputs_.members()) member.copy->busy = true;
+  for (const ReductionInputs::Member& member : inputs_.members()) ++member.copy->busy;
 }
 
 void MulticastState::join() {
-  if (!std::exchange(is_started_, false)) return;
-  if (!has_succeeded_) group_->wait_for_call_ahead();
-  for (const ReductionInputs::Member& member : inputs_.members()) member.copy->busy = false;
+  if (!has_succeeded_ && is_started_) group_->wait_for_call_ahead();
+  if (!is_started_.exchange(false)) return;
+  for (const ReductionInputs::Member& member : inputs_.members()) --member.copy->busy;
 }
 
 void MulticastState::wait() {

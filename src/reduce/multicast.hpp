@@ -40,7 +40,7 @@ class MulticastState {
   /// One of these two is null.
   std::unique_ptr<GpuReducer> on_gpus_;
   std::unique_ptr<HostMulticaster> on_host_;
-  bool is_started_ = false;
+  std::atomic<bool> is_started_ = false;
   std::atomic<bool> has_succeeded_ = false;
 };
 

@@ -66,7 +66,7 @@ void Reductions::start(std::span<const Contribution> contributions, Operation op
   operation_ = operation;
   group_.start(description, *this);
   for (const ReductionInputs::Member& member : unless_started.release()->members())
-    member.copy->busy = true;
+    ++member.copy->busy;
 }
 
 void Reductions::wait() {
@@ -91,7 +91,7 @@ std::exception_ptr Reductions::finish() noexcept {
     ends_.clear();
     error = std::current_exception();
   }
-  for (const ReductionInputs::Member& member : inputs_.members()) member.copy->busy = false;
+  for (const ReductionInputs::Member& member : inputs_.members()) --member.copy->busy;
   inputs_.release();
   return error;
 }

@@ -178,7 +178,8 @@ void WorkingState::require_context(const LocalState& other) const {
 }
 
 void WorkingState::require_idle() const {
-  if (busy) reject("cannot use the working copy before the wait for its reduction or multicast");
+  if (busy > 0)
+    reject("cannot use the working copy before the wait for its reduction or multicast");
 }
 
 void WorkingState::require_arithmetic() const {

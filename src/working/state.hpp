@@ -69,8 +69,8 @@ class WorkingState : public std::enable_shared_from_this<WorkingState> {
   /// Shared with the watchdog of a queued reduction, which must not keep the arrays alive.
   const std::shared_ptr<std::atomic<bool>> valid = std::make_shared<std::atomic<bool>>(true);
   bool is_sharded = false;
-  /// Whether another thread is reducing or multicasting it.
-  bool busy = false;
+  /// How many reductions and multicasts of it have been started, and not yet waited for.
+  std::atomic<int> busy = 0;
   /// Counts the calls that have pulled or committed it.
   std::uint64_t exchanges = 0;
 

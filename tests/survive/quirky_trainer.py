@@ -21,8 +21,12 @@ class Quirky(nn.Module):
         self.register_buffer("range", torch.zeros(0))
         self.register_buffer("cache", torch.zeros(1), persistent=False)
         self.register_buffer("full_steps", torch.zeros(()))
+        self.register_buffer("first_number", None)
 
     def forward(self, number):
+        if self.first_number is None:
+            self.first_number = torch.full_like(self.full_steps, number)
+        self.idle.bias.data += self.first_number
         self.range.resize_(3).fill_(number)
         return self.used(torch.ones_like(self.used.bias)).square().sum() + (
             self.idle.weight.sum() if number == 0 else 0

@@ -2,9 +2,11 @@
 
 import collections
 import contextlib
+import copy
 import os
 import sys
 import warnings
+import weakref
 
 import pytest
 import quirky_trainer
@@ -124,6 +126,12 @@ def decay_momentum_through_data(_, state):
 
 def decay_momentum_through_dlpack(_, state):
     torch.from_dlpack(state["exp_avg"])[1, 1] += 1
+
+
+def decay_momentum_as_a_weight(weight, state):
+    own, weight.data = weight.data, state["exp_avg"]
+    weight.data.mul_(0.5)
+    weight.data = own
 
 
 def append_to_a_window(_, state):
@@ -273,8 +281,6 @@ def with_zeroed_gradients(model, optimizer, may_fail):
         (with_early(decay_momentum, since=8), 9, False),
         (with_early(decay_momentum_through_data, since=1), 2, False),
         (with_early(decay_momentum_through_data, since=9), 10, False),
-        (with_kept_momentum(lambda tensor: tensor, write_through_data), 10, False),
-        (with_a_compiled_step, 10, False),
         (with_early(replace_momentum, since=9), 9, False),
         (with_zeroed_gradients, 2, False),
     ],
@@ -295,7 +301,11 @@ MOMENTUM = r"optimizer 0's state\[0\]\['exp_avg'\]"
         (with_early(decay_momentum, since=9), MOMENTUM),
         (with_early(decay_momentum_through_data, since=9), MOMENTUM),
         (with_early(decay_momentum_through_dlpack, since=9), MOMENTUM),
+        (with_a_compiled_step, MOMENTUM),
+        (with_early(decay_momentum_as_a_weight, since=9), MOMENTUM),
         (with_kept_momentum(lambda tensor: tensor, write_through_data), MOMENTUM),
+        (with_kept_momentum(weakref.ref, lambda ref, _: ref().data.mul_(0.5)), MOMENTUM),
+        (with_kept_momentum(torch.Tensor.untyped_storage, lambda s, _: s.fill_(0)), MOMENTUM),
         (with_kept_momentum(lambda tensor: tensor.data, write_through_data), MOMENTUM),
         (with_kept_momentum(torch.from_dlpack, write_through_data), MOMENTUM),
     ],
@@ -309,6 +319,22 @@ def test_a_first_write_that_cannot_be_put_back_is_named_and_not_made_twice(block
 def alone():
     with repliq.Context(alone=True, survive=True, devices=DEVICES) as context:
         yield context
+
+
+def test_only_a_state_that_nothing_else_refers_to_goes_unread_in_a_step(alone):
+    model = repliq.torch.DataParallel(alone, nn.Linear(2, 2, device=PLACE))
+    optimizer, unread, kept = torch.optim.AdamW(model.parameters()), [], []
+    for step in repliq.torch.steps(model, optimizer, 13):
+        with step:
+            model(torch.ones(2, device=PLACE)).sum().backward()
+            if type(optimizer.state) is not collections.defaultdict:
+                unread.append(step.number)
+                copied = copy.deepcopy(optimizer.state)
+                assert type(copied) is collections.defaultdict and len(copied) == 2
+            optimizer.step()
+        if step.number == 10:
+            kept.append(optimizer.state[model.module.bias])
+    assert unread == [8, 9, 10]
 
 
 def test_a_write_to_an_ignored_tensor_that_cannot_be_put_back_ends_the_rank(alone):
@@ -387,7 +413,5 @@ def test_a_newcomer_that_has_missed_state_that_shows_late_leaves_the_job(job_wit
 def test_a_newcomer_with_another_model_leaves_and_the_members_go_on(job_with_a_newcomer):
     *members, newcomer = job_with_a_newcomer("a wider layer")
     assert newcomer.end(None) == 1
-    assert newcomer.has_logged(
-        "idle.weight is torch.float32[1001, 2000] here, and torch.float32[1000"
-    )
+    assert newcomer.has_logged("idle.weight is torch.float32[1001, 2000] with strides")
     assert all(member.is_running() for member in members)

@@ -3,6 +3,7 @@
 import pytest
 import repliq
 import torch
+from repliq._state_transfer import _match
 from repliq._tensor_multicast import Payload, forms_of
 
 
@@ -56,3 +57,17 @@ def test_a_tie_between_tensors_that_differ_in_the_job_is_refused(context):
     shared = torch.zeros(3)
     with pytest.raises(repliq.MismatchError, match="a shares memory with another tensor here"):
         transfer(context, {"a": torch.rand(3), "b": torch.rand(3)}, {"a": shared, "b": shared})
+
+
+@pytest.mark.parametrize(
+    ("own", "cause"),
+    [
+        ({}, "w is missing here"),
+        ({"w": torch.zeros(2, 3), "v": torch.zeros(1)}, "v is .* here, and missing there"),
+        ({"w": torch.zeros(2, 3).half()}, "w is torch.float16"),
+        ({"w": torch.nn.Parameter(torch.zeros(3, 2).t())}, r"with strides \[1, 2\] here"),
+    ],
+)
+def test_a_model_that_could_not_train_with_the_jobs_is_refused(own, cause):
+    with pytest.raises(repliq.ArgumentError, match=cause):
+        _match(own, forms_of({"w": torch.zeros(2, 3)}))

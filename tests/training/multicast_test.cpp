@@ -82,14 +82,17 @@ TEST_F(Multicasts, RunAheadOfLaterCallsWhicheverRankWaitsFirst) {
   expect_result(first, role);
 }
 
-TEST_F(Multicasts, KeepTheirWorkingCopiesBusyUntilTheirEnd) {
-  const auto parts = allocate({{"w", DType::f32, {100'000}}});
-  {
-    const Multicast pending = start_multicast(parts, source);
-    EXPECT_THAT(message_of<AgreedError>([&] { multicast(parts, source); }),
-                HasSubstr("before the wait for its reduction or multicast"));
-  }
+TEST_F(Multicasts, KeepAWorkingCopyBusyUntilEveryCallOnItHasEnded) {
+  auto parts = allocate({{"w", DType::f32, {100'000}}});
+  const auto refusal = HasSubstr("before the wait for its reduction or multicast");
+  Multicast pending = start_multicast(parts, source);
   multicast(parts, source);
+  EXPECT_THAT(message_of([&] { parts[0].copy.zero(); }), refusal);
+  Reduction later = start_average(parts);
+  std::thread([&] { pending.wait(); }).join();
+  EXPECT_THAT(message_of([&] { parts[0].copy.zero(); }), refusal);
+  later.wait();
+  parts[0].copy.zero();
 }
 
 TEST_F(Multicasts, RefuseWorkingCopiesThatDifferWithNothingWritten) {
