@@ -146,9 +146,12 @@ class StepMemory:
         self._watch_states(self._guarded)
         self._on_use = self._watches[count:]
 
+    def stop_watching(self) -> None:
+        self._wire.disarm(self._before_use_of_state)
+
     def find_written(self) -> list[torch.Tensor]:
         """For an attempt that succeeds. It reads values again only where that is rare."""
-        self._wire.disarm(self._before_use_of_state)
+        self.stop_watching()
         compared = self._watches if self._is_thorough else self._on_use
         counted = [tensor for watch in self._watches for tensor in watch.counted_writes()]
         return counted + [tensor for watch in compared for tensor in watch.changed()]
@@ -180,7 +183,7 @@ class StepMemory:
     @torch.no_grad()
     def restore(self) -> list[torch.Tensor]:
         """Returns the tensors that it could not put back."""
-        self._wire.disarm(self._before_use_of_state)
+        self.stop_watching()
         self._log.undo()
         for optimizer, state in self._states.items():
             if "state" in vars(optimizer) and not self._wire.is_guarding(optimizer):

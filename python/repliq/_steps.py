@@ -197,10 +197,15 @@ class _Loop:
     def end(self, was_cut_short: bool) -> bool:
         """Says whether the step is done."""
         self._is_in_step = False
-        if not was_cut_short:
-            self._training.require_nothing_unaveraged()
-            with contextlib.suppress(RankLostError):
+        try:
+            if not was_cut_short:
+                self._training.require_nothing_unaveraged()
                 self._commit()
+        except RankLostError:
+            pass
+        except BaseException:
+            self._training.forget()
+            raise
         if self._calls_at_commit is None:
             self._is_whole = self._training.roll_back()
             return False

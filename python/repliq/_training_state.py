@@ -194,6 +194,8 @@ class TrainingState:
             self.habits.written_early |= {memory.keys[each] for each in memory.find_written()}
 
     def forget(self) -> None:
+        if self._memory is not None:
+            self._memory.stop_watching()
         self._memory = None
 
     def roll_back(self) -> bool:

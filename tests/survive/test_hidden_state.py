@@ -337,6 +337,16 @@ def test_only_a_state_that_nothing_else_refers_to_goes_unread_in_a_step(alone):
     assert unread == [8, 9, 10]
 
 
+def test_an_error_at_the_end_of_a_block_leaves_no_stand_in_behind(alone):
+    model = repliq.torch.DataParallel(alone, nn.Linear(2, 2, device=PLACE))
+    optimizer = torch.optim.AdamW(model.parameters())
+    with pytest.raises(repliq.ArgumentError, match="gradients from no_sync"):
+        for step in repliq.torch.steps(model, optimizer, 10):
+            with step, model.no_sync() if step.number == 9 else contextlib.nullcontext():
+                model(torch.ones(2, device=PLACE)).sum().backward()
+    assert type(optimizer.state) is collections.defaultdict
+
+
 def test_a_write_to_an_ignored_tensor_that_cannot_be_put_back_ends_the_rank(alone):
     module = nn.Linear(2, 2, device=PLACE)
     module.lazy, module.meta = nn.LazyLinear(2), nn.Linear(2, 2, device="meta")
