@@ -186,7 +186,7 @@ class StepMemory:
         self.stop_watching()
         self._log.undo()
         for optimizer, state in self._states.items():
-            if "state" in vars(optimizer) and not self._wire.is_guarding(optimizer):
+            if "state" in vars(optimizer):
                 optimizer.state = state  # Its load_state_dict makes a new one.
         for optimizer, state in self._state_dicts.items():
             load_optimizer(optimizer, state)

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import inspect
 import sys
 import threading
 import weakref
@@ -18,49 +19,75 @@ _IMMUTABLE = {type(None), bool, int, float, complex, str, bytes, torch.dtype, to
 _CONTAINERS = {dict, collections.defaultdict, list, tuple, collections.deque}
 
 
-class Tripwire:
-    """While it is armed, a stand-in takes the place of some optimizers' `state`.
+class _HiddenState:
+    """The class attribute that Python turns to when an optimizer has no `state` of its own."""
 
-    The first use of any, on any thread, runs the callbacks in order and disarms it. If a callback
-    raises, it stays armed.
+    def __get__(self, optimizer: torch.optim.Optimizer | None, kind: type) -> Any:
+        if optimizer is None:
+            raise AttributeError("state")
+        if (wire := _WIRES.get(optimizer)) is not None:
+            wire.trip()
+        if "state" not in vars(optimizer):
+            raise AttributeError("state")
+        return vars(optimizer)["state"]
+
+
+# Each optimizer whose state is hidden, and the wire that has it.
+_WIRES: "weakref.WeakKeyDictionary[torch.optim.Optimizer, Tripwire]" = weakref.WeakKeyDictionary()
+_HIDDEN_STATE = _HiddenState()
+
+
+class Tripwire:
+    """While it is armed, it keeps some optimizers' `state` out of their attributes.
+
+    The first lookup of any, on any thread, runs the callbacks in order and disarms it, so a program
+    only ever sees the state itself. If a callback raises, it stays armed.
     """
 
     def __init__(self) -> None:
-        self._stand_ins: dict[torch.optim.Optimizer, _StandIn] = {}
+        self._states: dict[torch.optim.Optimizer, Any] = {}
         self._callbacks: list[Callback] = []
         self._lock = threading.RLock()
         self.trip = functools.partial(uncompiled(Tripwire._run_callbacks), self)
+        if "state" not in vars(torch.optim.Optimizer):
+            torch.optim.Optimizer.state = _HIDDEN_STATE  # type: ignore[assignment]
 
     def can_guard(self, optimizer: torch.optim.Optimizer) -> bool:
         """Whether `optimizer.state` is the only way to reach any of it, but for bare addresses."""
         if self.is_guarding(optimizer):
             return True
-        return "state" in vars(optimizer) and set(_references(vars(optimizer), ["state"])) <= _SOLE
+        kind, fields = type(optimizer), vars(optimizer)
+        return (
+            "state" in fields
+            and inspect.getattr_static(kind, "state", None) is _HIDDEN_STATE
+            and kind.__getstate__ is torch.optim.Optimizer.__getstate__
+            and set(_references(fields, ["state"])) <= _SOLE
+        )
 
     def is_guarding(self, optimizer: torch.optim.Optimizer) -> bool:
-        return vars(optimizer).get("state") is self._stand_ins.get(optimizer, self)
+        return optimizer in self._states and "state" not in vars(optimizer)
 
     def state_of(self, optimizer: torch.optim.Optimizer) -> Any:
         """Without tripping it."""
-        return self._stand_ins[optimizer]._state if self.is_guarding(optimizer) else optimizer.state
+        return self._states[optimizer] if self.is_guarding(optimizer) else optimizer.state
 
     def arm(self, optimizers: Iterable[torch.optim.Optimizer], callback: Callback) -> None:
         with self._lock:
             self._callbacks.append(callback)
             for optimizer in optimizers:
                 if not self.is_guarding(optimizer):
-                    stand_in = self._stand_ins[optimizer] = _StandIn(optimizer.state, self.trip)
-                    vars(optimizer)["state"] = stand_in
+                    _WIRES[optimizer] = self
+                    self._states[optimizer] = vars(optimizer).pop("state")
 
     def disarm(self, callback: Callback) -> None:
         """Once this returns, that callback has run or never will."""
         with self._lock:
             if callback in self._callbacks:
                 self._callbacks.remove(callback)
-            if not self._callbacks:
-                for optimizer in filter(self.is_guarding, self._stand_ins):
-                    vars(optimizer)["state"] = self._stand_ins[optimizer]._state
-                self._stand_ins.clear()
+            while self._states and not self._callbacks:
+                optimizer, state = self._states.popitem()
+                vars(optimizer).setdefault("state", state)  # The program may have set another.
+                del _WIRES[optimizer]
 
     def _run_callbacks(self) -> None:
         # The use may be inside a transform of torch.func, which is not meant for the callbacks.
@@ -69,28 +96,6 @@ class Tripwire:
                 callback = self._callbacks[0]
                 callback()
                 self.disarm(callback)
-
-
-def _passing_on(name: str) -> Any:
-    return lambda stand_in, *arguments: stand_in.__getattr__(name)(*arguments)
-
-
-class _StandIn:
-    def __init__(self, state: Any, trip: Callback) -> None:
-        self._state, self._trip = state, trip
-
-    def __getattr__(self, name: str) -> Any:
-        self._trip()
-        return getattr(self._state, name)
-
-    # Python looks these up on the type. `isinstance` asks for the first.
-    __class__: Any = property(lambda self: self.__getattr__("__class__"))
-    __getitem__, __setitem__ = _passing_on("__getitem__"), _passing_on("__setitem__")
-    __delitem__, __contains__ = _passing_on("__delitem__"), _passing_on("__contains__")
-    __iter__, __reversed__ = _passing_on("__iter__"), _passing_on("__reversed__")
-    __len__, __repr__ = _passing_on("__len__"), _passing_on("__repr__")
-    __eq__, __or__ = _passing_on("__eq__"), _passing_on("__or__")
-    __reduce_ex__ = _passing_on("__reduce_ex__")
 
 
 def _references(container: Any, keys: Iterable[Any]) -> Iterator[tuple[object, ...]]:

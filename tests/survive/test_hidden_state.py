@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import copy
 import os
 import sys
 import warnings
@@ -327,24 +326,24 @@ def test_only_a_state_that_nothing_else_refers_to_goes_unread_in_a_step(alone):
     for step in repliq.torch.steps(model, optimizer, 13):
         with step:
             model(torch.ones(2, device=PLACE)).sum().backward()
-            if type(optimizer.state) is not collections.defaultdict:
+            if "state" not in vars(optimizer):
                 unread.append(step.number)
-                copied = copy.deepcopy(optimizer.state)
-                assert type(copied) is collections.defaultdict and len(copied) == 2
+                assert type(optimizer.state) is collections.defaultdict
+                assert len(optimizer.state) == 2
             optimizer.step()
         if step.number == 10:
             kept.append(optimizer.state[model.module.bias])
     assert unread == [8, 9, 10]
 
 
-def test_an_error_at_the_end_of_a_block_leaves_no_stand_in_behind(alone):
+def test_an_error_at_the_end_of_a_block_leaves_the_state_in_its_place(alone):
     model = repliq.torch.DataParallel(alone, nn.Linear(2, 2, device=PLACE))
     optimizer = torch.optim.AdamW(model.parameters())
     with pytest.raises(repliq.ArgumentError, match="gradients from no_sync"):
         for step in repliq.torch.steps(model, optimizer, 10):
             with step, model.no_sync() if step.number == 9 else contextlib.nullcontext():
                 model(torch.ones(2, device=PLACE)).sum().backward()
-    assert type(optimizer.state) is collections.defaultdict
+    assert "state" in vars(optimizer)
 
 
 def test_a_write_to_an_ignored_tensor_that_cannot_be_put_back_ends_the_rank(alone):
