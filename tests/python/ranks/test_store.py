@@ -183,13 +183,17 @@ def test_working_copies_average_and_pull(context, store):
     assert copy.pull(store) == 1 and values(copy) == values(store)
 
 
-def test_a_multicast_writes_its_targets_alone(context):
-    copy = repliq.WorkingCopy.lend(context, {"w": (own := np.full(3, context.rank))})
+def test_a_multicast_writes_its_targets_alone(context, store):
+    copy = repliq.WorkingCopy.allocate(context, {"w": ("int64", 3)})
+    for rank in range(context.ranks):
+        store.broadcast({"w": np.full(3, rank)})
+        if rank == context.rank:
+            copy.pull(store)
     is_last = context.rank == context.ranks - 1
     role = "source" if is_last else "target" if context.rank == 0 else "bystander"
     with repliq.start_multicast(copy, role):
         context.all_gather(b"")
-    assert own[0] == (context.ranks - 1 if role == "target" else context.rank)
+    assert np.array(copy["w"])[0] == (context.ranks - 1 if role == "target" else context.rank)
     with pytest.raises(repliq.AgreedError, match="or \"bystander\", not 'root'"):
         repliq.multicast(copy, "root" if is_last else role)
 
