@@ -176,12 +176,22 @@ group_tracing() {
   on_ranks 1 "$bin/bench_tracing" commit
 }
 
+gpu_training() {
+  local python=${PYTHON:-$root/build/venv/bin/python}
+  if "$python" -c 'import torch, transformers; assert torch.cuda.is_available()' 2>/dev/null; then
+    NCCL_SOCKET_IFNAME=lo "$python" "$root/benchmarks/gpu_training.py" "$(mktemp --dry-run)"
+  else
+    echo "skipped: gpu_training.py needs a GPU, and a Python with PyTorch and Transformers"
+  fi
+}
+
 group_gpu() {
   gpu_broadcast
   on_all_gpus average
   on_one_gpu bench_gpu_transfers flatten
   on_one_gpu bench_gpu_steps kernels
   on_one_gpu bench_gpu_memory allocate
+  gpu_training
 }
 
 group=${1:-}

@@ -10,8 +10,8 @@ set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 bin=$root/build/bin
 steps=(streams replicate nccl pytorch stores averages nccl_averages nccl_lent memory lazy python
-  training pytorch_nccl regroup pytorch_steps memcheck racecheck doctor example benchmarks two_gpus
-  staged nccl_lazy nccl_fetch three_ranks huge)
+  training pytorch_nccl regroup kills pytorch_steps pytorch_kills pytorch_newcomers shards
+  followers memcheck racecheck doctor example benchmarks two_gpus staged nccl_lazy nccl_fetch three_ranks huge)
 longest_step_seconds=150
 
 # A step runs in a process of its own, and ends there with this status if it cannot run.
@@ -31,6 +31,7 @@ as_separate_hosts=(env NCCL_SOCKET_IFNAME=lo NCCL_NET=Socket NCCL_IB_DISABLE=1 N
 for_nccl='Broadcasts.Come*:Broadcasts.Move*:Broadcasts.Take*:Packing.*:Stores.Follow*'
 for_nccl+=':Checkpoints.Load*:OutOfMemory*:Deadlines.AnAbsent*'
 averages='*Averages.Match*:*Averages.Follow*/2:*Averages.Start*/0:Arithmetic.AMean*:CopyBroadcasts.Give*:Multicasts.*'
+newcomers='newcomer or a_join'
 
 # any_passed PATTERN COMMAND...: test runners succeed even when they skip every test.
 any_passed() {
@@ -50,7 +51,13 @@ suite() {
 # pytests RANKS PATH FILTER [WRAPPER...]
 pytests() {
   any_passed '[1-9][0-9]* passed' mpi "$1" env REPLIQ_DEVICES=cuda:0 "${@:4}" \
-    "$PYTHON" -B -m pytest -qx "$root/tests/python/$2" -k "$3"
+    "$PYTHON" -B -m pytest -q --maxfail 9 "$root/tests/python/$2" -k "$3"
+}
+
+# survivals FILE FILTER: these tests start ranks themselves.
+survivals() {
+  any_passed '[1-9][0-9]* passed' "${as_separate_hosts[@]}" env REPLIQ_DEVICES=cuda:0 \
+    "$PYTHON" -B -m pytest -q --maxfail 9 "$root/tests/survive/$1" -k "$2"
 }
 
 need_python() {
@@ -94,6 +101,8 @@ step_nccl_lent() { suite 2 cuda:0 NCCL '*LentBroadcasts.*' training_tests "${as_
 step_nccl_lazy() { suite 2 cuda:0 NCCL 'LazyReads.AreSpared*' lazy_tests "${as_separate_hosts[@]}"; }
 step_lazy() { suite 2 cuda:0 none '*' lazy_tests env REPLIQ_LOG_LEVEL=error EXPECTED_PATH=exported; }
 step_staged() { suite 2 cuda:0 "MPI+pinned staging" '-Huge*' job_tests env REPLIQ_LOG_LEVEL=error; }
+step_shards() { suite 2 cuda:0 NCCL '*' shard_tests "${as_separate_hosts[@]}"; }
+step_followers() { suite 1 cuda:0,0 "peer copy" '*' follow_tests; }
 step_huge() { suite 2 cuda:0 NCCL 'Huge.*' job_tests "${as_separate_hosts[@]}"; }
 step_doctor() { mpi 2 "${as_separate_hosts[@]}" "$bin/repliq" doctor --devices cuda:0; }
 step_example() { need_hardware && mpi 1 "$bin/example_06_cuda"; }
@@ -118,11 +127,10 @@ step_regroup() {
   suite 3 cuda:0 NCCL '*Outlive*' regroup_tests "${as_separate_hosts[@]}" env TEST_OVER_TCP_AT=127.0.0.1
 }
 
-step_pytorch_steps() {
-  need_pytorch
-  any_passed '[1-9][0-9]* passed' "${as_separate_hosts[@]}" env REPLIQ_DEVICES=cuda:0 \
-    "$PYTHON" -B -m pytest -qx "$root/tests/survive/test_hidden_state.py"
-}
+step_kills() { need_python && KILLS=3 survivals test_chaos.py "random_moments and False"; }
+step_pytorch_steps() { need_pytorch && survivals test_hidden_state.py "not ($newcomers)"; }
+step_pytorch_newcomers() { need_pytorch && survivals test_hidden_state.py "$newcomers"; }
+step_pytorch_kills() { need_pytorch && survivals test_steps.py "backward-False or source_may_die"; }
 
 step_memcheck() {
   sanitized memcheck 'Broadcasts.*:Stores.*' job_tests

@@ -9,7 +9,8 @@ cd "$(dirname "$0")/.."
 python_version=${1:-3.12}
 pack=build/gpu-check
 programs=(repliq gpu_tests job_tests lazy_tests memory_tests training_tests regroup_tests
-  example_02_checkpoint example_06_cuda bench_gpu_steps bench_gpu_memory bench_gpu_transfers)
+  shard_tests follow_tests surviving_trainer example_02_checkpoint example_06_cuda
+  bench_gpu_steps bench_gpu_memory bench_gpu_transfers)
 
 launch/python.sh
 launch/packages.sh iproute2
@@ -32,7 +33,7 @@ pack_repliq() {
   strip -o $pack/site/repliq/_core.abi3.so build/python/portable/_core.abi3.so
   cp python/repliq/*.py $pack/site/repliq
   cp --parents launch/{bench,gpu-check,gpus,local-mpirun,virtual-hosts}.sh launch/same_arrays.py \
-    examples/07_data_parallel.py tests/survive/{jobs,quirky_trainer,test_hidden_state}.py \
+    examples/07_data_parallel.py benchmarks/{gpu_training,results}.py tests/survive/*.py \
     tests/{conftest.py,pytest.ini,support/{checkpoints,processes}.py} tests/python/{gpu,ranks}/*.py $pack
 }
 

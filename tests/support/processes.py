@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+import uuid
 
 from conftest import DEFAULTS
 
@@ -39,6 +40,8 @@ def eventually(condition, seconds=60):
 
 class Process:
     def __init__(self, *command, **variables):
+        if "NCCL_HOSTID" in os.environ:  # NCCL lets ranks share a GPU only from different hosts.
+            variables["NCCL_HOSTID"] = uuid.uuid4().hex
         self._popen = subprocess.Popen(
             [str(word) for word in command],
             env={**os.environ, **DEFAULTS, "REPLIQ_TOKEN": TOKEN, **variables},

@@ -1,12 +1,15 @@
 """Jobs of plain processes that outlive lost ranks."""
 
 import atexit
+import os
 import socket
 
 from conftest import BUILD
 from processes import Process, eventually
 
 TRAINER = BUILD / "bin/surviving_trainer"
+# launch/gpu-check.sh chooses a GPU.
+DEVICES = os.environ.get("REPLIQ_DEVICES", "host")
 _held_ports = []
 
 
@@ -31,7 +34,7 @@ def variables_of(ranks, doors=2):
         "REPLIQ_RENDEZVOUS": addresses,
         "WORLD_SIZE": str(ranks),
         "LOCAL_WORLD_SIZE": str(ranks),
-        "REPLIQ_DEVICES": "host",
+        "REPLIQ_DEVICES": DEVICES,
     }
 
 

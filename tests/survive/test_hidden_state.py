@@ -12,13 +12,11 @@ import quirky_trainer
 import repliq
 import repliq.torch
 import torch
-from jobs import variables_of
+from jobs import DEVICES, variables_of
 from processes import Process
 from torch import nn
 from torch.nn.utils import prune
 
-# launch/gpu-check.sh chooses a GPU.
-DEVICES = os.environ.get("REPLIQ_DEVICES", "host")
 PLACE = "cpu" if DEVICES == "host" else "cuda"
 
 
@@ -386,12 +384,11 @@ def test_an_optimizer_inside_another_is_put_back_and_an_unknown_one_is_refused(a
 @pytest.fixture
 def job_with_a_newcomer(start, tmp_path):
     def make(quirk):
-        variables = variables_of(3) | {"REPLIQ_DEVICES": DEVICES}
+        variables = variables_of(3)
         command = [sys.executable, quirky_trainer.__file__, tmp_path, quirk]
 
         def launch(rank):
-            # NCCL refuses ranks that share a GPU, unless they seem to be on different hosts.
-            return start(Process, *command, **variables, RANK=rank, NCCL_HOSTID=f"rank{rank}")
+            return start(Process, *command, **variables, RANK=rank)
 
         ranks = [launch(rank) for rank in "012"]
         ranks[2].line_with("dying")

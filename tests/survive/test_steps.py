@@ -29,7 +29,7 @@ def require_replay(processes, folder, passes=1):
     """Returns the number of ranks in each step."""
     for process in processes:
         assert process.end(None) == 0, "".join(process.log)
-    first, *others = (torch.load(Path(folder, f"{each.pid}.pt")) for each in processes)
+    first, *others = (torch.load(Path(folder, f"{each.pid}.pt"), "cpu") for each in processes)
     for other in others:
         torch.testing.assert_close(other, first, rtol=0, atol=0)
     torch.testing.assert_close(first, torch_trainer.replay(first["ranks"], passes))

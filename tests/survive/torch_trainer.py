@@ -32,7 +32,7 @@ class Record:
 FROZEN_BYTES = 8 << 20
 
 
-def make(seed):
+def make(seed, place="cpu"):
     torch.manual_seed(seed)
     module = nn.Sequential(nn.Linear(8, 300), nn.ReLU(), nn.Linear(300, 64), nn.BatchNorm1d(64))
     optimizer = torch.optim.SGD(module.double().parameters(), lr=0.01, momentum=0.9)
@@ -41,7 +41,7 @@ def make(seed):
     frozen = torch.ones(size), torch.rand(size), torch.rand(size), torch.rand(size // 8)
     for name, values in zip(["same", "left", "right", "drifting"], frozen, strict=True):
         module.register_parameter(name, nn.Parameter(values, requires_grad=False))
-    return module, optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
+    return module.to(place), optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
 
 
 @torch.no_grad()
@@ -59,7 +59,8 @@ def prepare(module, optimizer, step, passes):
 
 
 def loss_of(model, step, rank):
-    batch = torch.rand(4, 8, generator=torch.Generator().manual_seed(100 * step + rank)).double()
+    batch = torch.rand(4, 8, generator=torch.Generator().manual_seed(100 * step + rank))
+    batch = batch.to(next(model.parameters()).device, torch.float64)
     return (model(batch) - batch[:, :1]).square().mean()
 
 
@@ -112,7 +113,8 @@ def train(folder, undo=False, passes=1, dies=None, stumbles=None, raises=None, i
     context = repliq.Context(survive=True)
     if is_slow:
         hold_up_briefing(folder)
-    module, optimizer, scheduler = make(os.getpid() if context.is_newcomer else 0)
+    seed = os.getpid() if context.is_newcomer else 0
+    module, optimizer, scheduler = make(seed, repliq.torch.device(context))
     model, record = repliq.torch.DataParallel(context, module), Record()
 
     store = repliq.Store(context, "weights", lazy=True)
