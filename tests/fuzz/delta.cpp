@@ -58,9 +58,10 @@ void run(std::string_view input) {
   std::vector<std::byte> code(bytes + 64);
   const CodingResult steps = encode_steps_on_host(encoding, code);
   code.resize(steps.bytes);
-  require(test::encode_as_on_gpu(encoding) == code, "a GPU codes as the host does");
+  require(test::encode_as_on_gpu(encoding) == std::pair(code, steps.digest),
+          "a GPU codes as the host does");
   require(decode_steps_on_host(decoding, code) == steps.digest && is_rebuilt(), "the host decodes");
-  require(test::decode_as_on_gpu(decoding, code) && is_rebuilt(), "a GPU decodes");
+  require(test::decode_as_on_gpu(decoding, code) == steps.digest && is_rebuilt(), "a GPU decodes");
   damage(code);
 
   code.resize(bytes + 64);

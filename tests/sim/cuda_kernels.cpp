@@ -140,12 +140,13 @@ void claim_in_place(Machine& machine, Stream& stream, T*& start, std::size_t byt
 Twin encode_twin(Machine& machine, Stream& stream, EncodeArgs args, std::size_t blocks) {
   claim_in_place(machine, stream, args.job.values, args.job.bytes, Use::read);
   claim_in_place(machine, stream, args.job.base, args.job.bytes, Use::read);
-  claim_in_place(machine, stream, args.slots, args.slots_bytes(), Use::write);
+  claim_in_place(machine, stream, args.scratch, EncodeArgs::scratch_bytes(args.job), Use::write);
+  claim_in_place(machine, stream, args.digests, 8 * blocks, Use::write);
   return [=] { return sim::run_encode_kernel(args, blocks), true; };
 }
 
 Twin join_twin(Machine& machine, Stream& stream, EncodeArgs args, std::size_t blocks) {
-  claim_in_place(machine, stream, args.slots, args.slots_bytes(), Use::read);
+  claim_in_place(machine, stream, args.scratch, EncodeArgs::scratch_bytes(args.job), Use::read);
   claim_in_place(machine, stream, args.size, sizeof *args.size, Use::write);
   claim_in_place(machine, stream, args.out, 4 * args.out_words, Use::write);
   return [=] { return sim::run_join_kernel(args, blocks), true; };
@@ -156,6 +157,7 @@ Twin decode_twin(Machine& machine, Stream& stream, DecodeArgs args, std::size_t 
   claim_in_place(machine, stream, args.job.values, args.job.bytes, Use::write);
   claim_in_place(machine, stream, args.delta, 4 * args.delta_words, Use::read);
   claim_in_place(machine, stream, args.starts, 4 * blocks, Use::read);
+  claim_in_place(machine, stream, args.digests, 8 * blocks, Use::write);
   return [=] { return sim::run_decode_kernel(args, blocks), true; };
 }
 

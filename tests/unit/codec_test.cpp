@@ -39,7 +39,7 @@ class Codec : public ::testing::Test {
     const detail::CodingResult result = detail::encode_steps_on_host(job, code);
     code.resize(result.bytes);
     EXPECT_EQ(result.digest, detail::digest_bytes(values));
-    EXPECT_TRUE(encode_as_on_gpu(job) == code);
+    EXPECT_TRUE(encode_as_on_gpu(job) == std::pair(code, result.digest));
     EXPECT_LE(code.size(), job.bytes + 4 * job.blocks() + 3);
 
     const detail::Bytes on_host = hold(pattern(job.bytes, 9));
@@ -48,8 +48,9 @@ class Codec : public ::testing::Test {
     EXPECT_TRUE(std::ranges::equal(on_host, values));
     const bool in_place = random() % 2 == 0;
     const detail::Bytes on_gpu = in_place ? hold(old) : hold(pattern(job.bytes, 9));
-    EXPECT_TRUE(decode_as_on_gpu(
-        {type, job.bytes, on_gpu.data(), in_place ? on_gpu.data() : job.base}, code));
+    EXPECT_EQ(decode_as_on_gpu(
+                  {type, job.bytes, on_gpu.data(), in_place ? on_gpu.data() : job.base}, code),
+              result.digest);
     EXPECT_TRUE(std::ranges::equal(on_gpu, values));
     blocks_.clear();
     return code;

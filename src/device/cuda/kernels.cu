@@ -92,7 +92,8 @@ struct GpuTeam {
   WarpSums& warp_sums;
 };
 
-__global__ void __launch_bounds__(threads_per_block) encode_kernel(const EncodeArgs args) {
+__global__ void __launch_bounds__(threads_per_block, 4)
+    encode_kernel(const __grid_constant__ EncodeArgs args) {
   __shared__ WarpSums warp_sums;
   __shared__ EncoderMemory memory;
   GpuTeam team{warp_sums};
@@ -106,7 +107,7 @@ __global__ void __launch_bounds__(threads_per_block) join_kernel(const EncodeArg
   join_team(team, args, blockIdx.x, memory);
 }
 
-__global__ void __launch_bounds__(threads_per_block) decode_kernel(const DecodeArgs args) {
+__global__ void __launch_bounds__(threads_per_block, 4) decode_kernel(const DecodeArgs args) {
   __shared__ WarpSums warp_sums;
   __shared__ DecoderMemory memory;
   GpuTeam team{warp_sums};

@@ -11,15 +11,15 @@ struct DecodeArgs {
   StepJob job;
   const std::uint32_t* delta;
   std::size_t delta_words;
-  /// In pinned memory: the word at which each block starts.
+  /// In pinned memory: the word at which each block starts, and its part of the values' digest.
   const std::uint32_t* starts;
+  std::uint64_t* digests;
 };
 
 struct DecoderMemory {
   BlockMasks masks;
-  /// Each counts what the threads below have: members of each class, ones in their part of the
-  /// unary stream, unary codes, bits of the binary stream, and members that their gaps pass.
-  ThreadSums members_before;
+  /// Each counts what the threads below have: ones in their part of the unary stream, unary codes,
+  /// bits of the binary stream, and members of each class that their gaps pass.
   ThreadSums ones_before;
   ThreadSums codes_before;
   ThreadSums bits_before;
@@ -42,13 +42,14 @@ class BlockDecoder {
   template <class Team>
   REPLIQ_HOST_DEVICE void run(Team& team) {
     if (header_.is_stored()) return team.each([&](unsigned thread) { copy_stored(thread); });
-    const StepRule<Word> rule(block_.type, header_);
     team.each([&](unsigned thread) {
-      for (unsigned first = 8 * thread; first < block_elements; first += 8 * threads_per_block) {
-        const auto old = Eight<Element>::load(block_.base, first, elements_);
+      const auto load = [&](unsigned first) {
+        return Eight<Element>::load(block_.base, first, elements_);
+      };
+      for_each_eight(thread, load, [&](unsigned first, const Eight<Element>& old) {
         if (block_.values != block_.base) old.store(block_.values, first, elements_);
-        if (!header_.is_dense()) memory_.masks.describe(first, old, 0, rule, header_);
-      }
+        if (!header_.is_dense()) memory_.masks.describe(first, old, 0, block_.type, header_);
+      });
     });
     if (header_.is_unchanged()) return;
 
@@ -58,15 +59,7 @@ class BlockDecoder {
         ones += count_bits(unary_word(thread * unary_share() + word));
       return ones;
     });
-    if (!header_.is_dense()) {
-      const std::uint64_t members = team.scan(memory_.members_before, [&](unsigned thread) {
-        return memory_.masks.count(thread, elements_, false);
-      });
-      for (unsigned index = 0; index < class_count; ++index) {
-        if (header_.gaps_of(index) > 0) mark(team, index, BlockMasks::of_class(members, index));
-      }
-    }
-    apply_steps(team, rule);
+    apply_steps(team, header_.is_dense() ? elements_ : mark_changes(team));
   }
 
  private:
@@ -92,7 +85,8 @@ class BlockDecoder {
    private:
     REPLIQ_HOST_DEVICE unsigned next_length() {
       if (!has_begun_) {
-        const unsigned thread = last_not_above(decoder_.memory_.ones_before, code_, 0, ~0ULL);
+        const unsigned thread = last_not_above(decoder_.memory_.ones_before, code_,
+                                               [](std::uint64_t ones) { return ones; });
         std::uint64_t skip = code_ - decoder_.memory_.ones_before[thread];
         word_ = thread * decoder_.unary_share();
         while (word_ < decoder_.header_.unary_words &&
@@ -100,7 +94,7 @@ class BlockDecoder {
           skip -= count_bits(rest_);
           ++word_;
         }
-        for (unsigned one = 0; one < skip && rest_ != 0; ++one) rest_ &= rest_ - 1;
+        rest_ &= ~0U << bit_of_rank(rest_, skip);
         has_begun_ = true;
       }
       const unsigned start = 32 * word_ + lowest_bit(rest_);
@@ -119,14 +113,6 @@ class BlockDecoder {
     std::uint32_t rest_ = 0;
   };
 
-  /// The last thread whose sum, or the field of it at `shift`, is at most `limit`.
-  REPLIQ_HOST_DEVICE static unsigned last_not_above(const ThreadSums& sums, std::uint64_t limit,
-                                                    unsigned shift, std::uint64_t field) {
-    unsigned thread = 0;
-    for (unsigned step = threads_per_block / 2; step > 0; step /= 2)
-      thread += (sums[thread + step] >> shift & field) <= limit ? step : 0;
-    return thread;
-  }
   REPLIQ_HOST_DEVICE unsigned unary_share() const {
     return (header_.unary_words + threads_per_block - 1) / threads_per_block;
   }
@@ -145,52 +131,51 @@ class BlockDecoder {
       block_.values[at] = reinterpret_cast<const std::byte*>(words_ + 1)[at];
   }
 
-  /// Reads one class's gaps, an equal share on each thread, and marks its changed members.
+  /// Reads the gaps, marks the changed elements, and returns their number.
   template <class Team>
-  REPLIQ_HOST_DEVICE void mark(Team& team, unsigned index, unsigned members) {
-    const unsigned count = header_.gaps_of(index);
-    const unsigned share = (count + threads_per_block - 1) / threads_per_block;
-    const unsigned order = gap_order(members, count);
-    // Calls `visit` with how many members each of a thread's gaps passes, and returns its end.
+  REPLIQ_HOST_DEVICE unsigned mark_changes(Team& team) {
+    BlockMasks& masks = memory_.masks;
+    const std::uint64_t members = masks.count_members(team, elements_);
+    // Calls `visit` with the class of each of a thread's gaps and with how many members it passes,
+    // and returns where they end in the binary stream.
     const auto read = [&](unsigned thread, std::uint64_t first_bit, auto visit) {
-      Reader reader(*this, codes_read_ + thread * share, first_bit);
-      for (unsigned at = thread * share; at < count && at < (thread + 1) * share; ++at)
-        visit(reader.next(order) % block_elements + 1);
+      const Share gaps(thread, header_.gaps());
+      Reader reader(*this, gaps.begin, first_bit);
+      gaps.for_each_class(header_, [&](unsigned index, unsigned begin, unsigned end) {
+        const unsigned order =
+            gap_order(BlockMasks::of_class(members, index), header_.gaps_of(index));
+        for (; begin < end; ++begin) visit(index, reader.next(order) % block_elements + 1);
+      });
       return reader.bit();
     };
-    const std::uint64_t bits = team.scan(
-        memory_.bits_before, [&](unsigned thread) { return read(thread, 0, [](unsigned) {}); });
+    gap_bits_ = team.scan(memory_.bits_before, [&](unsigned thread) {
+      return read(thread, 0, [](unsigned, std::uint64_t) {});
+    });
     team.scan(memory_.ranks_before, [&](unsigned thread) {
       std::uint64_t passed = 0;
-      read(thread, bits_read_ + memory_.bits_before[thread],
-           [&](unsigned more) { passed += more; });
+      read(thread, memory_.bits_before[thread],
+           [&](unsigned index, std::uint64_t more) { passed += more << 16 * index; });
       return passed;
     });
     team.each([&](unsigned thread) {
       std::uint64_t passed = memory_.ranks_before[thread];
-      read(thread, bits_read_ + memory_.bits_before[thread], [&](unsigned more) {
-        if ((passed += more) <= members) mark_member(index, passed - 1);
+      read(thread, memory_.bits_before[thread], [&](unsigned index, std::uint64_t more) {
+        passed += more << 16 * index;
+        const unsigned rank = BlockMasks::of_class(passed, index) - 1;
+        if (rank >= BlockMasks::of_class(members, index)) return;
+        const unsigned position = masks.member_at(index, rank);
+        set_bits(&masks.changed[position / 32], 1U << position % 32);
       });
     });
-    codes_read_ += count;
-    bits_read_ += bits;
-  }
-  REPLIQ_HOST_DEVICE void mark_member(unsigned index, unsigned rank) const {
-    const unsigned thread = last_not_above(memory_.members_before, rank, 16 * index, 0xffff);
-    rank -= BlockMasks::of_class(memory_.members_before[thread], index);
-    unsigned word = thread * words_per_thread;
-    std::uint32_t members = 0;
-    for (; count_bits(members = memory_.masks.members(index, word, elements_)) <= rank; ++word)
-      rank -= count_bits(members);
-    for (; rank > 0; --rank) members &= members - 1;
-    set_bits(&memory_.masks.changed[word], members & (0U - members));
+    return BlockMasks::of_all_classes(masks.count_changes(team, elements_));
   }
 
   template <class Team>
-  REPLIQ_HOST_DEVICE void apply_steps(Team& team, const StepRule<Word>& rule) const {
+  REPLIQ_HOST_DEVICE void apply_steps(Team& team, unsigned steps) const {
+    const StepRule<Word> rule(block_.type, header_);
     auto* const values = reinterpret_cast<Element*>(block_.values);
     const auto for_each_value = [&](unsigned thread, auto visit) {
-      memory_.masks.for_each_step(thread, elements_, header_.is_dense(),
+      memory_.masks.for_each_step({thread, steps}, header_.is_dense(),
                                   [&](unsigned at) { visit(values[at]); });
     };
     team.scan(memory_.codes_before, [&](unsigned thread) {
@@ -199,13 +184,13 @@ class BlockDecoder {
       return codes;
     });
     team.scan(memory_.bits_before, [&](unsigned thread) {
-      Reader reader(*this, codes_read_ + memory_.codes_before[thread], 0);
+      Reader reader(*this, header_.gaps() + memory_.codes_before[thread], 0);
       for_each_value(thread, [&](Word old) { reader.next(rule.order(old), rule.has_unary(old)); });
       return reader.bit();
     });
     team.each([&](unsigned thread) {
-      Reader reader(*this, codes_read_ + memory_.codes_before[thread],
-                    bits_read_ + memory_.bits_before[thread]);
+      Reader reader(*this, header_.gaps() + memory_.codes_before[thread],
+                    gap_bits_ + memory_.bits_before[thread]);
       for_each_value(thread, [&](Element& value) {
         value = rule.apply(value, reader.next(rule.order(value), rule.has_unary(value)));
       });
@@ -217,8 +202,8 @@ class BlockDecoder {
   DecoderMemory& memory_;
   const std::uint32_t* const words_;
   BlockHeader header_{};
-  std::uint64_t codes_read_ = 0;
-  std::uint64_t bits_read_ = 0;
+  /// What the gaps take of the binary stream.
+  std::uint64_t gap_bits_ = 0;
 };
 
 template <class Team>
@@ -227,9 +212,15 @@ REPLIQ_HOST_DEVICE void decode_team(Team& team, const DecodeArgs& args, std::siz
   team.each([&](unsigned thread) {
     if (thread == 0) memory.start = args.starts[index];
   });
-  with_width(args.job.type, [&](auto zero) {
-    BlockDecoder<decltype(zero)>(args.job.block(index), memory, args.delta + memory.start)
-        .run(team);
+  const StepJob block = args.job.block(index);
+  with_width(block.type, [&](auto zero) {
+    BlockDecoder<decltype(zero)>(block, memory, args.delta + memory.start).run(team);
+  });
+  const DigestPiece piece{block.values, block.bytes, index * block.block_bytes() / 8};
+  const std::uint64_t digest =
+      team.scan(memory.bits_before, [&](unsigned thread) { return digest_thread(piece, thread); });
+  team.each([&](unsigned thread) {
+    if (thread == 0) args.digests[index] = digest;
   });
 }
 

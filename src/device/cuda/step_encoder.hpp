@@ -8,49 +8,60 @@ namespace repliq::detail {
 
 struct EncodeArgs {
   StepJob job;
-  std::uint32_t* slots;
-  /// The delta's size in words, and then as much of the delta as has room.
+  /// On the device: each block's size in words, and then the slots.
+  std::uint32_t* scratch;
+  /// In pinned memory: each block's part of the digest, the delta's size in words, and as much of
+  /// the delta as has room.
+  std::uint64_t* digests;
   std::uint32_t* size;
   std::uint32_t* out;
   std::size_t out_words;
 
-  REPLIQ_HOST_DEVICE std::size_t slot_words() const { return 1 + job.block_bytes() / 4; }
   REPLIQ_HOST_DEVICE std::uint32_t* slot(std::size_t index) const {
-    return slots + index * slot_words();
+    return scratch + job.blocks() + index * (1 + job.block_bytes() / 4);
   }
   /// No block is longer than its values and two words.
-  std::size_t slots_bytes() const { return (job.bytes + 3) / 4 * 4 + 4 * job.blocks(); }
+  static std::size_t scratch_bytes(const StepJob& job) {
+    return (job.bytes + 3) / 4 * 4 + 8 * job.blocks();
+  }
 };
 
 struct EncoderMemory {
   BlockMasks masks;
-  /// For the gaps of each class and then the steps, where each thread's codes start in the lists:
-  /// in the unary stream in the high half, and in the binary stream in the low half.
-  ThreadSums starts[class_count + 1];  // NOLINT(modernize-avoid-c-arrays)
+  /// Where each thread's codes start among the gaps and among the steps: in the unary stream in the
+  /// high half, and in the binary stream in the low half.
+  ThreadSums gap_starts;
+  ThreadSums step_starts;
   std::uint32_t unit_exponent;
 };
 
 template <class Element>
 class BlockEncoder {
  public:
-  REPLIQ_HOST_DEVICE BlockEncoder(const StepJob& block, EncoderMemory& memory, std::uint32_t* slot)
-      : block_(block), elements_(block.elements()), memory_(memory), slot_(slot) {}
+  REPLIQ_HOST_DEVICE BlockEncoder(const EncodeArgs& args, std::size_t index, EncoderMemory& memory)
+      : args_(args),
+        index_(index),
+        block_(args.job.block(index)),
+        elements_(block_.elements()),
+        memory_(memory),
+        slot_(args.slot(index)) {}
 
   template <class Team>
   REPLIQ_HOST_DEVICE void run(Team& team) {
-    if (compare(team) == 0) return write_header(team);
+    compare(team);
+    if (steps_ == 0) return write_header(team);
     choose_orders(team);
 
-    std::uint64_t firsts[class_count + 1];  // NOLINT(modernize-avoid-c-arrays)
-    std::uint64_t total = 0;
-    for (unsigned list = 0; list <= class_count; ++list) {
-      firsts[list] = total;
-      total += team.scan(memory_.starts[list], [&](unsigned thread) {
-        std::uint64_t lengths = 0;
-        for_each_code(list, thread, [&](const Code<Word>& code) { lengths += lengths_of(code); });
-        return lengths;
-      });
-    }
+    const std::uint64_t gaps = team.scan(memory_.gap_starts, [&](unsigned thread) {
+      std::uint64_t lengths = 0;
+      for_each_gap(thread, [&](const Code<Word>& code) { lengths += lengths_of(code); });
+      return lengths;
+    });
+    const std::uint64_t total = gaps + team.scan(memory_.step_starts, [&](unsigned thread) {
+      std::uint64_t lengths = 0;
+      for_each_step(thread, [&](const Code<Word>& code) { lengths += lengths_of(code); });
+      return lengths;
+    });
     header_.set_sizes((total >> 32) + 1, total & 0xffffffff, block_.bytes);
     write_header(team);
     if (header_.is_stored()) return;
@@ -59,19 +70,24 @@ class BlockEncoder {
     std::uint32_t* binary = unary + header_.unary_words;
     team.each([&](unsigned thread) {
       if (thread == 0) put(unary, total >> 32, 1);
-      for (unsigned list = 0; list <= class_count; ++list) {
-        std::uint64_t next = firsts[list] + memory_.starts[list][thread];
-        for_each_code(list, thread, [&](const Code<Word>& code) {
-          put(unary, next >> 32, code.unary_length > 0 ? 1 : 0);
-          put(binary, next & 0xffffffff, code.bits);
-          next += lengths_of(code);
-        });
-      }
+      std::uint64_t next = memory_.gap_starts[thread];
+      const auto write = [&](const Code<Word>& code) {
+        put(unary, next >> 32, code.unary_length > 0 ? 1 : 0);
+        put(binary, next & 0xffffffff, code.bits);
+        next += lengths_of(code);
+      };
+      for_each_gap(thread, write);
+      next = gaps + memory_.step_starts[thread];
+      for_each_step(thread, write);
     });
   }
 
  private:
   using Word = WordFor<Element>;
+  struct Versions {
+    Eight<Element> old;
+    Eight<Element> now;
+  };
 
   REPLIQ_HOST_DEVICE static std::uint64_t lengths_of(const Code<Word>& code) {
     return std::uint64_t{code.unary_length} << 32 | code.width;
@@ -91,49 +107,48 @@ class BlockEncoder {
     return reinterpret_cast<const Element*>(block_.values)[position];
   }
 
-  /// Builds the masks, and returns how many elements have changed.
+  /// Builds the masks and the digest in one pass over the values, and counts the changes.
   template <class Team>
-  REPLIQ_HOST_DEVICE unsigned compare(Team& team) {
+  REPLIQ_HOST_DEVICE void compare(Team& team) {
     const StepRule<Word> rule(block_.type, header_);
-    const std::uint64_t sample = team.scan(memory_.starts[0], [&](unsigned thread) {
+    const std::uint64_t sample = team.scan(memory_.step_starts, [&](unsigned thread) {
       const std::uint64_t exponent = thread < elements_ ? rule.exponent(old_at(thread)) : 0;
       return exponent << 32 | (exponent != 0 ? 1 : 0);
     });
     header_.set_pivot(sample >> 32, sample & 0xffffffff);
-    team.each([&](unsigned thread) {
+    digest_ = team.scan(memory_.step_starts, [&](unsigned thread) {
       if (thread == 0) memory_.unit_exponent = 0;
-      for (unsigned first = 8 * thread; first < block_elements; first += 8 * threads_per_block) {
-        const auto old = Eight<Element>::load(block_.base, first, elements_);
-        const auto now = Eight<Element>::load(block_.values, first, elements_);
-        unsigned changes = 0;
-        for (unsigned i = 0; i < 8; ++i) {
-          if (old.at[i] != now.at[i]) changes |= 1U << i;
-        }
-        memory_.masks.describe(first, old, changes, rule, header_);
-      }
-    });
-    const auto count = [&](bool only_changed) {
-      return team.scan(memory_.starts[0], [&](unsigned thread) {
-        return memory_.masks.count(thread, elements_, only_changed);
+      const std::uint64_t first_word = index_ * block_.block_bytes() / 8;
+      std::uint64_t digest = 0;
+      const auto load = [&](unsigned first) {
+        return Versions{Eight<Element>::load(block_.base, first, elements_),
+                        Eight<Element>::load(block_.values, first, elements_)};
+      };
+      for_each_eight(thread, load, [&](unsigned first, const Versions& both) {
+        memory_.masks.describe(first, both.old, both.now.differences_from(both.old), block_.type,
+                               header_);
+        digest += both.now.digest(first_word, first, elements_);
       });
-    };
-    members_ = count(false);
-    const std::uint64_t changes = count(true);
+      return digest;
+    });
+    const std::uint64_t changes = memory_.masks.count_changes(team, elements_);
+    steps_ = BlockMasks::of_all_classes(changes);
+    if (steps_ == 0) return;
+    if (counts_as_dense(steps_, elements_)) {
+      steps_ = elements_;
+      return;
+    }
     for (unsigned index = 0; index < class_count; ++index)
       header_.changed[index] = BlockMasks::of_class(changes, index);
-    const unsigned changed = header_.gaps();
-    if (counts_as_dense(changed, elements_)) {
-      for (std::uint16_t& of_class : header_.changed) of_class = 0;
-    }
-    return changed;
+    members_ = memory_.masks.count_members(team, elements_);
   }
 
   template <class Team>
   REPLIQ_HOST_DEVICE void choose_orders(Team& team) {
     const StepRule<Word> rule(block_.type, header_);
-    const std::uint64_t sums = team.scan(memory_.starts[0], [&](unsigned thread) {
+    const std::uint64_t sums = team.scan(memory_.step_starts, [&](unsigned thread) {
       StepTally tally;
-      memory_.masks.for_each_step(thread, elements_, header_.is_dense(),
+      memory_.masks.for_each_step({thread, steps_}, header_.is_dense(),
                                   [&](unsigned at) { rule.count(tally, old_at(at), now_at(at)); });
 #ifdef __CUDA_ARCH__
       if (tally.large > 0) atomicMax(&memory_.unit_exponent, tally.unit_exponent);
@@ -146,33 +161,29 @@ class BlockEncoder {
                         memory_.unit_exponent});
   }
 
-  /// Calls `visit` with each code that a thread's elements have in a list.
+  /// Each calls `visit` with the codes in a thread's share of its list.
   template <class Visit>
-  REPLIQ_HOST_DEVICE void for_each_code(unsigned list, unsigned thread, Visit visit) const {
-    const BlockMasks& masks = memory_.masks;
-    if (list == class_count) {
-      const StepRule<Word> rule(block_.type, header_);
-      return masks.for_each_step(thread, elements_, header_.is_dense(),
-                                 [&](unsigned at) { visit(rule.code(old_at(at), now_at(at))); });
-    }
-    if (header_.gaps_of(list) == 0) return;
-    const unsigned order = gap_order(BlockMasks::of_class(members_, list), header_.gaps_of(list));
-    for (unsigned word = thread * words_per_thread; word < (thread + 1) * words_per_thread;
-         ++word) {
-      for (std::uint32_t bits = masks.changed[word] & masks.members(list, word, elements_);
-           bits != 0; bits &= bits - 1)
-        visit(Code<Word>::of(gap_before(list, word, ~bits & (bits - 1)), order));
-    }
+  REPLIQ_HOST_DEVICE void for_each_step(unsigned thread, Visit visit) const {
+    const StepRule<Word> rule(block_.type, header_);
+    memory_.masks.for_each_step({thread, steps_}, header_.is_dense(),
+                                [&](unsigned at) { visit(rule.code(old_at(at), now_at(at))); });
   }
-  /// Counts a class's members back to its last change, from the bits `below` in `word`.
-  REPLIQ_HOST_DEVICE unsigned gap_before(unsigned index, unsigned word, std::uint32_t below) const {
-    for (unsigned gap = 0;; below = ~0U, --word) {
-      const std::uint32_t members = memory_.masks.members(index, word, elements_) & below;
-      const std::uint32_t changes = memory_.masks.changed[word] & members;
-      if (changes != 0) return gap + count_bits(members >> (bit_length(changes) - 1) >> 1);
-      gap += count_bits(members);
-      if (word == 0) return gap;
-    }
+  template <class Visit>
+  REPLIQ_HOST_DEVICE void for_each_gap(unsigned thread, Visit visit) const {
+    const Share gaps(thread, header_.gaps());
+    gaps.for_each_class(header_, [&](unsigned index, unsigned begin, unsigned end) {
+      const unsigned order =
+          gap_order(BlockMasks::of_class(members_, index), header_.gaps_of(index));
+      // A gap starts at the change before it, which for the first is another thread's.
+      bool is_own = begin == 0;
+      unsigned passed = 0;
+      memory_.masks.for_each_change(index, is_own ? 0 : begin - 1, end, [&](unsigned position) {
+        const unsigned rank = memory_.masks.rank_of(index, position);
+        if (is_own) visit(Code<Word>::of(rank - passed, order));
+        is_own = true;
+        passed = rank + 1;
+      });
+    });
   }
 
   /// And after it the values of a stored block, or zeros for the streams.
@@ -180,6 +191,8 @@ class BlockEncoder {
   REPLIQ_HOST_DEVICE void write_header(Team& team) const {
     const std::size_t words = header_.block_words(block_.bytes);
     team.each([&](unsigned thread) {
+      if (thread == 0) args_.scratch[index_] = words;
+      if (thread == 0) args_.digests[index_] = digest_;
       const std::size_t header_words = header_.is_stored() || words == 1 ? 1 : BlockHeader::words;
       if (thread == 0 && header_words == 1) std::memcpy(slot_, &header_, 4);
       if (thread == 0 && header_words > 1) std::memcpy(slot_, &header_, sizeof header_);
@@ -195,38 +208,35 @@ class BlockEncoder {
     });
   }
 
+  const EncodeArgs& args_;
+  const std::size_t index_;
   const StepJob block_;
   const unsigned elements_;
   EncoderMemory& memory_;
   std::uint32_t* const slot_;
   BlockHeader header_{};
+  std::uint64_t digest_ = 0;
   std::uint64_t members_ = 0;
+  unsigned steps_ = 0;
 };
 
 template <class Team>
 REPLIQ_HOST_DEVICE void encode_team(Team& team, const EncodeArgs& args, std::size_t index,
                                     EncoderMemory& memory) {
-  with_width(args.job.type, [&](auto zero) {
-    BlockEncoder<decltype(zero)>(args.job.block(index), memory, args.slot(index)).run(team);
-  });
+  with_width(args.job.type,
+             [&](auto zero) { BlockEncoder<decltype(zero)>(args, index, memory).run(team); });
 }
 
 template <class Team>
 REPLIQ_HOST_DEVICE void join_team(Team& team, const EncodeArgs& args, std::size_t index,
                                   ThreadSums& memory) {
-  const auto words_of = [&](std::size_t block) {
-    BlockHeader header{};
-    header.unary_words = *args.slot(block) & 0xffff;
-    header.binary_words = *args.slot(block) >> 16;
-    return header.block_words(args.job.block(block).bytes);
-  };
   const std::uint64_t start = team.scan(memory, [&](unsigned thread) {
     std::uint64_t words = 0;
     for (std::size_t block = thread; block < index; block += threads_per_block)
-      words += words_of(block);
+      words += args.scratch[block];
     return words;
   });
-  const std::size_t end = start + words_of(index);
+  const std::size_t end = start + args.scratch[index];
   team.each([&](unsigned thread) {
     if (thread == 0 && index + 1 == args.job.blocks()) *args.size = end;
     for (std::size_t at = start + thread; at < end && end <= args.out_words;
