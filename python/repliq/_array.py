@@ -128,6 +128,10 @@ def _device_of(
 
 
 def _capsule_of(value: Any, place: _core.Device | None, stream: StreamLike) -> Any:
+    torch = sys.modules.get("torch")
+    if stream is None and torch and type(value) is torch.Tensor and value.layout == torch.strided:
+        # It is used on PyTorch's current stream, so __dlpack__'s slow work on streams is needless.
+        return torch.to_dlpack(value)
     consumer = None
     with contextlib.ExitStack() as scope:
         if place is not None and place.kind == "cuda":

@@ -1,5 +1,6 @@
 """Real processes are killed, frozen and replaced while they train."""
 
+import contextlib
 import os
 import random
 import sys
@@ -46,9 +47,14 @@ def test_kills_at_random_moments_leave_one_history_and_leak_nothing(
             kills += 1
     job.wait_for_steps()
     slack = {"descriptors": 40, "threads": 6, "megabytes": 40}
-    eventually(
-        lambda: all(now <= before[key] + slack[key] for key, now in holdings(spared).items()), 20
-    )
+
+    def excess():
+        now = holdings(spared)
+        return {key: (before[key], now[key]) for key in now if now[key] > before[key] + slack[key]}
+
+    with contextlib.suppress(AssertionError):
+        eventually(lambda: not excess(), 20)
+    assert not excess()
     job.finish()
     job.require_one_history()
 
