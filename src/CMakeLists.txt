@@ -221,6 +221,7 @@ if(REPLIQ_HAS_CUDA)
   target_sources(repliq_objects PRIVATE
     device/cuda/cuda_backend.cpp
     device/cuda/driver.cpp
+    device/cuda/events.cpp
     device/cuda/export.cpp
     device/cuda/find_gpus.cpp
     device/cuda/kernels.cpp
@@ -240,6 +241,8 @@ if(REPLIQ_HAS_NCCL)
     group/nccl/broadcast.cpp
     group/nccl/clique.cpp
     group/nccl/nccl_transport.cpp
+    group/nccl/stall_guard.cpp
+    group/nccl/teardown.cpp
   )
   target_link_libraries(repliq_objects PRIVATE NCCL::nccl)
 else()

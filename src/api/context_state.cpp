@@ -6,6 +6,7 @@
 #include <fmt/format.h>
 
 #include "core/abandon.hpp"
+#include "group/nccl_transport.hpp"
 #include "net/launchers.hpp"
 #include "net/open_endpoint.hpp"
 #include "replication/service.hpp"
@@ -137,6 +138,7 @@ void ContextState::close(bool in_haste) noexcept {
   // An exception on its way out should be seen soon, even if the other ranks are busy elsewhere.
   survival_ ? close_together(*survival_, in_haste)
             : leave(*group, replicator, Farewell::close, in_haste ? 5s : group->timeout());
+  if (survival_) wait_for_nccl_teardown();
   local->workspaces.reset();
   local->memory.reset();
 }

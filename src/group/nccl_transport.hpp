@@ -28,4 +28,7 @@ struct NcclOutcome {
 /// transport, or all the same reason why not.
 NcclOutcome make_nccl_transport(Call& call, const NcclTransportSetup& setup);
 
+/// Waits, for three seconds at most, until NCCL has freed the communicators that have been ended.
+void wait_for_nccl_teardown() noexcept;
+
 }  // namespace repliq::detail

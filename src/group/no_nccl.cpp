@@ -9,4 +9,6 @@ NcclOutcome make_nccl_transport(Call& /*call*/, const NcclTransportSetup& /*setu
   return {nullptr, "repliq was built without NCCL"};
 }
 
+void wait_for_nccl_teardown() noexcept {}
+
 }  // namespace repliq::detail

@@ -104,6 +104,7 @@ TEST_F(SimulatedFaults, AQueuedAverageNamesTheRankWhoseStreamIsStuck) {
               AllOf(HasSubstr("average timed out"),
                     HasSubstr("rank " + std::to_string(last_rank()) + " has earlier work stuck")));
   EXPECT_THROW(average(parts), FatalError);
+  stream.finish();  // NCCL's abort waits for it, and holds up whatever is freed next.
 }
 
 TEST_F(SimulatedFaults, AnNcclErrorEndsEveryRanksCallAndKeepsTheOldVersion) {
@@ -187,6 +188,24 @@ TEST_F(SimulatedFaults, AThreadThatIsStuckInTheDriverDoesNotStopTheDeadline) {
                    {.progress = trim_once, .on_devices = true, .striped = false});
             }).code(),
             ErrorCode::timeout);
+}
+
+TEST_F(SimulatedFaults, AFreeThatHoldsUpTheCallersOwnThreadDoesNotStopTheDeadline) {
+  Context context({.timeout = 2s, .bucket_bytes = 256 * kibibyte});
+  Store store(context, "test");
+  publish(store);
+  const DeviceScope scope(context, context.device(0));
+  void* memory = nullptr;
+  EXPECT_CUDA(cudaMalloc(&memory, 1));
+  // The free begins between two launches, of which the first never ends.
+  if (unlucky()) sim::fail("NCCL kernel", ncclSuccess);
+  sim::linger("ncclBroadcast", 100ms);
+  const std::jthread freeing([&] {
+    const DeviceScope same_gpu(context, context.device(0));
+    EXPECT_TRUE(eventually([] { return !sim::has_fault_pending(); }));
+    EXPECT_CUDA(cudaFree(memory));
+  });
+  EXPECT_EQ(thrown_by<FatalError>([&] { publish(store); }).code(), ErrorCode::timeout);
 }
 
 TEST_F(SimulatedFaults, AFreshReadMakesNoCudaCallAndAFetchFollowsTheWritersStream) {

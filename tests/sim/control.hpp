@@ -11,7 +11,8 @@
 // aborts the process, unless a test is collecting violations.
 //
 // Variables: SIM_GPUS (4), SIM_SEED (1), SIM_VIRTUAL_MEMORY (1), SIM_PEER_ACCESS (1),
-// SIM_CONTEXT_EVENTS (1), SIM_DRIVER (the toolkit's version), and CUDA_VISIBLE_DEVICES.
+// SIM_CONTEXT_EVENTS (1), SIM_DRIVER (the toolkit's version), SIM_TEARDOWN_MS (0), and
+// CUDA_VISIBLE_DEVICES.
 namespace sim {
 
 /// Makes the call after the next `skip` calls of `function` return `code`. For "NCCL kernel", a
@@ -21,7 +22,8 @@ void fail(const std::string& function, int code, int skip = 0);
 void fail_always(const std::string& function, int code);
 /// Makes every call of `function` succeed and do nothing, as if the caller had left it out.
 void ignore(const std::string& function);
-/// Makes every call of `function` take that long before it does anything.
+/// Makes every call of `function` take that long before it does anything. For "NCCL teardown",
+/// that is the time between the end of a communicator's kernels and the freeing of its memory.
 void linger(const std::string& function, std::chrono::milliseconds time);
 /// Holds every operation back for that long after it was queued.
 void slow_down(std::chrono::milliseconds time);

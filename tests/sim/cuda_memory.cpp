@@ -29,7 +29,7 @@ cudaError_t release(const char* function, void* pointer, Region::Kind kind) {
   return runtime_call(function, [&](Machine& machine) {
     if (pointer == nullptr) return;
     machine.require_no_launch_in_progress(function);
-    machine.scheduler.wait(machine.scheduler.everything_on(machine.bind_current_gpu()));
+    machine.drain_for_a_free();
     machine.memory.remove_region(pointer, kind);
   });
 }
@@ -88,7 +88,7 @@ cudaError_t cudaHostRegister(void* pointer, std::size_t bytes, unsigned /*flags*
 cudaError_t cudaHostUnregister(void* pointer) {
   return runtime_call(__func__, [&](Machine& machine) {
     machine.require_no_launch_in_progress("cudaHostUnregister");
-    machine.scheduler.wait(machine.scheduler.everything_on(machine.bind_current_gpu()));
+    machine.drain_for_a_free();
     machine.memory.unregister_pages(pointer);
   });
 }

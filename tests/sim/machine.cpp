@@ -48,6 +48,7 @@ Machine::Machine()
       peer_access(setting("SIM_PEER_ACCESS", 1) != 0),
       context_events(setting("SIM_CONTEXT_EVENTS", 1) != 0),
       random(setting("SIM_SEED", 1)) {
+  lingering["NCCL teardown"] = std::chrono::milliseconds(setting("SIM_TEARDOWN_MS", 0));
   static_cast<void>(std::atexit([] { locked([](Machine& machine) { machine.exiting = true; }); }));
 }
 
@@ -69,10 +70,19 @@ void Machine::refuse(int code, const std::string& message) {
 
 std::optional<int> Machine::intercept(const std::string& function) {
   ++calls[function];
-  if (const auto slow = lingering.find(function); slow != lingering.end()) {
-    const std::chrono::milliseconds time = slow->second;
+  const auto start = std::chrono::steady_clock::now();
+  const auto lingers = [&] {
+    const auto slow = lingering.find(function);
+    return slow != lingering.end() && std::chrono::steady_clock::now() - start < slow->second;
+  };
+  const auto is_held_up = [&] {
+    return draining_gpus.contains(current_gpu()) &&
+           (function == "cudaLaunchKernel" || function == "cudaEventCreateWithFlags" ||
+            function == "cudaEventRecord" || function == "cudaEventDestroy");
+  };
+  while (lingers() || is_held_up()) {
     mutex.unlock();
-    std::this_thread::sleep_for(time);
+    std::this_thread::sleep_for(std::chrono::microseconds(200));
     mutex.lock();
   }
   if (exiting) violation(function + " was called after the runtime was unloaded");
@@ -93,6 +103,12 @@ void Machine::check_gpu(int gpu) const {
 
 void Machine::require_no_launch_in_progress(const std::string& function) {
   if (launches_in_progress > 0) violation(function + " while a collective is half launched");
+}
+
+void Machine::drain_for_a_free() {
+  const auto entry = draining_gpus.insert(bind_current_gpu());
+  const std::shared_ptr<void> at_end(nullptr, [&](void*) { draining_gpus.erase(entry); });
+  scheduler.wait(scheduler.everything_on(*entry));
 }
 
 int& current_gpu() {

@@ -36,6 +36,9 @@ struct Machine {
   int bind_current_gpu();
   void check_gpu(int gpu) const;
   void require_no_launch_in_progress(const std::string& function);
+  /// Waits for all work on the current GPU, as a free does. Meanwhile other threads can query that
+  /// GPU, but cannot launch a kernel there, or make, record or destroy an event.
+  void drain_for_a_free();
 
   std::mutex mutex;
   /// For each ordinal, which of the machine's GPUs it is.
@@ -51,6 +54,7 @@ struct Machine {
 
   std::set<int> contexts;
   std::set<std::pair<int, int>> enabled_peers;
+  std::multiset<int> draining_gpus;
   int launches_in_progress = 0;
   int communicators = 0;
   int sticky_error = 0;

@@ -160,6 +160,8 @@ void retire(Machine& machine, ncclComm& comm) {
   comm.state = State::gone;
   comm.unlaunched.clear();
   comm.fabric = nullptr;
+  machine.intercept("NCCL teardown");
+  machine.drain_for_a_free();
   --machine.communicators;
 }
 

@@ -30,7 +30,7 @@ def holdings(process):
 def test_kills_at_random_moments_leave_one_history_and_leak_nothing(
     start, tmp_path, request, on_gpus
 ):
-    variables = request.getfixturevalue("simulator") if on_gpus else {}
+    variables = request.getfixturevalue("simulator") | {"SIM_TEARDOWN_MS": "100"} if on_gpus else {}
     job = Job(start, tmp_path, 4 if on_gpus else 5, **variables)
     chance, seats = random.Random(KILLS), list(range(len(job.ranks)))
     kills, spared, before = 0, None, None

@@ -1,11 +1,11 @@
 #include <algorithm>
 #include <array>
-#include <atomic>
 #include <set>
 
 #include "core/fail.hpp"
 #include "core/function_ref.hpp"
 #include "device/cuda/driver.hpp"
+#include "device/cuda/events.hpp"
 #include "device/cuda/export.hpp"
 #include "device/cuda/kernels.hpp"
 #include "device/cuda/runtime.hpp"
@@ -15,49 +15,6 @@
 namespace repliq::detail {
 namespace {
 
-bool finished(cudaError_t status, std::string_view query) {
-  // That status is never stored, so clearing the last error would lose the application's own.
-  if (status == cudaErrorNotReady) return false;
-  check(status, query);
-  return true;
-}
-
-/// Recorded once and never again, so every holder waits for the same work.
-class CudaEvent final : public Completion {
- public:
-  /// `record` is called with the GPU current.
-  CudaEvent(int ordinal, FunctionRef<void(cudaEvent_t)> record) : ordinal_(ordinal) {
-    const CurrentGpu gpu(ordinal_);
-    cudaEvent_t created = nullptr;
-    check(cudaEventCreateWithFlags(&created, cudaEventDisableTiming), "cudaEventCreate");
-    handle_ = {created, {ordinal_}};
-    record(created);
-  }
-
-  bool done() const override {
-    if (known_done()) return true;
-    if (cuda_is_unloading()) return false;
-    const CurrentGpu gpu(ordinal_);
-    if (!finished(cudaEventQuery(handle_.get()), "cudaEventQuery")) return false;
-    done_.store(true, std::memory_order_release);
-    return true;
-  }
-  void wait() const override {
-    if (known_done() || cuda_is_unloading()) return;
-    const CurrentGpu gpu(ordinal_);
-    check(cudaEventSynchronize(handle_.get()), "cudaEventSynchronize");
-    done_.store(true, std::memory_order_release);
-  }
-
-  bool known_done() const { return done_.load(std::memory_order_acquire); }
-  cudaEvent_t handle() const { return handle_.get(); }
-
- private:
-  int ordinal_;
-  EventHandle handle_;
-  mutable std::atomic<bool> done_ = false;
-};
-
 class CudaBackend final : public Backend {
  public:
   explicit CudaBackend(std::vector<Device> list)
@@ -65,6 +22,7 @@ class CudaBackend final : public Backend {
     for (const Device device : devices()) {
       const CurrentGpu gpu(device.ordinal());
       load_kernels();
+      events_.push_back(std::make_shared<EventPool>(device.ordinal()));
       for (StreamHandle& stream : streams_[index_of(device)]) {
         cudaStream_t created = nullptr;
         check(cudaStreamCreateWithFlags(&created, cudaStreamNonBlocking), "cudaStreamCreate");
@@ -101,7 +59,7 @@ class CudaBackend final : public Backend {
   bool idle(Queue queue) override {
     if (cuda_is_unloading() || capturing(queue)) return false;  // A query would end the capture.
     const CurrentGpu gpu(queue.device.ordinal());
-    return finished(cudaStreamQuery(queue.stream.handle()), "cudaStreamQuery");
+    return has_finished(cudaStreamQuery(queue.stream.handle()), "cudaStreamQuery");
   }
   bool capturing(Queue queue) noexcept override try {
     if (cuda_is_unloading()) return false;
@@ -117,7 +75,7 @@ class CudaBackend final : public Backend {
   Event record(Queue queue) override {
     if (cuda_is_unloading()) return never();
     refuse_capture(queue);
-    return std::make_shared<CudaEvent>(queue.device.ordinal(), [&](cudaEvent_t event) {
+    return std::make_shared<CudaEvent>(events_[index_of(queue.device)], [&](cudaEvent_t event) {
       check(cudaEventRecord(event, queue.stream.handle()), "cudaEventRecord");
     });
   }
@@ -129,7 +87,7 @@ class CudaBackend final : public Backend {
       check(cudaDeviceSynchronize(), "cudaDeviceSynchronize");
       return nullptr;
     }
-    return std::make_shared<CudaEvent>(device.ordinal(), [&](cudaEvent_t event) {
+    return std::make_shared<CudaEvent>(events_[index_of(device)], [&](cudaEvent_t event) {
       CUcontext context = nullptr;
       check(api->get_context(&context), "cuCtxGetCurrent");
       check(api->record_context(context, event), "cuCtxRecordEvent");
@@ -248,6 +206,7 @@ class CudaBackend final : public Backend {
 
   static constexpr std::size_t lanes = static_cast<std::size_t>(Lane::collective) + 1;
   std::vector<std::array<StreamHandle, lanes>> streams_;
+  std::vector<std::shared_ptr<EventPool>> events_;
 };
 
 }  // namespace

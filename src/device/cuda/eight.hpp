@@ -48,7 +48,8 @@ class alignas(sizeof(Element) == 1 ? 8 : 16) Eight {
   }
 
   /// Their part of a digest, where their block starts at `first_word` of the digest's run.
-  REPLIQ_HOST_DEVICE std::uint64_t digest(std::uint64_t first_word, unsigned first, unsigned elements) const {
+  REPLIQ_HOST_DEVICE std::uint64_t digest(std::uint64_t first_word, unsigned first,
+                                          unsigned elements) const {
     std::uint64_t sum = 0;
     for (unsigned at = 0; at < sizeof(Element); ++at) {
       std::uint64_t word = words_[at * 8 / sizeof(Word)];

@@ -18,6 +18,14 @@ inline bool succeeded(cudaError_t status) noexcept {
   return status == cudaSuccess;
 }
 
+/// For the status of a query, which throws as `check` does.
+inline bool has_finished(cudaError_t status, std::string_view query) {
+  // That status is never stored, so clearing the last error would lose the application's own.
+  if (status == cudaErrorNotReady) return false;
+  check(status, query);
+  return true;
+}
+
 /// True once exit has begun to take the CUDA runtime apart, when even a query can crash.
 bool cuda_is_unloading() noexcept;
 /// Starts watching for that. Call it after the runtime has started, so as to hear of exit first.

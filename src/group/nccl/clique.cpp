@@ -1,12 +1,12 @@
 #include "group/nccl/clique.hpp"
 
 #include <algorithm>
-#include <future>
-#include <thread>
 #include <utility>
 
 #include "core/fail.hpp"
 #include "device/cuda/runtime.hpp"
+#include "group/nccl/teardown.hpp"
+#include "group/nccl_transport.hpp"
 
 namespace repliq::detail {
 
@@ -17,10 +17,15 @@ void check_nccl(ncclResult_t status, std::string_view call) {
        details.empty() ? "" : ": ", details);
 }
 
-Clique::Clique(Backend& backend, int rank, std::vector<std::vector<int>> numbering)
-    : backend_(backend), rank_(rank), numbering_(std::move(numbering)) {
+Clique::Clique(Backend& backend, const Group& group, std::vector<std::vector<int>> numbering)
+    : backend_(backend),
+      rank_(group.rank()),
+      may_regroup_(group.endpoint().tenure() != nullptr),
+      numbering_(std::move(numbering)),
+      guard_([&group] { return group.failed() || group.endpoint().lost_peer(); },
+             [this] { abort_if_stuck(); }) {
   for (const Device device : backend.devices()) {
-    const int number = numbering_[rank][device.index()];
+    const int number = numbering_[rank_][device.index()];
     if (members_.empty() || number > members_.back().nccl_rank) {
       members_.push_back({backend.queue(device, Lane::collective), number});
     }
@@ -43,6 +48,7 @@ void Clique::run(const Exchange& exchange, Clock::duration timeout) {
   const int own = numbering_[rank_][exchange.device.index()];
   const int peer = numbering_[exchange.peer].at(exchange.peer_device);
   const Member& member = *std::ranges::find(members_, own, &Member::nccl_rank);
+  guard_.set_patience(timeout);
   const Clock::time_point start = Clock::now();
   const auto poll = [&](const auto& finished) {
     for (;; back_off(Clock::now() - start)) {
@@ -139,47 +145,59 @@ void Clique::close(Call& call) {
   as_group(call, "NCCL to finish", [](Member& member) {
     check_nccl(ncclCommFinalize(member.communicator), "ncclCommFinalize");
   });
+  const std::unique_lock lock = lock_communicators();
   for (Member& member : members_) {
     const CurrentGpu gpu(member.queue.device.ordinal());
-    check_nccl(ncclCommDestroy(std::exchange(member.communicator, nullptr)), "ncclCommDestroy");
+    ncclComm_t communicator = std::exchange(member.communicator, nullptr);
+    may_end_in_background()
+        ? start_teardown(ncclCommDestroy, communicator, member.queue.device.ordinal())
+        : check_nccl(ncclCommDestroy(communicator), "ncclCommDestroy");
   }
 }
 
 void Clique::abort() noexcept {
   aborted_ = true;
-  // An abort can block, on the process's other members too, so each gets a thread that can be left
-  // behind.
-  std::vector<std::future<void>> aborts;
-  try {
-    // If a launch is stuck, only the abort can end it, and so must go ahead without the lock.
-    std::unique_lock lock(communicators_mutex_, std::defer_lock);
-    for (const auto start = Clock::now();
-         !lock.try_lock() && Clock::now() - start < std::chrono::seconds(1);)
-      back_off(Clock::now() - start);
-    for (Member& member : members_) {
-      ncclComm_t communicator = std::exchange(member.communicator, nullptr);
-      if (communicator == nullptr || cuda_is_unloading()) continue;
-      std::packaged_task<void()> task([communicator, ordinal = member.queue.device.ordinal()] {
-        adopt_gpu(ordinal);
-        ncclCommAbort(communicator);
-      });
-      aborts.push_back(task.get_future());
-      std::thread(std::move(task)).detach();
-    }
-  } catch (const std::exception&) {
-    // Without a thread, the communicator goes with the process.
+  // If a launch is stuck, only the abort can end it, and so must go ahead without the lock.
+  std::unique_lock lock(communicators_mutex_, std::defer_lock);
+  for (const auto start = Clock::now();
+       !lock.try_lock() && Clock::now() - start < std::chrono::seconds(1);)
+    back_off(Clock::now() - start);
+  // An abort can block on the process's other members, so all of them start before any is awaited.
+  for (Member& member : members_) {
+    ncclComm_t communicator = std::exchange(member.communicator, nullptr);
+    if (communicator == nullptr) continue;
+    start_teardown(ncclCommAbort, communicator, member.queue.device.ordinal());
+    awaits_abort_ = !may_end_in_background();
   }
-  const auto give_up = Clock::now() + std::chrono::seconds(3);
-  for (const std::future<void>& finished : aborts) finished.wait_until(give_up);
+  if (lock) lock.unlock();
+  if (awaits_abort_) wait_for_nccl_teardown();
+}
+
+bool Clique::may_end_in_background() const noexcept {
+  // A launch that is under way could still put a kernel behind the events that guard its buffers.
+  // With several GPUs, NCCL's frees could deadlock with a launch that has reached only some.
+  return may_regroup_ && !is_launching_ && members_.size() == 1 &&
+         has_room_for_a_communicator(members_.front().queue.device.ordinal());
+}
+
+void Clique::abort_if_stuck() noexcept try {
+  const auto is_idle = [&](const Member& member) { return backend_.idle(member.queue); };
+  if (aborted_ || std::ranges::all_of(members_, is_idle)) return;
+  was_stuck_ = true;
+  abort();
+} catch (const std::exception&) {
+  // The GPU has faulted, which ends its kernels too.
 }
 
 void Clique::as_group(Call& call, std::string_view what, FunctionRef<void(Member&)> each) {
+  guard_.set_patience(call.group().timeout());
   start_group(each);
   wait(call, what, [] { return true; });
 }
 
 void Clique::start_group(FunctionRef<void(Member&)> each) {
   const std::unique_lock lock = lock_communicators();
+  is_launching_ = true;
   // NCCL switches to each member's GPU and then back to whichever was current.
   const CurrentGpu gpu(members_.front().queue.device.ordinal());
   check_nccl(ncclGroupStart(), "ncclGroupStart");
@@ -194,6 +212,12 @@ void Clique::start_group(FunctionRef<void(Member&)> each) {
 
 std::unique_lock<std::mutex> Clique::lock_communicators() const {
   std::unique_lock lock(communicators_mutex_);
+  guard_.note_attention();
+  if (was_stuck_) {
+    fail(ErrorCode::timeout,
+         "NCCL was aborted, as its kernels did not end while this rank was held up, probably by a "
+         "thread that waits for them to free memory");
+  }
   if (aborted_) fail(ErrorCode::transport, "NCCL was aborted after a transfer failed");
   return lock;
 }
@@ -207,6 +231,7 @@ bool Clique::settled() const {
     check_nccl(state, "NCCL");
     all &= state == ncclSuccess;
   }
+  if (all) is_launching_ = false;
   return all;
 }
 

@@ -9,6 +9,7 @@
 #include <nccl.h>
 
 #include "device/backend.hpp"
+#include "group/nccl/stall_guard.hpp"
 #include "group/transport.hpp"
 
 namespace repliq::detail {
@@ -29,7 +30,7 @@ class Clique final : public GpuLinks, public GpuCollectives {
   };
 
   /// `numbering` has the NCCL rank of each device of each rank.
-  Clique(Backend& backend, int rank, std::vector<std::vector<int>> numbering);
+  Clique(Backend& backend, const Group& group, std::vector<std::vector<int>> numbering);
   ~Clique() override { abort(); }
   Clique(const Clique&) = delete;
   Clique& operator=(const Clique&) = delete;
@@ -69,15 +70,25 @@ class Clique final : public GpuLinks, public GpuCollectives {
   bool settled() const;
   /// Keeps the communicators from being aborted. Throws if they have been.
   std::unique_lock<std::mutex> lock_communicators() const;
+  /// Whether a regroup may go on while NCCL is still freeing this communicator.
+  bool may_end_in_background() const noexcept;
+  void abort_if_stuck() noexcept;
 
   Backend& backend_;
   int rank_;
+  bool may_regroup_;
   std::vector<std::vector<int>> numbering_;
   std::vector<Member> members_;
   mutable std::mutex communicators_mutex_;
   std::atomic<bool> turn_taken_ = false;
   std::atomic<bool> collective_waits_ = false;
   std::atomic<bool> aborted_ = false;
+  std::atomic<bool> awaits_abort_ = false;
+  std::atomic<bool> was_stuck_ = false;
+  /// Whether NCCL may have work that it has not yet put on the streams.
+  mutable std::atomic<bool> is_launching_ = false;
+  /// Last, as its thread uses the rest.
+  mutable StallGuard guard_;
 };
 
 }  // namespace repliq::detail

@@ -53,12 +53,12 @@ Numbering number_gpus(Call& call, const std::vector<std::vector<std::string>>& g
 
 class NcclTransport final : public Transport {
  public:
-  NcclTransport(const NcclTransportSetup& setup, Numbering numbering, int rank)
+  NcclTransport(const NcclTransportSetup& setup, Numbering numbering, const Group& group)
       : pools_(setup.pools),
         traffic_(setup.traffic),
         bucket_bytes_(setup.bucket_bytes),
         nccl_ranks_(numbering.count),
-        clique_(pools_.backend(), rank, std::move(numbering.nccl_rank)) {}
+        clique_(pools_.backend(), group, std::move(numbering.nccl_rank)) {}
 
   /// NCCL makes its connections at the first collective, which is where most set-ups fail.
   void connect(Call& call, const ncclUniqueId& id) {
@@ -131,7 +131,7 @@ NcclOutcome make_nccl_transport(Call& call, const NcclTransportSetup& setup) {
     return {nullptr, fmt::format("ncclGetUniqueId failed: {}", ncclGetErrorString(status))};
   }
 
-  auto transport = std::make_unique<NcclTransport>(setup, std::move(numbering), call.rank());
+  auto transport = std::make_unique<NcclTransport>(setup, std::move(numbering), call.group());
   std::string obstacle;
   try {
     transport->connect(call, reader.get<ncclUniqueId>());

@@ -1,0 +1,61 @@
+#include "group/nccl/teardown.hpp"
+
+#include <atomic>
+#include <cstdlib>
+#include <filesystem>
+#include <thread>
+
+#include "core/backoff.hpp"
+#include "core/forks.hpp"
+#include "core/units.hpp"
+#include "device/cuda/runtime.hpp"
+#include "group/nccl_transport.hpp"
+
+namespace repliq::detail {
+namespace {
+
+std::atomic<int> running_teardowns = 0;
+/// An abort can block for good, so each is waited for only until this time.
+std::atomic<Clock::time_point> end_of_patience = Clock::time_point();
+
+}  // namespace
+
+void start_teardown(ncclResult_t (*end)(ncclComm_t), ncclComm_t communicator,
+                    int ordinal) noexcept {
+  if (cuda_is_unloading()) return;
+  static const HomeProcess home;
+  [[maybe_unused]] static const int is_registered = std::atexit([] {
+    if (!home.is_forked()) wait_for_nccl_teardown();
+  });
+  end_of_patience = Clock::now() + std::chrono::seconds(3);
+  ++running_teardowns;
+  try {
+    std::thread([=] {
+      adopt_gpu(ordinal);
+      end(communicator);
+      --running_teardowns;
+    }).detach();
+  } catch (const std::exception&) {
+    --running_teardowns;  // The communicator goes with the process.
+  }
+}
+
+void wait_for_nccl_teardown() noexcept {
+  for (const auto start = Clock::now();
+       running_teardowns > 0 && Clock::now() < end_of_patience.load();)
+    back_off(Clock::now() - start);
+}
+
+bool has_room_for_a_communicator(int ordinal) noexcept try {
+  if (cuda_is_unloading()) return false;
+  const CurrentGpu gpu(ordinal);
+  std::size_t free = 0;
+  std::size_t total = 0;
+  check(cudaMemGetInfo(&free, &total), "cudaMemGetInfo");
+  // Each of the node's ranks takes at least 33 MiB of /dev/shm, which is half of Docker's default.
+  return free >= 2048 * mib && std::filesystem::space("/dev/shm").available >= 1024 * mib;
+} catch (const std::exception&) {
+  return false;
+}
+
+}  // namespace repliq::detail
