@@ -7,15 +7,20 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
+from ._context import Context
+from ._loan import device
+from ._module_tensors import has_plain_memory
 from ._optimizer_state import load_optimizer, loads_plainly, parameters_of
 from ._tripwire import Tripwire
 from ._undo_log import UndoLog
-from ._write_watch import Checksums, WriteWatch
+from ._write_watch import WriteWatch
 
 # For each parameter that has a gradient: its values, or None if an optimizer has applied them.
 Gradients = dict[nn.Parameter, torch.Tensor | None]
-# Names a tensor alike on all ranks: a parameter by its position, and an optimizer's by its path.
+# Names a tensor alike on all ranks: a parameter by its position, and any other by its path.
 Key = int | str
+# A plain attribute of a module is copied in every step if it has no more bytes than this.
+_SMALL_BYTES = 1 << 20
 
 
 class Stateful(Protocol):
@@ -75,8 +80,8 @@ class Habits:
 
 class StepMemory:
     """It copies what is small. Parameters and the optimizers' tensors it only watches, unless
-    blocks are known to write them early. It leaves the optimizers' state alone until the block
-    uses that, if a tripwire can tell.
+    blocks are known to write them early. Where it can, it leaves the optimizers' state alone until
+    a tripwire tells that the block uses it.
     """
 
     def __init__(
@@ -86,7 +91,7 @@ class StepMemory:
         small: list[Stateful],
         gradients: Gradients,
         habits: Habits | None,
-        checksums: Checksums,
+        context: Context,
         state_wire: Tripwire,
     ) -> None:
         """With no `habits` it copies everything."""
@@ -97,14 +102,16 @@ class StepMemory:
         self._habits = habits
         self._optimizers = optimizers
         self._log = UndoLog()
+        self._place, self._context = device(context), context
         self._is_thorough = habits is None or habits.is_thorough()
         self._wire = state_wire
-        if self._is_thorough:
-            state_wire.trip()
         # Before this holds any part of a state itself.
-        self._guarded = [] if self._is_thorough else list(filter(state_wire.can_guard, optimizers))
-        for module in modules:
-            self._log.note_module(module)
+        self._guarded = list(filter(self._may_leave_alone, optimizers))
+        if any(state_wire.is_guarding(each) and each not in self._guarded for each in optimizers):
+            state_wire.trip()
+        attributes: dict[torch.Tensor, Key] = {}
+        for at, module in enumerate(modules):
+            self._log.note_module(module, f"{type(module).__name__} {at}", attributes)
             for buffer in module._buffers.values():
                 if buffer is not None:
                     self._log.note_values(buffer)
@@ -119,6 +126,8 @@ class StepMemory:
         }
 
         passed = self._copy_or_pass(keyed_parameters(modules, optimizers))
+        self.attributes = self._note_attributes(attributes)
+        """The tensors that it only watches, and that no other rank could send."""
         parameters = [each for each in passed if not nn.parameter.is_lazy(each)]
         is_first = habits is not None and habits.attempts == 1  # Nothing has been learned yet.
         for parameter in parameters:
@@ -127,19 +136,47 @@ class StepMemory:
             else:
                 self._log.note_memory(parameter)
         self._small = [(each, copy.deepcopy(each.state_dict())) for each in small]
-        self._place, self._context = checksums.place, checksums.context
         self._random = random_state(self._place)
 
         self._states = {o: state_wire.state_of(o) for o in optimizers if o not in self._state_dicts}
-        self._watches = [WriteWatch(checksums, parameters)]
+        self._watches = [WriteWatch(context, parameters + self.attributes)]
         self._watch_states([each for each in self._states if each not in self._guarded])
         self._on_use: list[WriteWatch] = []
         state_wire.arm(self._guarded, self._before_use_of_state)
 
+    def _may_leave_alone(self, optimizer: torch.optim.Optimizer) -> bool:
+        """A write through a bare address, as a CUDA graph makes them, passes the tripwire.
+
+        So on a GPU, where a checksum is cheap, it is only for a state that a multicast is using.
+        """
+        if self._habits is None or self._is_thorough:
+            return False
+        name = self._name_of_state(optimizer)
+        if any(isinstance(key, str) and key.startswith(name) for key in self._habits.written_early):
+            return False
+        if self._place.type == "cuda":
+            return self._wire.is_guarding(optimizer)
+        return self._wire.can_guard(optimizer)
+
+    def _name_of_state(self, optimizer: torch.optim.Optimizer) -> str:
+        return f"optimizer {self._optimizers.index(optimizer)}'s state"
+
+    def _note_attributes(self, found: dict[torch.Tensor, Key]) -> list[torch.Tensor]:
+        """Returns those that are to be watched. What autograd has computed is no state."""
+        large = {}
+        for tensor, key in found.items():
+            if tensor in self.keys or tensor.grad_fn is not None or not has_plain_memory(tensor):
+                continue
+            if tensor.nbytes <= _SMALL_BYTES:
+                self._log.note_values(tensor)
+            else:
+                self._log.note_memory(tensor)
+                large[tensor] = key
+        return self._copy_or_pass(large)
+
     def _watch_states(self, optimizers: list[torch.optim.Optimizer]) -> None:
         if tensors := [tensor for each in optimizers for tensor in self._note_state(each)]:
-            # A cache that outlived the step would have views of them, and so rule out a tripwire.
-            self._watches.append(WriteWatch(Checksums(self._context), tensors))
+            self._watches.append(WriteWatch(self._context, tensors))
 
     def _before_use_of_state(self) -> None:
         count = len(self._watches)
@@ -173,7 +210,7 @@ class StepMemory:
         if not isinstance(state, dict):
             return []
         self._log.note_container(state)
-        name = f"optimizer {self._optimizers.index(optimizer)}'s state"
+        name = self._name_of_state(optimizer)
         positions: dict[Any, int] = {p: at for at, p in enumerate(parameters_of(optimizer))}
         keys: dict[torch.Tensor, Key] = {}
         for key, entry in state.items():

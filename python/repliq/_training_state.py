@@ -15,7 +15,7 @@ from ._optimizer_state import in_same_tensors, parameters_of, set_aside, with_in
 from ._parts import fingerprints
 from ._step_memory import Gradients, Habits, Key, Stateful, StepMemory, is_scaler, keyed_parameters
 from ._tripwire import Tripwire
-from ._write_watch import Checksums
+from ._write_watch import can_read
 
 Tensors = dict[str, torch.Tensor]
 
@@ -45,7 +45,6 @@ class TrainingState:
         self._others = [each for each in others if not isinstance(each, nn.Module)]
         self._modules = [*models, *self.other_modules]
         self._memory: StepMemory | None = None
-        self._checksums = Checksums(self.context)
         self.state_wire = Tripwire()
         """For the optimizers' state."""
         self.habits = Habits()
@@ -122,7 +121,7 @@ class TrainingState:
             f"state {index}: {name}": tensor
             for index, module in enumerate(self.other_modules)
             for name, tensor in module.state_dict().items()
-            if torch.is_tensor(tensor) and self._checksums.can_read(tensor)
+            if torch.is_tensor(tensor) and can_read(device(self.context), tensor)
         }
         return fingerprints(self.context, tensors)
 
@@ -184,7 +183,7 @@ class TrainingState:
             self.small_state(),
             self.gradients(),
             None if everything else self.habits,
-            self._checksums,
+            self.context,
             self.state_wire,
         )
 
@@ -209,7 +208,7 @@ class TrainingState:
         self.habits.written_early |= {memory.keys[tensor] for tensor in changed}
         if not changed:
             return True
-        ignored = self.ignored_ids()
+        ignored = self.ignored_ids() | set(map(id, memory.attributes))
         tensor = next((each for each in changed if id(each) in ignored), changed[0])
         names: dict[torch.Tensor, Key] = {
             p: name for each in self._modules for name, p in each.named_parameters()
@@ -219,7 +218,9 @@ class TrainingState:
             "an optimizer; change it only after one, or pass undo=True"
         )
         if id(tensor) in ignored:
-            message = f"no other rank can put back a tensor that is ignored{self.spoiled}"
+            message = (
+                f"no other rank can put back a plain attribute, or what is ignored{self.spoiled}"
+            )
             self.context._core.fail(message)
             raise local_error("mismatch", message)
         return False

@@ -142,6 +142,8 @@ void bind_context(nb::module_& module) {
       .def_ro("text", &Question::text)
       .def_ro("own_host", &Question::own_host);
 
+  // An address, its bytes, and whether they are in host memory and not on the first device.
+  using Extent = std::tuple<std::uintptr_t, std::int64_t, bool>;
   using Checksums = std::shared_future<std::vector<std::uint64_t>>;
   nb::class_<Checksums>(module, "Checksums")
       .def(
@@ -221,9 +223,16 @@ void bind_context(nb::module_& module) {
              return context->memory().digests(arrays, stream);
            })
       .def("checksums",
-           [](Self self, const std::vector<Array>& arrays, Stream stream, std::size_t threads) {
+           [](Self self, const std::vector<Extent>& extents, Stream stream, std::size_t threads) {
              const std::shared_ptr<Context> context = self.open();
              const WithoutGil blocking;
+             std::vector<Array> arrays;
+             arrays.reserve(extents.size());
+             for (const auto& [address, bytes, is_on_host] : extents) {
+               // NOLINTNEXTLINE(performance-no-int-to-ptr)
+               arrays.push_back(Array::borrow(reinterpret_cast<const void*>(address), DType::u8,
+                                              {bytes}, is_on_host ? Device{} : context->device(0)));
+             }
              return context->memory().checksums(arrays, stream, threads);
            })
       .def("confirm_membership",

@@ -198,14 +198,18 @@ TEST_F(SimulatedFaults, AFreeThatHoldsUpTheCallersOwnThreadDoesNotStopTheDeadlin
   void* memory = nullptr;
   EXPECT_CUDA(cudaMalloc(&memory, 1));
   // The free begins between two launches, of which the first never ends.
-  if (unlucky()) sim::fail("NCCL kernel", ncclSuccess);
+  const std::uint64_t launched = sim::calls("NCCL kernel") + context.devices().size();
+  sim::fail_always("NCCL kernel", ncclSuccess);
   sim::linger("ncclBroadcast", 100ms);
-  const std::jthread freeing([&] {
+  sim::start_collecting_violations();  // A late free would meet a launch.
+  std::jthread freeing([&] {
     const DeviceScope same_gpu(context, context.device(0));
-    EXPECT_TRUE(eventually([] { return !sim::has_fault_pending(); }));
+    EXPECT_TRUE(eventually([&] { return sim::calls("NCCL kernel") >= launched; }));
     EXPECT_CUDA(cudaFree(memory));
   });
   EXPECT_EQ(thrown_by<FatalError>([&] { publish(store); }).code(), ErrorCode::timeout);
+  freeing.join();
+  EXPECT_THAT(sim::stop_collecting_violations(), Each(HasSubstr("half launched")));
 }
 
 TEST_F(SimulatedFaults, AFreshReadMakesNoCudaCallAndAFetchFollowsTheWritersStream) {

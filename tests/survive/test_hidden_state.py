@@ -2,7 +2,8 @@
 
 import collections
 import contextlib
-import os
+import ctypes
+import mmap
 import sys
 import warnings
 import weakref
@@ -209,6 +210,59 @@ def with_a_module_that_changes_itself(model, optimizer, may_fail):
     return work, []
 
 
+def with_attributes(since):
+    def block(model, optimizer, may_fail):
+        used = model.module.used
+        used.scale, used.table = torch.ones((), device=PLACE), torch.ones(1 << 19, device=PLACE)
+        used.history = {"losses": [], "window": collections.deque([used.scale.clone()], 3)}
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # That it cannot be written.
+            used.mapped = torch.frombuffer(mmap.mmap(-1, 8, prot=mmap.PROT_READ), dtype=torch.int32)
+        used.history["itself"], used.seen = used.history, (set(), collections.Counter())
+
+        def work(number):
+            used.scale.mul_(0.9)
+            if number >= since:
+                used.table.data.add_(1)
+            used.history["losses"].append(number)
+            used.history["window"].append(used.history["window"][-1].add_(1) * 2)
+            used.seen[0].add(len(used.seen[0]))
+            used.seen[1]["calls"] += 1
+            counts = len(used.history["losses"]) + len(used.seen[0]) + used.seen[1]["calls"]
+            rate = used.scale / (counts + used.table[-1] + sum(used.history["window"]))
+            optimizer.param_groups[0]["lr"] = rate.item()
+            plain_step(model, optimizer, may_fail)
+
+        return work, []
+
+    return block
+
+
+def with_a_bare_address(since):
+    """A CUDA graph or a C++ extension has the momentum's address, and no reference to it."""
+
+    def block(model, optimizer, may_fail):
+        writes = []
+
+        def work(number):
+            if number == 1:
+                momentum = optimizer.state[model.module.used.weight]["exp_avg"]
+                if momentum.is_cuda:
+                    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                        momentum.mul_(0.5)
+                    writes.append(graph.replay)
+                else:
+                    first = ctypes.c_float.from_address(momentum.data_ptr())
+                    writes.append(lambda: setattr(first, "value", first.value / 2))
+            if number >= since:
+                writes[0]()
+            plain_step(model, optimizer, may_fail)
+
+        return work, []
+
+    return block
+
+
 class Counter(nn.Module):
     def __init__(self):
         super().__init__()
@@ -280,6 +334,9 @@ def with_zeroed_gradients(model, optimizer, may_fail):
         (with_early(decay_momentum_through_data, since=9), 10, False),
         (with_early(replace_momentum, since=9), 9, False),
         (with_zeroed_gradients, 2, False),
+        (with_attributes(since=0), 9, False),
+        (with_attributes(since=12), 0, False),
+        (with_a_bare_address(since=2), 10, False),
     ],
 )
 def test_a_step_that_is_run_again_gives_what_one_run_does(block, fails_in, undo):
@@ -305,6 +362,12 @@ MOMENTUM = r"optimizer 0's state\[0\]\['exp_avg'\]"
         (with_kept_momentum(torch.Tensor.untyped_storage, lambda s, _: s.fill_(0)), MOMENTUM),
         (with_kept_momentum(lambda tensor: tensor.data, write_through_data), MOMENTUM),
         (with_kept_momentum(torch.from_dlpack, write_through_data), MOMENTUM),
+        (with_attributes(since=9), r"Linear \d.table"),
+        pytest.param(
+            with_a_bare_address(since=9),
+            MOMENTUM,
+            marks=pytest.mark.skipif(PLACE == "cpu", reason="only a GPU reads it in every step"),
+        ),
     ],
 )
 def test_a_first_write_that_cannot_be_put_back_is_named_and_not_made_twice(block, tensor):
@@ -331,7 +394,7 @@ def test_only_a_state_that_nothing_else_refers_to_goes_unread_in_a_step(alone):
             optimizer.step()
         if step.number == 10:
             kept.append(optimizer.state[model.module.bias])
-    assert unread == [8, 9, 10]
+    assert unread == ([8, 9, 10] if PLACE == "cpu" else [])
 
 
 def test_an_error_at_the_end_of_a_block_leaves_the_state_in_its_place(alone):
