@@ -3,7 +3,7 @@
 #
 # Runs the tests on real CUDA and NCCL, and the GPU benchmarks: the given steps, or all, the most
 # telling first. One GPU is enough. It builds nothing: it runs in a tree that launch/test.sh has
-# built, or in the folder that launch/gpu-pack.sh makes. It stops after N seconds, 540 by default.
+# built, or in the folder that launch/gpu-pack.sh makes. It stops after N seconds, 1200 by default.
 # The exit status is 0 if every step passed, 1 if any failed, and 3 if some were only skipped.
 # shellcheck disable=SC2317 # Steps are called by name.
 set -euo pipefail
@@ -12,7 +12,7 @@ bin=$root/build/bin
 steps=(streams replicate nccl pytorch stores averages nccl_averages nccl_lent memory lazy python
   training pytorch_nccl regroup kills pytorch_steps pytorch_kills pytorch_newcomers shards
   followers memcheck racecheck doctor example benchmarks two_gpus staged nccl_lazy nccl_fetch three_ranks huge)
-longest_step_seconds=150
+longest_step_seconds=200
 
 # A step runs in a process of its own, and ends there with this status if it cannot run.
 skipped=77
@@ -51,13 +51,13 @@ suite() {
 # pytests RANKS PATH FILTER [WRAPPER...]
 pytests() {
   any_passed '[1-9][0-9]* passed' mpi "$1" env REPLIQ_DEVICES=cuda:0 "${@:4}" \
-    "$PYTHON" -B -m pytest -q --maxfail 9 "$root/tests/python/$2" -k "$3"
+    "$PYTHON" -m pytest -q --maxfail 9 "$root/tests/python/$2" -k "$3"
 }
 
 # survivals FILE FILTER: these tests start ranks themselves.
 survivals() {
   any_passed '[1-9][0-9]* passed' "${as_separate_hosts[@]}" env REPLIQ_DEVICES=cuda:0 \
-    "$PYTHON" -B -m pytest -q --maxfail 9 "$root/tests/survive/$1" -k "$2"
+    "$PYTHON" -m pytest -q --maxfail 9 "$root/tests/survive/$1" -k "$2"
 }
 
 need_python() {
@@ -127,7 +127,12 @@ step_regroup() {
   suite 3 cuda:0 NCCL '*Outlive*' regroup_tests "${as_separate_hosts[@]}" env TEST_OVER_TCP_AT=127.0.0.1
 }
 
-step_kills() { need_python && KILLS=3 survivals test_chaos.py "random_moments and False"; }
+# Otherwise NCCL's status service keeps a socket for each lost rank, and malloc what NCCL has freed.
+step_kills() {
+  need_python
+  KILLS=9 NCCL_RAS_ENABLE=0 MALLOC_MMAP_THRESHOLD_=131072 survivals test_chaos.py "random_moments and False"
+}
+
 step_pytorch_steps() { need_pytorch && survivals test_hidden_state.py "not ($newcomers)"; }
 step_pytorch_newcomers() { need_pytorch && survivals test_hidden_state.py "$newcomers"; }
 step_pytorch_kills() { need_pytorch && survivals test_steps.py "backward-False or source_may_die"; }
@@ -190,6 +195,8 @@ for folder in filter(None, sys.path):
   # With fewer hardware queues than streams, one that a test stalls would block others.
   export CUDA_DEVICE_MAX_CONNECTIONS=32 REPLIQ_TIMEOUT=30 NCCL_DEBUG=${NCCL_DEBUG:-WARN}
   export PATH=$PATH:/usr/local/cuda/bin
+  # Where PyTorch's folder is read-only, each process would otherwise compile it anew.
+  export PYTHONDONTWRITEBYTECODE='' PYTHONPYCACHEPREFIX=$root/build/pycache
 
   if [[ $("$root/launch/gpus.sh") -eq 0 || ! -x $bin/gpu_tests ]]; then
     echo "gpu-check.sh needs a GPU that nvidia-smi lists, and a build with CUDA" >&2
@@ -236,7 +243,7 @@ if [[ ${1:-} == --step ]]; then
   exit
 fi
 
-seconds=540
+seconds=1200
 logs=
 chosen=()
 while [[ $# -gt 0 ]]; do

@@ -10,6 +10,7 @@
 set -euo pipefail
 self=$(readlink -f "$0")
 PATH=$PATH:/usr/sbin:/sbin
+unset OMPI_MCA_plm # Some images set it to "isolated", which would start all ranks on host1.
 
 # How mpirun starts its daemon on another host, in place of ssh.
 enter_host() {

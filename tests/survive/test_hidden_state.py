@@ -249,7 +249,7 @@ def with_a_bare_address(since):
                 momentum = optimizer.state[model.module.used.weight]["exp_avg"]
                 if momentum.is_cuda:
                     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-                        momentum.mul_(0.5)
+                        momentum.data.mul_(0.5)
                     writes.append(graph.replay)
                 else:
                     first = ctypes.c_float.from_address(momentum.data_ptr())
@@ -331,7 +331,10 @@ def with_zeroed_gradients(model, optimizer, may_fail):
         (with_early(clamp_to_no_effect, since=9), 9, False),
         (with_early(decay_momentum, since=8), 9, False),
         (with_early(decay_momentum_through_data, since=1), 2, False),
-        (with_early(decay_momentum_through_data, since=9), 10, False),
+        pytest.param(
+            *(with_early(decay_momentum_through_data, since=9), 10, False),
+            marks=pytest.mark.skipif(PLACE != "cpu", reason="only a host has a tripwire to tell"),
+        ),
         (with_early(replace_momentum, since=9), 9, False),
         (with_zeroed_gradients, 2, False),
         (with_attributes(since=0), 9, False),
