@@ -10,8 +10,9 @@ set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 bin=$root/build/bin
 steps=(streams replicate nccl pytorch stores averages nccl_averages nccl_lent memory lazy python
-  training pytorch_nccl regroup kills pytorch_steps pytorch_kills pytorch_newcomers shards
-  followers memcheck racecheck doctor example benchmarks two_gpus staged nccl_lazy nccl_fetch three_ranks huge)
+  training pytorch_nccl fsdp regroup kills pytorch_steps pytorch_kills pytorch_newcomers shards
+  followers memcheck racecheck doctor example benchmarks two_gpus staged nccl_lazy nccl_fetch
+  three_ranks huge)
 longest_step_seconds=200
 
 # A step runs in a process of its own, and ends there with this status if it cannot run.
@@ -116,6 +117,8 @@ step_pytorch_nccl() {
   pytests 2 ranks/test_torch.py "logits or distributed_data_parallel" "${as_separate_hosts[@]}"
   pytests 2 ranks "data_parallel or like_ddp or warm_step" "${as_separate_hosts[@]}"
 }
+
+step_fsdp() { need_pytorch && pytests 2 ranks/test_torch_on_gpus.py fsdp "${as_separate_hosts[@]}"; }
 
 step_training() {
   need_pytorch

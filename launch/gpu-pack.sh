@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Usage: gpu-pack.sh [PYTHON_VERSION]
 #
-# Packs launch/gpu-check.sh and all that it runs into build/gpu-check/, in under 64 MiB. That folder
+# Packs launch/gpu-check.sh and all that it runs into build/gpu-check.tar.gz, of under 64 MiB. That
 # works on a machine that has an NVIDIA driver and PyTorch for that Python (3.12 by default), but no
 # MPI, compiler or network. There, run gpu-check/launch/gpu-check.sh. It needs Debian's Open MPI 4.
 set -euo pipefail
@@ -66,6 +66,7 @@ pack_repliq
 pack_python_packages
 pack_mpi
 
-mebibytes=$(du --summarize --apparent-size --block-size=1M $pack | cut -f1)
-echo "$pack has $mebibytes MiB; on the machine with the GPU, run $pack/launch/gpu-check.sh"
+tar --directory build --create --gzip --file $pack.tar.gz gpu-check
+mebibytes=$(du --apparent-size --block-size=1M $pack.tar.gz | cut -f1)
+echo "$pack.tar.gz has $mebibytes MiB; unpack it beside the GPU, and run gpu-check/launch/gpu-check.sh"
 ((mebibytes < 64))

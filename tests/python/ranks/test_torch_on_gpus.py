@@ -6,6 +6,9 @@ import pytest
 import repliq
 import repliq.torch
 import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 SIZE = 1 << 20
 
@@ -86,3 +89,31 @@ def test_a_warm_step_does_not_wait_for_the_gpu_and_follows_its_stream(context, d
             (model(batch).mean(0).sum() * step * 2 * context.rank).backward()
         assert not torch.cuda.current_stream().query()
         assert module[1].bias.grad.tolist() == pytest.approx([3 * (context.ranks - 1)] * 9)
+
+
+def test_fsdp_over_nccl_commits_a_cast_and_pulls_it_back(context, device, folder):
+    torch.manual_seed(0)
+    layers = (torch.nn.Linear(301, 301, device=device) for _ in range(2))
+    model, backend = torch.nn.Sequential(*layers), dist.get_default_backend_for_device(device)
+    dist.init_process_group(
+        backend, init_method=f"file://{folder}/meeting", rank=context.rank, world_size=context.ranks
+    )
+    try:
+        fully_shard(model, mesh=init_device_mesh(device.type, (context.ranks,)))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        store, weights = repliq.Store(context, "w", lazy=True), repliq.torch.lend(context, model)
+
+        def train_and_gather():
+            model(torch.ones(301, device=device)).square().mean().backward()
+            optimizer.step()
+            return {name: each.full_tensor().clone() for name, each in model.state_dict().items()}
+
+        expected = {name: each.bfloat16() for name, each in train_and_gather().items()}
+        weights.commit(store, dtype=torch.bfloat16)
+        train_and_gather()
+        weights.pull(store, cast=True)
+        for name, each in model.state_dict().items():
+            assert torch.equal(torch.from_dlpack(store[name]), expected[name])
+            assert torch.equal(each.full_tensor(), expected[name].float())
+    finally:
+        dist.destroy_process_group()
