@@ -156,7 +156,12 @@ def has_plain_memory(tensor: torch.Tensor) -> bool:
     """False for sparse, quantized, meta and lazy tensors, and for wrappers such as DTensor."""
     if tensor.layout != torch.strided or tensor.is_quantized or nn.parameter.is_lazy(tensor):
         return False
-    return not tensor.is_nested and (tensor.data_ptr() != 0 or tensor.numel() == 0)
+    if tensor.is_nested:
+        return False
+    try:
+        return tensor.numel() == 0 or tensor.untyped_storage().data_ptr() != 0
+    except RuntimeError:  # It has outlived a transform of torch.func, or a CUDA graph's run.
+        return False
 
 
 def without_repeats(tensor: torch.Tensor) -> torch.Tensor:

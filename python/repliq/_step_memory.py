@@ -7,9 +7,9 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
+from ._attributes import Attributes
 from ._context import Context
 from ._loan import device
-from ._module_tensors import has_plain_memory
 from ._optimizer_state import load_optimizer, loads_plainly, parameters_of
 from ._tripwire import Tripwire
 from ._undo_log import UndoLog
@@ -19,8 +19,6 @@ from ._write_watch import WriteWatch
 Gradients = dict[nn.Parameter, torch.Tensor | None]
 # Names a tensor alike on all ranks: a parameter by its position, and any other by its path.
 Key = int | str
-# A plain attribute of a module is copied in every step if it has no more bytes than this.
-_SMALL_BYTES = 1 << 20
 
 
 class Stateful(Protocol):
@@ -56,6 +54,11 @@ def keyed_parameters(
     own = [p for module in modules for p in module._parameters.values() if p is not None]
     trained = [p for each in optimizers for p in parameters_of(each)]
     return {parameter: at for at, parameter in enumerate(dict.fromkeys(own + trained))}
+
+
+def _numbers_of(optimizer: torch.optim.Optimizer) -> dict[str, float]:
+    """Those among its attributes, such as a wrapper's count of its passes."""
+    return {name: each for name, each in vars(optimizer).items() if isinstance(each, int | float)}
 
 
 @dataclass
@@ -109,9 +112,8 @@ class StepMemory:
         self._guarded = list(filter(self._may_leave_alone, optimizers))
         if any(state_wire.is_guarding(each) and each not in self._guarded for each in optimizers):
             state_wire.trip()
-        attributes: dict[torch.Tensor, Key] = {}
-        for at, module in enumerate(modules):
-            self._log.note_module(module, f"{type(module).__name__} {at}", attributes)
+        for module in modules:
+            self._log.note_module(module)
             for buffer in module._buffers.values():
                 if buffer is not None:
                     self._log.note_values(buffer)
@@ -119,6 +121,7 @@ class StepMemory:
             groups = optimizer.param_groups
             for container in (groups, *groups, *(group["params"] for group in groups)):
                 self._log.note_container(container)
+        self._numbers = {each: _numbers_of(each) for each in optimizers}
         self._state_dicts = {
             each: copy.deepcopy(each.state_dict())
             for each in optimizers
@@ -126,8 +129,9 @@ class StepMemory:
         }
 
         passed = self._copy_or_pass(keyed_parameters(modules, optimizers))
-        self.attributes = self._note_attributes(attributes)
-        """The tensors that it only watches, and that no other rank could send."""
+        known = None if habits is None else habits.written_early
+        self.attributes = Attributes(modules, self._log, self.keys, known)
+        self.keys = {**self.attributes.names, **self.keys}
         parameters = [each for each in passed if not nn.parameter.is_lazy(each)]
         is_first = habits is not None and habits.attempts == 1  # Nothing has been learned yet.
         for parameter in parameters:
@@ -139,7 +143,7 @@ class StepMemory:
         self._random = random_state(self._place)
 
         self._states = {o: state_wire.state_of(o) for o in optimizers if o not in self._state_dicts}
-        self._watches = [WriteWatch(context, parameters + self.attributes)]
+        self._watches = [WriteWatch(context, parameters)]
         self._watch_states([each for each in self._states if each not in self._guarded])
         self._on_use: list[WriteWatch] = []
         state_wire.arm(self._guarded, self._before_use_of_state)
@@ -161,19 +165,6 @@ class StepMemory:
     def _name_of_state(self, optimizer: torch.optim.Optimizer) -> str:
         return f"optimizer {self._optimizers.index(optimizer)}'s state"
 
-    def _note_attributes(self, found: dict[torch.Tensor, Key]) -> list[torch.Tensor]:
-        """Returns those that are to be watched. What autograd has computed is no state."""
-        large = {}
-        for tensor, key in found.items():
-            if tensor in self.keys or tensor.grad_fn is not None or not has_plain_memory(tensor):
-                continue
-            if tensor.nbytes <= _SMALL_BYTES:
-                self._log.note_values(tensor)
-            else:
-                self._log.note_memory(tensor)
-                large[tensor] = key
-        return self._copy_or_pass(large)
-
     def _watch_states(self, optimizers: list[torch.optim.Optimizer]) -> None:
         if tensors := [tensor for each in optimizers for tensor in self._note_state(each)]:
             self._watches.append(WriteWatch(self._context, tensors))
@@ -191,7 +182,8 @@ class StepMemory:
         self.stop_watching()
         compared = self._watches if self._is_thorough else self._on_use
         counted = [tensor for watch in self._watches for tensor in watch.counted_writes()]
-        return counted + [tensor for watch in compared for tensor in watch.changed()]
+        changed = [tensor for watch in compared for tensor in watch.changed()]
+        return counted + changed + self.attributes.written()
 
     def _copy_or_pass(self, keys: dict[torch.Tensor, Key]) -> list[torch.Tensor]:
         """Returns the tensors that it has not copied."""
@@ -221,7 +213,13 @@ class StepMemory:
     def restore(self) -> list[torch.Tensor]:
         """Returns the tensors that it could not put back."""
         self.stop_watching()
+        written = self.attributes.written()
+        self.attributes.restore()
         self._log.undo()
+        for optimizer, numbers in self._numbers.items():
+            for name in _numbers_of(optimizer):
+                del vars(optimizer)[name]
+            vars(optimizer).update(numbers)
         for optimizer, state in self._states.items():
             if "state" in vars(optimizer):
                 optimizer.state = state  # Its load_state_dict makes a new one.
@@ -230,4 +228,4 @@ class StepMemory:
         for other, state in self._small:
             load_between_steps(other, state)
         set_random_state(self._random, self._place)
-        return [tensor for watch in self._watches for tensor in watch.changed()]
+        return written + [tensor for watch in self._watches for tensor in watch.changed()]

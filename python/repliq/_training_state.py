@@ -208,7 +208,7 @@ class TrainingState:
         self.habits.written_early |= {memory.keys[tensor] for tensor in changed}
         if not changed:
             return True
-        ignored = self.ignored_ids() | set(map(id, memory.attributes))
+        ignored = self.ignored_ids() | set(map(id, memory.attributes.watched))
         tensor = next((each for each in changed if id(each) in ignored), changed[0])
         names: dict[torch.Tensor, Key] = {
             p: name for each in self._modules for name, p in each.named_parameters()

@@ -56,6 +56,8 @@ class Tripwire:
         """Whether `optimizer.state` is the only way to reach any of it, but for bare addresses."""
         if self.is_guarding(optimizer):
             return True
+        if _references_to_fields(optimizer) != _SOLE_FIELDS:  # A wrapper may share them.
+            return False
         kind, fields = type(optimizer), vars(optimizer)
         return (
             "state" in fields
@@ -120,5 +122,10 @@ def _references(container: Any, keys: Iterable[Any]) -> Iterator[tuple[object, .
             yield ()
 
 
+def _references_to_fields(value: object) -> int:
+    return sys.getrefcount(vars(value))
+
+
 # The counts for what only its container refers to. They depend on the interpreter.
 _SOLE = set(_references({"state": {"entry": torch.empty(1, device="cpu")}}, ["state"]))
+_SOLE_FIELDS = _references_to_fields(_HiddenState())

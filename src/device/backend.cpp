@@ -69,12 +69,20 @@ Event record_or_never(Backend& backend, Queue queue) noexcept {
   }
 }
 
-void let_gpus_settle(Backend& backend) noexcept try {
-  const Clock::time_point give_up = Clock::now() + std::chrono::seconds(1);
+void let_gpus_settle(Backend& backend, Clock::duration patience) noexcept try {
+  try {
+    throw;
+  } catch (const Error& error) {
+    if (error.code() == ErrorCode::timeout || error.code() == ErrorCode::interrupted)
+      patience = std::chrono::seconds(1);
+  } catch (...) {
+    // Any other failure says nothing about the GPUs.
+  }
+  const Clock::time_point start = Clock::now();
   for (const Device device : backend.devices()) {
     for (const Lane lane : {Lane::flatten, Lane::collective, Lane::unflatten}) {
-      while (!backend.idle(backend.queue(device, lane)) && Clock::now() < give_up)
-        std::this_thread::sleep_for(std::chrono::milliseconds(1));
+      while (!backend.idle(backend.queue(device, lane)) && Clock::now() - start < patience)
+        back_off(Clock::now() - start);
     }
   }
 } catch (const std::exception&) {

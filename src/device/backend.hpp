@@ -12,6 +12,7 @@
 
 #include <repliq/device.hpp>
 
+#include "core/backoff.hpp"
 #include "core/bucket_copy.hpp"
 #include "core/byte_layout.hpp"
 #include "core/combination.hpp"
@@ -163,8 +164,9 @@ class Backend {
 /// As Backend::record, for destructors.
 Event record_or_never(Backend& backend, Queue queue) noexcept;
 
-/// After an aborted collective, whose queued work may still write the caller's arrays: waits a
-/// moment for that.
-void let_gpus_settle(Backend& backend) noexcept;
+/// For the handler of an aborted collective's exception. Its queued work may still write the
+/// caller's arrays, and so this waits for that. After a timeout or an interrupt it waits only a
+/// moment, as that work may lie behind some that never ends.
+void let_gpus_settle(Backend& backend, Clock::duration patience) noexcept;
 
 }  // namespace repliq::detail

@@ -136,6 +136,7 @@ void Call::wait(std::string_view what, FunctionRef<bool()> done) {
   Clock::time_point next_notices = Clock::now() + notice_period;
   for (std::uint64_t progress = 0, polls = 1; !done(); ++polls) {
     if (Clock::now() >= next_notices) {
+      ++group_.polls_;
       roll_call_.serve();
       stop_if_interrupted();
       roll_call_.enforce(awaited);
@@ -161,6 +162,7 @@ void Call::begin() {
 }
 
 void Call::keep_alive() {
+  ++group_.polls_;
   roll_call_.note_work();
   roll_call_.serve();
   stop_if_interrupted();

@@ -88,6 +88,8 @@ class Group {
 
   /// How many collective calls have begun.
   std::uint64_t calls() const noexcept { return calls_; }
+  /// Grows for as long as a thread is keeping a call's deadline. Any thread may ask.
+  std::uint64_t polls() const noexcept { return polls_; }
 
   void set_interrupt(std::function<bool()> interrupt) { interrupt_ = std::move(interrupt); }
   /// Whether the application wants this thread's call to stop. Cheap enough for any loop.
@@ -210,6 +212,7 @@ class Group {
   std::shared_ptr<Votes> votes_ = std::make_shared<Votes>();
   bool in_call_ = false;
   std::uint64_t calls_ = 0;
+  std::atomic<std::uint64_t> polls_ = 0;
   std::optional<FatalError> failure_;
   /// The first failure, as soon as any thread has met it.
   mutable std::mutex cause_mutex_;

@@ -50,7 +50,7 @@ class StagedBroadcast final : public Transfer {
       wait_for_stages(call, 0);
     } catch (...) {
       nccl_.abort();  // Or its kernels would spin for good, and block the application's work.
-      let_gpus_settle(backend_);
+      let_gpus_settle(backend_, call.group().timeout());
       throw;
     }
   }

@@ -51,6 +51,7 @@ class PipelinedReducer final : public GpuReducer {
     for (const Bucket& bucket : buckets_.front()->floats()) {
       const Call::Subject subject(call, [&] { return inputs_.name_arrays_in(bucket); });
       wait_until(call, "an array to be marked ready", [&] { return inputs_.is_ready(bucket); });
+      call.note_work();
       // NCCL connects at the first launch of each kind, which then waits for every rank. That would
       // hold up this rank's driver calls, which another rank's caller may in turn be waiting for.
       if (nccl_ != nullptr && call.overlaps_caller() && !plan.is_warm()) call.agree();

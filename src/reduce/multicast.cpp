@@ -54,7 +54,7 @@ void MulticastState::transfer(Call& call) {
     call.agree();  // This shows that no rank has aborted NCCL, or still reads this one's memory.
   } catch (...) {
     if (on_gpus_) on_gpus_->abort();
-    let_gpus_settle(local_->backend());
+    let_gpus_settle(local_->backend(), group_->timeout());
     throw;
   }
   for (const ReductionInputs::Member& member : inputs_.members()) {

@@ -152,7 +152,7 @@ void Reductions::reduce(Call& call) {
     throw;
   } catch (...) {
     if (on_gpus_) on_gpus_->abort();
-    let_gpus_settle(local_.backend());
+    let_gpus_settle(local_.backend(), group_.timeout());
     withdraw();
     throw;
   }

@@ -212,6 +212,25 @@ TEST_F(SimulatedFaults, AFreeThatHoldsUpTheCallersOwnThreadDoesNotStopTheDeadlin
   EXPECT_THAT(sim::stop_collecting_violations(), Each(HasSubstr("half launched")));
 }
 
+TEST_F(SimulatedFaults, ARankThatIsSlowButMakesProgressIsNotTakenForStuck) {
+  Context context({.timeout = 2s, .bucket_bytes = 256 * kibibyte});
+  std::vector<ArrayInfo> arrays(100, {"", DType::f32, {16'384}});
+  for (std::size_t index = 0; index < arrays.size(); ++index)
+    arrays[index].name = std::to_string(index);
+  std::vector<Contribution> parts;
+  for (const Device device : context.devices()) parts.push_back({{context, device, arrays}});
+  for (const auto pause : {0ms, 32ms}) {
+    Reduction pending = start_average(parts);
+    for (auto array = arrays.rbegin(); array != arrays.rend(); ++array) {
+      if (unlucky()) std::this_thread::sleep_for(pause);
+      pending.ready(array->name);
+    }
+    pending.wait();
+    context.synchronize();
+  }
+  EXPECT_TRUE(parts[0].copy.valid());
+}
+
 TEST_F(SimulatedFaults, AFreshReadMakesNoCudaCallAndAFetchFollowsTheWritersStream) {
   Context context;
   Store store(context, "test", {.mode = Sync::lazy});
@@ -263,6 +282,26 @@ TEST_F(SimulatedFaults, AReceiveThatNeverEndsIsAbortedAtItsDeadline) {
   EXPECT_THROW(store.sync(), FatalError);
   const DeviceScope scope(context, context.device(0));
   EXPECT_CUDA(cudaDeviceSynchronize());
+}
+
+TEST_F(SimulatedFaults, AReceiveThatAFreeHoldsUpDoesNotHangTheEndOfItsContext) {
+  std::jthread freeing;
+  Context context({.timeout = 1s, .nccl_fetch = true});
+  if (context.nodes() == 1) GTEST_SKIP() << "only a fetch between hosts uses NCCL";
+  Store store(context, "test", {.mode = Sync::lazy});
+  publish(store);
+  if (unlucky()) {
+    void* memory = nullptr;
+    EXPECT_CUDA(cudaMalloc(&memory, 1));
+    sim::fail("NCCL kernel", ncclSuccess);
+    sim::linger("cudaEventRecord", 100ms);
+    freeing = std::jthread([memory] {
+      EXPECT_TRUE(eventually([] { return !sim::has_fault_pending(); }));
+      EXPECT_CUDA(cudaFree(memory));
+    });
+    EXPECT_THROW(store.get("w"), FatalError);
+  }
+  EXPECT_THROW(store.sync(), FatalError);
 }
 
 TEST_F(SimulatedFaults, AWriterWithNoMemoryToFindADeltaSendsTheArrayWhole) {

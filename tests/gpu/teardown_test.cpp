@@ -90,5 +90,32 @@ TEST_F(NcclTeardown, ThatWaitsForAKernelOfALostGroupDoesNotHangTheRank) {
   EXPECT_TRUE(holds(*context, *store, "w", values));
 }
 
+TEST_F(NcclTeardown, LetsNoQueuedBucketWriteAnArrayAfterItsAverageHasThrown) {
+  UserStream stream(*context, context->device(0));
+  std::vector<NamedArray> arrays;
+  for (const char* name : {"first", "second"}) {
+    arrays.push_back(
+        {name, context->memory().allocate(DType::f32, {5 * mebibyte}, context->device(0),
+                                          stream.get(), {.zeroed = true})});
+  }
+  const Contribution part{WorkingCopy(*context, arrays), 1, stream.get()};
+  start_average({part}).wait();
+  context->synchronize();
+
+  if (world_rank() == 1) stream.stall(2500ms);
+  const std::uint64_t launched = sim::calls("NCCL kernel");
+  const std::uint64_t aborted = sim::calls("ncclCommAbort");
+  Reduction pending = start_average({part});
+  pending.ready("second");
+  EXPECT_TRUE(eventually([&] { return sim::calls("NCCL kernel") > launched; }));
+  barrier();
+  if (world_rank() == 0) context->abort_step();
+  EXPECT_TRUE(eventually([&] { return sim::calls("ncclCommAbort") > aborted; }));
+  EXPECT_EQ(thrown_by<FatalError>([&] { pending.wait(); }).code(), ErrorCode::rank_lost);
+  stream.fill(arrays[1].value, 1);  // The simulator refuses this unless it follows the bucket.
+  context->regroup();
+  EXPECT_THAT(read_back(*context, arrays[1].value.slice(0, 0, 9), stream.get()), Each(1));
+}
+
 }  // namespace
 }  // namespace repliq::test

@@ -213,7 +213,7 @@ def with_a_module_that_changes_itself(model, optimizer, may_fail):
 def with_attributes(since):
     def block(model, optimizer, may_fail):
         used = model.module.used
-        used.scale, used.table = torch.ones((), device=PLACE), torch.ones(1 << 19, device=PLACE)
+        used.scale, used.table = torch.ones((), device=PLACE), torch.ones(1 << 20, device=PLACE)
         used.history = {"losses": [], "window": collections.deque([used.scale.clone()], 3)}
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # That it cannot be written.
@@ -223,7 +223,7 @@ def with_attributes(since):
         def work(number):
             used.scale.mul_(0.9)
             if number >= since:
-                used.table.data.add_(1)
+                used.table.add_(1)
             used.history["losses"].append(number)
             used.history["window"].append(used.history["window"][-1].add_(1) * 2)
             used.seen[0].add(len(used.seen[0]))
@@ -236,6 +236,49 @@ def with_attributes(since):
         return work, []
 
     return block
+
+
+def with_unusual_attributes(model, optimizer, may_fail):
+    used, batches, loaded = model.module.used, torch.zeros(2, 2, device=PLACE), set()
+    used.halves = used.weight.chunk(2)  # PyTorch soon refuses to tell their grad_fn.
+    used.mean, used.delta = (
+        torch.zeros(2, device=PLACE),
+        torch.ones(2, device=PLACE).requires_grad_(),
+    )
+    used.by_parameter, optimizer.passes = {used.bias: torch.ones(1 << 20, device=PLACE)}, 0
+    torch.vmap(lambda row: setattr(used, "escaped", row) or row)(batches)
+    with torch.inference_mode():
+        used.statistic = torch.ones(2, device=PLACE)
+
+    def work(number):
+        # A loader fills one of its buffers while the other is in use, and only once.
+        used.last_batch = batches[number % 2]
+        if number not in loaded:
+            loaded.add(number)
+            batches[1 - number % 2] = number
+        optimizer.passes += 1
+        used.mean.mul_(0.9).add_(used.bias)
+        used.by_parameter[used.bias].add_(1)
+        used.delta.square().sum().backward()
+        with torch.inference_mode():
+            used.statistic.add_(1)
+        parts = used.mean, used.delta.grad, used.statistic, used.by_parameter[used.bias], batches
+        total = optimizer.passes + sum(each.detach().mean().item() for each in parts)
+        optimizer.param_groups[0]["lr"] = 1 / total
+        plain_step(model, optimizer, may_fail)
+
+    return work, []
+
+
+def with_a_wrapper_that_shares_its_fields(model, optimizer, may_fail):
+    wrapper = object.__new__(type(optimizer))
+    wrapper.__dict__ = vars(optimizer)
+
+    def work(_):
+        optimizer.param_groups[0]["lr"] = 0.1 / (1 + len(wrapper.state))
+        plain_step(model, optimizer, may_fail)
+
+    return work, []
 
 
 def with_a_bare_address(since):
@@ -339,6 +382,9 @@ def with_zeroed_gradients(model, optimizer, may_fail):
         (with_zeroed_gradients, 2, False),
         (with_attributes(since=0), 9, False),
         (with_attributes(since=12), 0, False),
+        (with_unusual_attributes, 9, False),
+        (with_unusual_attributes, 9, True),
+        (with_a_wrapper_that_shares_its_fields, 9, False),
         (with_a_bare_address(since=2), 10, False),
     ],
 )

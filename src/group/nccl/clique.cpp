@@ -22,8 +22,7 @@ Clique::Clique(Backend& backend, const Group& group, std::vector<std::vector<int
       rank_(group.rank()),
       may_regroup_(group.endpoint().tenure() != nullptr),
       numbering_(std::move(numbering)),
-      guard_([&group] { return group.failed() || group.endpoint().lost_peer(); },
-             [this] { abort_if_stuck(); }) {
+      guard_(group, [this] { abort_if_stuck(); }) {
   for (const Device device : backend.devices()) {
     const int number = numbering_[rank_][device.index()];
     if (members_.empty() || number > members_.back().nccl_rank) {
@@ -157,6 +156,11 @@ void Clique::close(Call& call) {
 
 void Clique::abort() noexcept {
   aborted_ = true;
+  std::call_once(abort_once_, [this] { start_abort(); });
+  if (awaits_abort_) wait_for_nccl_teardown();
+}
+
+void Clique::start_abort() noexcept {
   // If a launch is stuck, only the abort can end it, and so must go ahead without the lock.
   std::unique_lock lock(communicators_mutex_, std::defer_lock);
   for (const auto start = Clock::now();
@@ -169,8 +173,6 @@ void Clique::abort() noexcept {
     start_teardown(ncclCommAbort, communicator, member.queue.device.ordinal());
     awaits_abort_ = !may_end_in_background();
   }
-  if (lock) lock.unlock();
-  if (awaits_abort_) wait_for_nccl_teardown();
 }
 
 bool Clique::may_end_in_background() const noexcept {
@@ -182,8 +184,8 @@ bool Clique::may_end_in_background() const noexcept {
 
 void Clique::abort_if_stuck() noexcept try {
   const auto is_idle = [&](const Member& member) { return backend_.idle(member.queue); };
-  if (aborted_ || std::ranges::all_of(members_, is_idle)) return;
-  was_stuck_ = true;
+  if (std::ranges::all_of(members_, is_idle)) return;
+  was_stuck_ = !aborted_;
   abort();
 } catch (const std::exception&) {
   // The GPU has faulted, which ends its kernels too.
@@ -212,7 +214,7 @@ void Clique::start_group(FunctionRef<void(Member&)> each) {
 
 std::unique_lock<std::mutex> Clique::lock_communicators() const {
   std::unique_lock lock(communicators_mutex_);
-  guard_.note_attention();
+  guard_.note_poll();
   if (was_stuck_) {
     fail(ErrorCode::timeout,
          "NCCL was aborted, as its kernels did not end while this rank was held up, probably by a "

@@ -72,6 +72,7 @@ class Clique final : public GpuLinks, public GpuCollectives {
   std::unique_lock<std::mutex> lock_communicators() const;
   /// Whether a regroup may go on while NCCL is still freeing this communicator.
   bool may_end_in_background() const noexcept;
+  void start_abort() noexcept;
   void abort_if_stuck() noexcept;
 
   Backend& backend_;
@@ -83,7 +84,8 @@ class Clique final : public GpuLinks, public GpuCollectives {
   std::atomic<bool> turn_taken_ = false;
   std::atomic<bool> collective_waits_ = false;
   std::atomic<bool> aborted_ = false;
-  std::atomic<bool> awaits_abort_ = false;
+  std::once_flag abort_once_;
+  bool awaits_abort_ = false;
   std::atomic<bool> was_stuck_ = false;
   /// Whether NCCL may have work that it has not yet put on the streams.
   mutable std::atomic<bool> is_launching_ = false;

@@ -7,6 +7,7 @@
 
 #include "core/backoff.hpp"
 #include "core/thread_pool.hpp"
+#include "group/group.hpp"
 
 namespace repliq::detail {
 
@@ -17,22 +18,23 @@ namespace repliq::detail {
 /// is for an NCCL kernel that cannot end, the thread that would abort it may never get to do so.
 class StallGuard {
  public:
-  /// Once each silence has lasted for the patience, or for a second if `is_hopeless`, a thread of
-  /// its own runs `on_silence`. Neither function may make a call that the driver holds up.
-  StallGuard(std::function<bool()> is_hopeless, std::function<void()> on_silence);
+  /// A thread of its own runs `on_silence` once nobody has polled the communicator or the group for
+  /// the patience, or for a second in a group that has failed. That must make no call which the
+  /// driver holds up.
+  StallGuard(const Group& group, std::function<void()> on_silence);
   ~StallGuard();
   StallGuard(const StallGuard&) = delete;
   StallGuard& operator=(const StallGuard&) = delete;
 
-  void note_attention() noexcept { was_attended_.store(true, std::memory_order_relaxed); }
+  void note_poll() noexcept { polls_.fetch_add(1, std::memory_order_relaxed); }
   void set_patience(Clock::duration patience) noexcept { patience_ = patience; }
 
  private:
   void watch();
 
-  std::function<bool()> is_hopeless_;
+  const Group& group_;
   std::function<void()> on_silence_;
-  std::atomic<bool> was_attended_ = false;
+  std::atomic<std::uint64_t> polls_ = 0;
   std::atomic<Clock::duration> patience_ = Clock::duration::max();
   std::mutex mutex_;
   std::condition_variable stopped_;

@@ -32,6 +32,9 @@ void start_teardown(ncclResult_t (*end)(ncclComm_t), ncclComm_t communicator,
   try {
     std::thread([=] {
       adopt_gpu(ordinal);
+      // By default its frees would spoil a graph that the application is capturing.
+      cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+      succeeded(cudaThreadExchangeStreamCaptureMode(&mode));
       end(communicator);
       --running_teardowns;
     }).detach();
