@@ -10,9 +10,9 @@ set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 bin=$root/build/bin
 steps=(streams replicate nccl pytorch stores averages nccl_averages nccl_lent memory lazy python
-  training pytorch_nccl fsdp regroup kills pytorch_steps pytorch_kills pytorch_newcomers shards
-  followers memcheck racecheck doctor example benchmarks two_gpus staged nccl_lazy nccl_fetch
-  three_ranks huge)
+  training pytorch_nccl fsdp full_gpu regroup kills pytorch_steps pytorch_kills pytorch_newcomers
+  pytorch_graphs shards followers memcheck racecheck doctor example benchmarks two_gpus staged
+  nccl_lazy nccl_fetch three_ranks huge)
 longest_step_seconds=200
 
 # A step runs in a process of its own, and ends there with this status if it cannot run.
@@ -81,15 +81,19 @@ need_pytorch() {
 
 need_hardware() { [[ $CARD != *simulated* ]] || skip "the simulator cannot run it"; }
 
-# sanitized TOOL FILTER PROGRAM
-sanitized() {
+# sanitize TOOL FILTER PROGRAM [FILTER PROGRAM]...: those tests, and the kernels that code steps.
+sanitize() {
   need_hardware
   command -v compute-sanitizer >/dev/null || skip "there is no compute-sanitizer"
   local tool=(compute-sanitizer --tool "$1" --error-exitcode 1 --report-api-errors no)
   if [[ $(mpi 1 "${tool[@]}" "$bin/example_06_cuda" 2>&1) == *"not supported"* ]]; then
     skip "compute-sanitizer does not support this device"
   fi
-  suite 1 cuda:0,0 "peer copy" "$2" "$3" env REPLIQ_ALLOCATOR=direct "${tool[@]}"
+  while shift && [[ $# -gt 0 ]]; do
+    suite 1 cuda:0,0 "peer copy" "$1" "$2" env REPLIQ_ALLOCATOR=direct "${tool[@]}"
+    shift
+  done
+  BENCH_CHECK_ONLY=1 mpi 1 "${tool[@]}" "$bin/bench_gpu_steps" kernels
 }
 
 step_streams() { suite 1 cuda:0,0 "peer copy" '*' gpu_tests; }
@@ -109,8 +113,9 @@ step_doctor() { mpi 2 "${as_separate_hosts[@]}" "$bin/repliq" doctor --devices c
 step_example() { need_hardware && mpi 1 "$bin/example_06_cuda"; }
 step_benchmarks() { need_hardware && ALREADY_BUILT=1 "$root/launch/bench.sh" gpu; }
 step_python() { need_python && pytests 2 ranks/test_store.py "" env REPLIQ_LOG_LEVEL=error; }
-step_pytorch() { need_pytorch && pytests 1 ranks ""; }
-step_racecheck() { sanitized racecheck 'Stores.*' job_tests; }
+step_pytorch() { need_pytorch && pytests 1 ranks "not fills_the_gpu"; }
+step_full_gpu() { need_pytorch && pytests 1 ranks/test_torch_on_gpus.py fills_the_gpu; }
+step_racecheck() { sanitize racecheck 'Stores.*' job_tests; }
 
 step_pytorch_nccl() {
   need_pytorch
@@ -139,11 +144,10 @@ step_kills() {
 step_pytorch_steps() { need_pytorch && survivals test_hidden_state.py "not ($newcomers)"; }
 step_pytorch_newcomers() { need_pytorch && survivals test_hidden_state.py "$newcomers"; }
 step_pytorch_kills() { need_pytorch && survivals test_steps.py "backward-False or source_may_die"; }
+step_pytorch_graphs() { need_pytorch && survivals test_steps.py graph; }
 
 step_memcheck() {
-  sanitized memcheck 'Broadcasts.*:Stores.*' job_tests
-  sanitized memcheck "$averages" training_tests
-  sanitized memcheck 'Arrays.*' memory_tests
+  sanitize memcheck 'Broadcasts.*:Stores.*' job_tests "$averages" training_tests 'Arrays.*' memory_tests
 }
 
 step_three_ranks() {
@@ -193,6 +197,7 @@ for folder in filter(None, sys.path):
     LD_LIBRARY_PATH=$(IFS=: && echo "${libraries[*]}")
     export LD_LIBRARY_PATH PATH=$root/mpi/usr/bin:$PATH PYTHONPATH=$root/site${PYTHONPATH:+:$PYTHONPATH}
     export OPAL_DESTDIR=$root/mpi PMIX_MCA_mca_base_component_path=$root/mpi/pmix
+    export PMIX_MCA_pcompress_base_silence_warning=1
     export OMPI_MCA_plm_rsh_agent=false # mpirun insists on one, even for a job on one host.
   fi
   # With fewer hardware queues than streams, one that a test stalls would block others.

@@ -78,6 +78,9 @@ class REPLIQ_API Context {
   /// Waits until every average, sum and broadcast of working copies that this rank has queued on
   /// its GPUs is known to have succeeded on all ranks, and throws a FatalError if one has not. A
   /// commit does this itself. Not collective.
+  ///
+  /// After a regroup it also waits until NCCL has freed the old communicator, which would spoil a
+  /// graph capture in CUDA's global mode.
   void synchronize() const;
 
   Counters counters() const;

@@ -48,6 +48,12 @@ def current_gpu() -> int | None:
     return None if cuda is None else int(cuda.current_device())
 
 
+def captures_graphs() -> bool:
+    """Whether the program has used `torch.cuda.graph`, and left it the choice of a stream."""
+    cuda = _torch_cuda()
+    return cuda is not None and cuda.graph.default_capture_stream is not None
+
+
 def current_stream(device: _core.Device) -> int:
     cuda = None if device.kind == "host" else _torch_cuda()
     return 0 if cuda is None else int(cuda.current_stream(device.ordinal).cuda_stream)

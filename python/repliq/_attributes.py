@@ -14,7 +14,8 @@ _COMMON_FIELDS = set(vars(nn.Module()))
 _FOLLOWED = (torch.Tensor, dict, list, tuple, set, collections.deque)
 # Modules also keep logs, vocabularies and caches, which must not slow every step down.
 _MOST_ITEMS_FOLLOWED = 64
-_BYTES_COPIED_UNASKED = 16 << 20
+_SMALL_BYTES = 2 << 20
+_SMALL_BYTES_IN_ALL = 16 << 20
 
 
 def _find(modules: list[nn.Module]) -> tuple[dict[torch.Tensor, str], list[Any]]:
@@ -64,14 +65,14 @@ class Attributes:
         self.watched: dict[torch.Tensor, int] = {}
         """Those that it has not copied, each with PyTorch's count of its writes."""
         self._gradients: dict[torch.Tensor, torch.Tensor | None] = {}
-        room = _BYTES_COPIED_UNASKED
+        room = _SMALL_BYTES_IN_ALL
         for tensor, name in self.names.items():
             is_plain = has_plain_memory(tensor)
             if tensor in parameters or not (is_plain or tensor.is_sparse):
                 continue
             if tensor.requires_grad and not tensor._is_view() and tensor.is_leaf:
                 self._gradients[tensor] = None if tensor.grad is None else tensor.grad.clone()
-            is_small = is_plain and tensor.nbytes <= room // 8
+            is_small = is_plain and tensor.nbytes <= min(room, _SMALL_BYTES)
             if is_small or known_to_be_written is None or name in known_to_be_written:
                 self._values[tensor] = without_repeats(tensor.data).clone()
                 room -= tensor.nbytes if is_small else 0

@@ -1,4 +1,5 @@
 import atexit
+import contextlib
 import json
 import logging
 import os
@@ -9,8 +10,8 @@ from types import TracebackType
 from typing import Any, Literal, Protocol, TypeVar
 
 from . import _core
-from ._arguments import Size, current_gpu, to_bytes, to_choice, to_duration
-from ._errors import ArgumentError, errors_for_all, make_error
+from ._arguments import Size, captures_graphs, current_gpu, to_bytes, to_choice, to_duration
+from ._errors import ArgumentError, FatalError, errors_for_all, make_error
 from ._reports import PathLike, Regrouping, regrouping
 from ._torch_launch import StoreAllGather, is_launched_by_pytorch, process_group_size
 
@@ -235,10 +236,14 @@ class Context:
         Stores and working copies live on. No other thread may use them during it.
         """
         try:
-            return regrouping(self._core.regroup())
+            report = regrouping(self._core.regroup())
         finally:
             self._group += 1
             self._read_ranks()
+        if captures_graphs():  # The frees of the old NCCL communicator would spoil a capture.
+            with contextlib.suppress(FatalError):
+                self.synchronize()
+        return report
 
     def commit_step(self) -> None:
         """Collective, before a step changes the model. It returns on all survivors, or on none."""

@@ -4,6 +4,7 @@
 
 #include "api/access.hpp"
 #include "api/context_state.hpp"
+#include "group/nccl_transport.hpp"
 
 namespace repliq {
 
@@ -61,7 +62,10 @@ std::vector<std::string> Context::all_gather(std::string_view bytes) {
   return all;
 }
 
-void Context::synchronize() const { state_->group->synchronize(); }
+void Context::synchronize() const {
+  detail::wait_for_nccl_teardown();
+  state_->group->synchronize();
+}
 
 Counters Context::counters() const { return state_->local->traffic().read(); }
 

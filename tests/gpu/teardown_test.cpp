@@ -16,7 +16,7 @@ using namespace std::chrono_literals;
 class NcclTeardown : public ::testing::Test {
  protected:
   void SetUp() override {
-    if (sum_over_ranks(std::filesystem::space("/dev/shm").available < 1100 * mebibyte ? 1 : 0) > 0)
+    if (sum_over_ranks(std::filesystem::space("/dev/shm").available < 300 * mebibyte ? 1 : 0) > 0)
       GTEST_SKIP() << "/dev/shm has no room for a second communicator";
     // NOLINTNEXTLINE(concurrency-mt-unsafe): no process dies, so mpirun does no harm.
     setenv("OMPI_MCA_orte_enable_recovery", "1", 1);
@@ -52,6 +52,13 @@ TEST_F(NcclTeardown, HoldsUpNoRegroup) {
   EXPECT_THAT(publish().transports, ElementsAre("NCCL"));
   EXPECT_TRUE(holds(*context, *store, "w", values));
   EXPECT_EQ(sim::live_communicators(), 3);
+}
+
+TEST_F(NcclTeardown, IsOverOnceTheContextHasBeenSynchronized) {
+  sim::linger("NCCL teardown", 300ms);
+  abort_and_regroup();
+  context->synchronize();
+  EXPECT_EQ(sim::live_communicators(), 1);
 }
 
 TEST_F(NcclTeardown, ComesFirstOnAGpuThatIsNearlyFull) {

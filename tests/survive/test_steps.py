@@ -10,8 +10,8 @@ import repliq.torch
 import torch
 import torch_trainer
 from conftest import ROOT, on_request, run, succeeded
-from jobs import variables_of
-from processes import Process
+from jobs import DEVICES, variables_of
+from processes import Process, Python, on_all
 
 
 @pytest.fixture
@@ -95,6 +95,21 @@ def test_a_rank_that_catches_an_exception_from_half_a_step_comes_back_as_a_newco
 ):
     ranks = [launch(rank, raises=3 if rank == 0 else None) for rank in range(3)]
     assert require_replay(ranks, tmp_path)[:4] == [3, 3, 3, 3]
+
+
+@pytest.mark.skipif(DEVICES == "host", reason="needs a real GPU, on which gpu-check.sh runs it")
+def test_a_graph_can_be_captured_again_right_after_a_regroup(start):
+    variables = variables_of(2)
+    ranks = [start(Python, **variables, RANK=rank) for rank in "01"]
+    capture = "x.add_(1), time.sleep(0.8), x.add_(1)"
+    capture = f"exec('with torch.cuda.graph(g := torch.cuda.CUDAGraph()): {capture}')"
+    setup = (
+        "import time, torch; c = repliq.Context(survive=True); x = torch.zeros(1).cuda().add_(0)"
+    )
+    on_all(ranks, f"{setup}; {capture}; 0")
+    ranks[1].end()
+    assert "RankLostError" in ranks[0].error_of("c.commit_step()")
+    assert ranks[0](f"c.regroup(); {capture}; g.replay(); x.item()") == 2
 
 
 @pytest.fixture

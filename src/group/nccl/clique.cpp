@@ -20,6 +20,7 @@ void check_nccl(ncclResult_t status, std::string_view call) {
 Clique::Clique(Backend& backend, const Group& group, std::vector<std::vector<int>> numbering)
     : backend_(backend),
       rank_(group.rank()),
+      node_ranks_(std::ranges::count(group.peers().node_of(), group.peers().node_of()[rank_])),
       may_regroup_(group.endpoint().tenure() != nullptr),
       numbering_(std::move(numbering)),
       guard_(group, [this] { abort_if_stuck(); }) {
@@ -179,7 +180,7 @@ bool Clique::may_end_in_background() const noexcept {
   // A launch that is under way could still put a kernel behind the events that guard its buffers.
   // With several GPUs, NCCL's frees could deadlock with a launch that has reached only some.
   return may_regroup_ && !is_launching_ && members_.size() == 1 &&
-         has_room_for_a_communicator(members_.front().queue.device.ordinal());
+         has_room_for_a_communicator(members_.front().queue.device.ordinal(), node_ranks_);
 }
 
 void Clique::abort_if_stuck() noexcept try {

@@ -77,6 +77,7 @@ class Clique final : public GpuLinks, public GpuCollectives {
 
   Backend& backend_;
   int rank_;
+  std::size_t node_ranks_;
   bool may_regroup_;
   std::vector<std::vector<int>> numbering_;
   std::vector<Member> members_;

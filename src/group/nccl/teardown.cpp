@@ -49,14 +49,15 @@ void wait_for_nccl_teardown() noexcept {
     back_off(Clock::now() - start);
 }
 
-bool has_room_for_a_communicator(int ordinal) noexcept try {
+bool has_room_for_a_communicator(int ordinal, std::size_t node_ranks) noexcept try {
   if (cuda_is_unloading()) return false;
   const CurrentGpu gpu(ordinal);
   std::size_t free = 0;
   std::size_t total = 0;
   check(cudaMemGetInfo(&free, &total), "cudaMemGetInfo");
-  // Each of the node's ranks takes at least 33 MiB of /dev/shm, which is half of Docker's default.
-  return free >= 2048 * mib && std::filesystem::space("/dev/shm").available >= 1024 * mib;
+  // A rank takes at least 33 MiB of /dev/shm, and more if its transfers go through that.
+  return free >= 2048 * mib &&
+         std::filesystem::space("/dev/shm").available >= node_ranks * 128 * mib;
 } catch (const std::exception&) {
   return false;
 }

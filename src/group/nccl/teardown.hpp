@@ -10,7 +10,8 @@ namespace repliq::detail {
 /// be had. wait_for_nccl_teardown waits for it, and so does the exit of the process.
 void start_teardown(ncclResult_t (*end)(ncclComm_t), ncclComm_t communicator, int ordinal) noexcept;
 
-/// Whether a new communicator would fit beside an old one, on that GPU and in /dev/shm.
-bool has_room_for_a_communicator(int ordinal) noexcept;
+/// Whether a new communicator would fit beside an old one, on that GPU and in the /dev/shm of a
+/// node with that many ranks.
+bool has_room_for_a_communicator(int ordinal, std::size_t node_ranks) noexcept;
 
 }  // namespace repliq::detail

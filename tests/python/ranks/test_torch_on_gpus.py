@@ -117,3 +117,26 @@ def test_fsdp_over_nccl_commits_a_cast_and_pulls_it_back(context, device, folder
             assert torch.equal(each.full_tensor(), expected[name].float())
     finally:
         dist.destroy_process_group()
+
+
+def test_a_model_that_fills_the_gpu_is_committed_and_pulled(context, device):
+    if context.ranks > 1:
+        pytest.skip("it needs the whole GPU")
+    model = torch.nn.ParameterList(torch.ones(256 * SIZE, device=device) for _ in range(4))
+    store, weights = repliq.Store(context, "w"), repliq.torch.lend(context, model)
+    with torch.no_grad():
+        model[0].add_(0).aminmax()  # PyTorch loads its kernels while there is room.
+        free, _ = torch.cuda.mem_get_info(device)
+        ballast = torch.empty(free - 320 * SIZE, dtype=torch.uint8, device=device)
+        for value, send in enumerate([weights.broadcast, weights.commit, weights.commit], 1):
+            send(store)
+            for each in model:
+                each.add_(7)
+            weights.pull(store)
+            assert {end.item() for each in model for end in each.aminmax()} == {value}
+            for each in model:
+                each.add_(1)
+    with pytest.raises(repliq.OutOfMemoryError):
+        store["0"]
+    del ballast
+    torch.cuda.empty_cache()
