@@ -221,9 +221,9 @@ TEST_F(SimulatedFaults, ARankThatIsSlowButMakesProgressIsNotTakenForStuck) {
   for (const Device device : context.devices()) parts.push_back({{context, device, arrays}});
   for (const auto pause : {0ms, 32ms}) {
     Reduction pending = start_average(parts);
-    for (auto array = arrays.rbegin(); array != arrays.rend(); ++array) {
+    for (std::size_t index = arrays.size(); index-- > 0;) {
       if (unlucky()) std::this_thread::sleep_for(pause);
-      pending.ready(array->name);
+      pending.ready(arrays[index].name);
     }
     pending.wait();
     context.synchronize();

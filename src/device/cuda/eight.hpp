@@ -64,7 +64,7 @@ class alignas(sizeof(Element) == 1 ? 8 : 16) Eight {
   using Word = WordFor<Element>;
 
   static constexpr unsigned width = 8 * sizeof(Element);
-  static constexpr unsigned lanes = sizeof(Word) / sizeof(Element);
+  static constexpr unsigned lanes = 8 * sizeof(Word) / width;
   /// The lowest and the highest bit of each lane.
   static constexpr Word ones = ~Word{0} / static_cast<Element>(~Element{0});
   static constexpr Word signs = ones << (width - 1);
@@ -79,8 +79,8 @@ class alignas(sizeof(Element) == 1 ? 8 : 16) Eight {
     return bits;
   }
 
-  Word words_[8 /
-              lanes];  // NOLINT(modernize-avoid-c-arrays): device code cannot index a std::array.
+  // Device code cannot index a std::array.
+  Word words_[8 / lanes];  // NOLINT(modernize-avoid-c-arrays)
 };
 
 }  // namespace repliq::detail

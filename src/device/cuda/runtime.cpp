@@ -35,6 +35,19 @@ cudaError_t return_to_gpu(int ordinal) noexcept {
   return has_context != 0 ? cudaSetDevice(ordinal) : cudaSuccess;
 }
 
+void adopt_gpu(int ordinal) noexcept {
+  succeeded(cudaSetDevice(ordinal));
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  succeeded(cudaThreadExchangeStreamCaptureMode(&mode));
+}
+
+std::pair<std::size_t, std::size_t> free_and_total_bytes(int ordinal) {
+  const CurrentGpu gpu(ordinal);
+  std::pair<std::size_t, std::size_t> bytes;
+  check(cudaMemGetInfo(&bytes.first, &bytes.second), "cudaMemGetInfo");
+  return bytes;
+}
+
 CurrentGpu::CurrentGpu(int ordinal) : chosen_(ordinal) {
   check(cudaGetDevice(&previous_), "cudaGetDevice");
   check(cudaSetDevice(ordinal), "cudaSetDevice");

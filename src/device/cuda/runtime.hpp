@@ -3,6 +3,7 @@
 #include <exception>
 #include <memory>
 #include <string_view>
+#include <utility>
 
 #include <cuda_runtime_api.h>
 
@@ -35,8 +36,11 @@ void watch_for_unloading();
 /// cudaSetDevice would then put a context of some hundred MiB on another rank's GPU.
 cudaError_t return_to_gpu(int ordinal) noexcept;
 
-/// Gives a thread of the library's own its GPU, if CUDA still can.
-inline void adopt_gpu(int ordinal) noexcept { succeeded(cudaSetDevice(ordinal)); }
+/// Gives a thread of the library's own its GPU, if CUDA still can. Its frees then do not spoil a
+/// graph that the application is capturing, as by default they would.
+void adopt_gpu(int ordinal) noexcept;
+
+std::pair<std::size_t, std::size_t> free_and_total_bytes(int ordinal);
 
 /// Makes a GPU the thread's current one until the scope ends. Meanwhile its queries, allocations
 /// and frees do not invalidate a graph capture on another stream, as by default they would.

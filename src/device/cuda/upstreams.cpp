@@ -103,7 +103,8 @@ class VirtualMemory final : public GpuUpstream {
 
   std::span<std::byte> reserve() override {
     const CurrentGpu gpu(ordinal());
-    reserved_bytes_ = round_up(4 * capacity().second, granularity_);  // Leaves room for holes.
+    reserved_bytes_ = round_up(4 * free_and_total_bytes(ordinal()).second,
+                               granularity_);  // Leaves room for holes.
     check(api_.reserve_addresses(&base_, reserved_bytes_, granularity_, 0, 0),
           "cuMemAddressReserve");
     return {reinterpret_cast<std::byte*>(base_), reserved_bytes_};  // NOLINT(*-no-int-to-ptr)
@@ -112,17 +113,9 @@ class VirtualMemory final : public GpuUpstream {
   // Each piece costs four driver calls, and one live block keeps a whole piece.
   std::size_t largest_piece() const override { return round_up(32 * mib, granularity_); }
   // A request that cannot succeed would otherwise take the whole GPU from NCCL for a while.
-  std::size_t available() const override { return capacity().first; }
+  std::size_t available() const override { return free_and_total_bytes(ordinal()).first; }
 
  private:
-  /// Free and total bytes.
-  std::pair<std::size_t, std::size_t> capacity() const {
-    const CurrentGpu gpu(ordinal());
-    std::pair<std::size_t, std::size_t> bytes;
-    check(cudaMemGetInfo(&bytes.first, &bytes.second), "cudaMemGetInfo");
-    return bytes;
-  }
-
   std::byte* acquire(std::byte* at, std::size_t bytes) override {
     CUmemGenericAllocationHandle memory = 0;
     CUresult status = api_.create(&memory, bytes, &kind_, 0);

@@ -20,7 +20,7 @@ void check_nccl(ncclResult_t status, std::string_view call) {
 Clique::Clique(Backend& backend, const Group& group, std::vector<std::vector<int>> numbering)
     : backend_(backend),
       rank_(group.rank()),
-      node_ranks_(std::ranges::count(group.peers().node_of(), group.peers().node_of()[rank_])),
+      node_ranks_(group.peers().node_ranks().size()),
       may_regroup_(group.endpoint().tenure() != nullptr),
       numbering_(std::move(numbering)),
       guard_(group, [this] { abort_if_stuck(); }) {

@@ -16,7 +16,7 @@ namespace {
 
 std::atomic<int> running_teardowns = 0;
 /// An abort can block for good, so each is waited for only until this time.
-std::atomic<Clock::time_point> end_of_patience = Clock::time_point();
+std::atomic<Clock::time_point> end_of_patience;
 
 }  // namespace
 
@@ -32,9 +32,6 @@ void start_teardown(ncclResult_t (*end)(ncclComm_t), ncclComm_t communicator,
   try {
     std::thread([=] {
       adopt_gpu(ordinal);
-      // By default its frees would spoil a graph that the application is capturing.
-      cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
-      succeeded(cudaThreadExchangeStreamCaptureMode(&mode));
       end(communicator);
       --running_teardowns;
     }).detach();
@@ -51,12 +48,8 @@ void wait_for_nccl_teardown() noexcept {
 
 bool has_room_for_a_communicator(int ordinal, std::size_t node_ranks) noexcept try {
   if (cuda_is_unloading()) return false;
-  const CurrentGpu gpu(ordinal);
-  std::size_t free = 0;
-  std::size_t total = 0;
-  check(cudaMemGetInfo(&free, &total), "cudaMemGetInfo");
   // A rank takes at least 33 MiB of /dev/shm, and more if its transfers go through that.
-  return free >= 2048 * mib &&
+  return free_and_total_bytes(ordinal).first >= 2048 * mib &&
          std::filesystem::space("/dev/shm").available >= node_ranks * 128 * mib;
 } catch (const std::exception&) {
   return false;
