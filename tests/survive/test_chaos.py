@@ -129,3 +129,21 @@ def test_a_minority_gets_an_error(start, tmp_path):
     assert job.ranks[2].has_logged(
         "no majority to go on with: of the job's 3, too many have gone: ranks 0"
     )
+
+
+def threads_outside_the_pool(process):
+    count = 0
+    for name in Path(f"/proc/{process.pid}/task").glob("*/comm"):
+        with contextlib.suppress(OSError):  # It has just ended.
+            count += name.read_text() != "repliq-pool\n"
+    return count
+
+
+def test_no_role_gives_a_rank_threads_for_each_core(start, tmp_path):
+    job = Job(start, tmp_path, 3)
+    job.wait_for_steps()
+    job.replace(2)
+    job.wait_for_steps()
+    for process in job.ranks:
+        eventually(lambda process=process: threads_outside_the_pool(process) <= 5, 20)
+    job.finish()

@@ -13,7 +13,6 @@
 
 #include <asio/co_spawn.hpp>
 #include <asio/io_context.hpp>
-#include <asio/use_future.hpp>
 
 #include "net/tcp/address.hpp"
 #include "net/tcp/connection.hpp"
@@ -42,7 +41,15 @@ class Network {
   /// Runs a coroutine on the network's thread.
   template <class Result>
   std::future<Result> spawn(asio::awaitable<Result> work) {
-    return asio::co_spawn(io_, std::move(work), asio::use_future);
+    // asio::use_future would start two more threads for each of the machine's cores.
+    std::promise<Result> promise;
+    std::future<Result> outcome = promise.get_future();
+    asio::co_spawn(
+        io_, std::move(work),
+        [promise = std::move(promise)](const std::exception_ptr& error, auto... result) mutable {
+          error ? promise.set_exception(error) : promise.set_value(std::move(result)...);
+        });
+    return outcome;
   }
   /// Ends the thread, wherever its coroutines are, and closes every socket.
   void stop() noexcept;
