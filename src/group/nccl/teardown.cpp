@@ -16,7 +16,7 @@ namespace {
 
 std::atomic<int> running_teardowns = 0;
 /// An abort can block for good, so each is waited for only until this time.
-std::atomic<Clock::time_point> end_of_patience;
+constinit std::atomic<Clock::time_point> end_of_patience;  // NOLINT(*-static-initialization)
 
 }  // namespace
 
