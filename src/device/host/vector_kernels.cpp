@@ -54,20 +54,27 @@ std::uint64_t digest_words(const std::byte* data, std::size_t words, std::size_t
   return digest;
 }
 
-/// Stirs each 256 bytes, of which there is a whole number, into 64 running values, and digests
-/// those. A round is a bijection of its value and of its input, so no single change is lost.
+/// Stirs a multiple of 256 bytes into 64 running values, and digests those. A round is a bijection
+/// of its value and of its input, so no single change is lost.
+///
+/// It reads the four quarters side by side, a cache line of each. The processor then prefetches
+/// four streams, and one core gets much more from memory than it does with one.
 std::uint64_t stir(const std::byte* data, std::size_t bytes) {
-  std::array<std::uint32_t, 64> state{};
-  for (const std::byte* row = data; row != data + bytes; row += sizeof state) {
-    for (std::size_t line = 0; line < sizeof state; line += 64)
-      __builtin_prefetch(row + prefetch_lead + line);
-    for (std::size_t at = 0; at < state.size(); ++at) {
-      std::uint32_t word = 0;
-      std::memcpy(&word, row + at * sizeof word, sizeof word);
-      state[at] = std::rotl(state[at] + word * (digest_factor_a + 1), 15) * (digest_factor_b + 1);
+  std::array<std::array<std::uint32_t, 16>, 4> states{};
+  const std::size_t quarter = bytes / states.size();
+  for (std::size_t offset = 0; offset < quarter; offset += sizeof states[0]) {
+#pragma GCC unroll 4
+    for (std::size_t stream = 0; stream < states.size(); ++stream) {
+      const std::byte* line = data + stream * quarter + offset;
+      for (std::size_t at = 0; at < states[0].size(); ++at) {
+        std::uint32_t word = 0;
+        std::memcpy(&word, line + at * sizeof word, sizeof word);
+        std::uint32_t& value = states[stream][at];
+        value = std::rotl(value + word * (digest_factor_a + 1), 15) * (digest_factor_b + 1);
+      }
     }
   }
-  return digest_bytes(std::as_bytes(std::span(state)));
+  return digest_bytes(std::as_bytes(std::span(states)));
 }
 
 void split_elements(ElementType type, const std::byte* values, std::size_t bytes,
