@@ -85,6 +85,9 @@ class StepMemory:
     """It copies what is small. Parameters and the optimizers' tensors it only watches, unless
     blocks are known to write them early. Where it can, it leaves the optimizers' state alone until
     a tripwire tells that the block uses it.
+
+    A write through a raw pointer passes the tripwire. So if such an attempt is lost, the next one
+    reads that state at its start, and reports any change that comes before the wire trips.
     """
 
     def __init__(
@@ -96,8 +99,9 @@ class StepMemory:
         habits: Habits | None,
         context: Context,
         state_wire: Tripwire,
+        unread_before: list[torch.optim.Optimizer],
     ) -> None:
-        """With no `habits` it copies everything."""
+        """With no `habits` it copies everything. `unread_before` is the lost attempt's `unread`."""
         self.gradients = {
             p: each if each is None else each.clone() for p, each in gradients.items()
         }
@@ -108,9 +112,16 @@ class StepMemory:
         self._place, self._context = device(context), context
         self._is_thorough = habits is None or habits.is_thorough()
         self._wire = state_wire
+        if unread_before:
+            state_wire.trip()
         # Before this holds any part of a state itself.
-        self._guarded = list(filter(self._may_leave_alone, optimizers))
-        if any(state_wire.is_guarding(each) and each not in self._guarded for each in optimizers):
+        self.unread = [
+            each
+            for each in optimizers
+            if (state_wire.can_guard if each in unread_before else self._may_leave_alone)(each)
+        ]
+        """The optimizers whose state is left alone until the block uses it."""
+        if any(state_wire.is_guarding(each) and each not in self.unread for each in optimizers):
             state_wire.trip()
         for module in modules:
             self._log.note_module(module)
@@ -144,15 +155,17 @@ class StepMemory:
 
         self._states = {o: state_wire.state_of(o) for o in optimizers if o not in self._state_dicts}
         self._watches = [WriteWatch(context, parameters)]
-        self._watch_states([each for each in self._states if each not in self._guarded])
+        self._watch_states([each for each in self._states if each not in self.unread])
         self._on_use: list[WriteWatch] = []
-        state_wire.arm(self._guarded, self._before_use_of_state)
+        suspects = self._find_in(unread_before)
+        self.keys |= suspects
+        self._until_use = WriteWatch(context, list(suspects)) if suspects else None
+        self.repeated: list[torch.Tensor] = []
+        """The tensors with a write that the lost attempt may have made too, without being seen."""
+        state_wire.arm(self.unread, self._before_use_of_state)
 
     def _may_leave_alone(self, optimizer: torch.optim.Optimizer) -> bool:
-        """A write through a bare address, as a CUDA graph makes them, passes the tripwire.
-
-        So on a GPU, where a checksum is cheap, it is only for a state that a multicast is using.
-        """
+        """On a GPU, where a checksum is cheap, only a state that a multicast is using."""
         if self._habits is None or self._is_thorough:
             return False
         name = self._name_of_state(optimizer)
@@ -166,13 +179,18 @@ class StepMemory:
         return f"optimizer {self._optimizers.index(optimizer)}'s state"
 
     def _watch_states(self, optimizers: list[torch.optim.Optimizer]) -> None:
-        if tensors := [tensor for each in optimizers for tensor in self._note_state(each)]:
+        if tensors := self._copy_or_pass(self._find_in(optimizers)):
             self._watches.append(WriteWatch(self._context, tensors))
 
     def _before_use_of_state(self) -> None:
+        self._find_repeated()
         count = len(self._watches)
-        self._watch_states(self._guarded)
+        self._watch_states(self.unread)
         self._on_use = self._watches[count:]
+
+    def _find_repeated(self) -> None:
+        if self._until_use is not None:
+            self.repeated, self._until_use = self._until_use.changed(), None
 
     def stop_watching(self) -> None:
         self._wire.disarm(self._before_use_of_state)
@@ -180,6 +198,7 @@ class StepMemory:
     def find_written(self) -> list[torch.Tensor]:
         """For an attempt that succeeds. It reads values again only where that is rare."""
         self.stop_watching()
+        self._find_repeated()
         compared = self._watches if self._is_thorough else self._on_use
         counted = [tensor for watch in self._watches for tensor in watch.counted_writes()]
         changed = [tensor for watch in compared for tensor in watch.changed()]
@@ -196,24 +215,24 @@ class StepMemory:
                 passed.append(tensor)
         return passed
 
-    def _note_state(self, optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-        """Returns the tensors there that are to be watched."""
-        state = self._states[optimizer]
-        if not isinstance(state, dict):
-            return []
-        self._log.note_container(state)
-        name = self._name_of_state(optimizer)
-        positions: dict[Any, int] = {p: at for at, p in enumerate(parameters_of(optimizer))}
+    def _find_in(self, optimizers: list[torch.optim.Optimizer]) -> dict[torch.Tensor, Key]:
+        """The tensors of their states. It notes the containers on the way."""
         keys: dict[torch.Tensor, Key] = {}
-        for key, entry in state.items():
-            self._log.note_all_in(entry, f"{name}[{positions.get(key)}]", keys)
-        return self._copy_or_pass(keys)
+        for optimizer in optimizers:
+            if isinstance(state := self._states[optimizer], dict):
+                self._log.note_container(state)
+                name = self._name_of_state(optimizer)
+                positions: dict[Any, int] = {p: at for at, p in enumerate(parameters_of(optimizer))}
+                for key, entry in state.items():
+                    self._log.note_all_in(entry, f"{name}[{positions.get(key)}]", keys)
+        return keys
 
     @torch.no_grad()
     def restore(self) -> list[torch.Tensor]:
         """Returns the tensors that it could not put back."""
         self.stop_watching()
-        written = self.attributes.written()
+        self._find_repeated()
+        written = self.repeated + self.attributes.written()
         self.attributes.restore()
         self._log.undo()
         for optimizer, numbers in self._numbers.items():

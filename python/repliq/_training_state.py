@@ -1,7 +1,7 @@
 """All that a training step changes, and how to take an attempt back."""
 
 import mmap
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
@@ -55,6 +55,8 @@ class TrainingState:
             }
         # The end of an error message, if the last attempt has changed a tensor for good.
         self.spoiled = ""
+        # The optimizers whose state a lost attempt has not read, until another has checked it.
+        self._unread: list[torch.optim.Optimizer] = []
         # For each optimizer, how many averages there had been by its last step.
         self._applied: dict[torch.optim.Optimizer, int] = {}
 
@@ -185,12 +187,18 @@ class TrainingState:
             None if everything else self.habits,
             self.context,
             self.state_wire,
+            self._unread,
         )
 
     def note_early_writes(self) -> None:
-        """Before a commit."""
-        if (memory := self._memory) is not None:
-            self.habits.written_early |= {memory.keys[each] for each in memory.find_written()}
+        """Before a commit. It raises if one of them may have been made twice."""
+        if (memory := self._memory) is None:
+            return
+        self.habits.written_early |= {memory.keys[each] for each in memory.find_written()}
+        self._unread = []
+        if memory.repeated:
+            self._note_spoiled(memory, memory.repeated[0])
+            self._leave("the lost attempt at this step may have made the same write")
 
     def forget(self) -> None:
         if self._memory is not None:
@@ -206,10 +214,17 @@ class TrainingState:
         changed = memory.restore()
         self.set_gradients(memory.gradients)
         self.habits.written_early |= {memory.keys[tensor] for tensor in changed}
+        self._unread = [] if changed else list(dict.fromkeys(self._unread + memory.unread))
         if not changed:
             return True
         ignored = self.ignored_ids() | set(map(id, memory.attributes.watched))
         tensor = next((each for each in changed if id(each) in ignored), changed[0])
+        self._note_spoiled(memory, tensor)
+        if id(tensor) in ignored:
+            self._leave("no other rank can put back a plain attribute, or what is ignored")
+        return False
+
+    def _note_spoiled(self, memory: StepMemory, tensor: torch.Tensor) -> None:
         names: dict[torch.Tensor, Key] = {
             p: name for each in self._modules for name, p in each.named_parameters()
         }
@@ -217,13 +232,10 @@ class TrainingState:
             f". The block had changed {names.get(tensor, memory.keys[tensor])} before any step of "
             "an optimizer; change it only after one, or pass undo=True"
         )
-        if id(tensor) in ignored:
-            message = (
-                f"no other rank can put back a plain attribute, or what is ignored{self.spoiled}"
-            )
-            self.context._core.fail(message)
-            raise local_error("mismatch", message)
-        return False
+
+    def _leave(self, reason: str) -> NoReturn:
+        self.context._core.fail(reason + self.spoiled)
+        raise local_error("mismatch", reason + self.spoiled)
 
 
 def _zeros_like(parameter: torch.Tensor) -> torch.Tensor:

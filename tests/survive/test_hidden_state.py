@@ -97,6 +97,16 @@ def with_early(write, since=0, period=1):
     return block
 
 
+def with_a_loss_before(write, since):
+    """Only the attempt that follows the lost one comes as far as the write."""
+
+    def block(model, optimizer, may_fail):
+        work, state = with_early(write, since)(model, optimizer, may_fail)
+        return lambda number: (may_fail(), work(number)), state
+
+    return block
+
+
 def write_through_data(weight, _):
     weight.data.mul_(0.5)
 
@@ -379,6 +389,8 @@ def with_zeroed_gradients(model, optimizer, may_fail):
             marks=pytest.mark.skipif(PLACE != "cpu", reason="only a host has a tripwire to tell"),
         ),
         (with_early(replace_momentum, since=9), 9, False),
+        (with_a_loss_before(decay_momentum, since=9), 9, False),
+        (with_a_loss_before(decay_momentum_through_data, since=9), 9, False),
         (with_zeroed_gradients, 2, False),
         (with_attributes(since=0), 9, False),
         (with_attributes(since=12), 0, False),
@@ -412,16 +424,17 @@ MOMENTUM = r"optimizer 0's state\[0\]\['exp_avg'\]"
         (with_kept_momentum(lambda tensor: tensor.data, write_through_data), MOMENTUM),
         (with_kept_momentum(torch.from_dlpack, write_through_data), MOMENTUM),
         (with_attributes(since=9), r"Linear \d.table"),
-        pytest.param(
-            with_a_bare_address(since=9),
-            MOMENTUM,
-            marks=pytest.mark.skipif(PLACE == "cpu", reason="only a GPU reads it in every step"),
-        ),
+        (with_a_bare_address(since=9), MOMENTUM),
     ],
 )
 def test_a_first_write_that_cannot_be_put_back_is_named_and_not_made_twice(block, tensor):
     with pytest.raises(repliq.Error, match=f"had changed {tensor} before any step"):
         train(block, fails_in=9)
+
+
+def test_a_write_through_a_raw_pointer_is_named_if_a_later_step_with_it_is_lost():
+    with pytest.raises(repliq.Error, match=f"had changed {MOMENTUM} before any step"):
+        train(with_a_bare_address(since=9), fails_in=11)
 
 
 @pytest.fixture
