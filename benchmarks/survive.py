@@ -20,7 +20,7 @@ from pathlib import Path
 
 from results import CHECK_ONLY, report
 
-RANKS, ROUNDS, STEPS = (3, 1, 2) if CHECK_ONLY else (3, 15, 6)
+RANKS, ROUNDS, STEPS, COMPARED_STEPS = (3, 1, 2, 2) if CHECK_ONLY else (3, 15, 6, 400)
 ON_HOSTS = sys.argv[1:] == ["hosts"]
 TUNING = ["--heartbeat_timeout_ms", "500", "--quorum_tick_ms", "10"]
 
@@ -129,7 +129,7 @@ def kill_in_turn(job: Job, rounds: int) -> list[float]:
 
 def on_one_host() -> None:
     with Job("both") as job:
-        job.ranks[0].wait_for(0, ROUNDS * STEPS)
+        job.ranks[0].wait_for(0, COMPARED_STEPS)
         pairs = list(itertools.pairwise(job.ranks[0].steps[2:]))
         guarded, plain = (
             1e3
