@@ -35,7 +35,7 @@ class _Parts(NamedTuple):
     buffers: Tensors
     parameters: Tensors
     rest: Tensors
-    """Those of the modules in `state`, and the gradients that wait for a step."""
+    """The modules in `state`, parameters outside the models, and gradients that wait for a step."""
     optimizers: Tensors
 
 
@@ -85,8 +85,8 @@ class StateTransfer:
                 self._take(offers[0], left_out)
             return
         is_first = context.rank == sources[0]
-        # The optimizer's state of an ignored parameter is each rank's own.
-        is_alike = offer.digest == offers[0].digest and not training.trains_ignored()
+        # The optimizer's state is each rank's own for a parameter whose gradient is.
+        is_alike = offer.digest == offers[0].digest and not training.trains_unaveraged()
         try:
             self._give(own, offers[0].forms, left_out, is_first, is_first or is_alike)
         except AgreedError as error:
@@ -136,6 +136,7 @@ class StateTransfer:
         gradients = training.gradients()
         rest = (
             [each.state_dict() for each in training.other_modules],
+            [parameter.detach() for parameter in training.trained_outside()],
             {at: gradients[p] for at, p in enumerate(training.trained()) if p in gradients},
         )
         outline = [states, *set_aside(rest, device(context), parts.rest, "rest")]
@@ -177,15 +178,19 @@ class StateTransfer:
             payload.write_back()
         self._start(optimizers, "target")
 
-        states, others, gradients = load_onto(device(context), offer.outline)
+        states, others, outside, gradients = load_onto(device(context), offer.outline)
         own = [[len(group["params"]) for group in o.param_groups] for o in training.optimizers]
         theirs = [[len(group["params"]) for group in each["param_groups"]] for each in states]
-        if (theirs, len(others)) != (own, len(training.other_modules)):
+        own_outside = training.trained_outside()
+        forms = [[(p.dtype, p.shape) for p in each] for each in (outside, own_outside)]
+        if (theirs, len(others), forms[0]) != (own, len(training.other_modules), forms[1]):
             raise ArgumentError(
                 "a newcomer cannot join the job, which has other optimizers, parameter groups or "
                 "state; make them all before the first step"
             )
-        others, gradients = _filled((others, gradients), "rest", rest)
+        others, outside, gradients = _filled((others, outside, gradients), "rest", rest)
+        for parameter, values in zip(own_outside, outside, strict=True):
+            parameter.detach().copy_(values)
         for other, state in zip(training.other_modules, others, strict=True):
             other.load_state_dict(state)
         trained = training.trained()

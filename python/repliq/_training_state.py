@@ -69,8 +69,14 @@ class TrainingState:
     def ignored_ids(self) -> set[int]:
         return {each for replica in self.replicas for each in replica._tensors.ignored_ids()}
 
-    def trains_ignored(self) -> bool:
-        return not self.ignored_ids().isdisjoint(map(id, self.trained()))
+    def trained_outside(self) -> list[nn.Parameter]:
+        """Those that no model has, such as a learned temperature or a copy in full precision."""
+        inside = {p for replica in self.replicas for p in replica._module.parameters()}
+        return [parameter for parameter in self.trained() if parameter not in inside]
+
+    def trains_unaveraged(self) -> bool:
+        is_any_ignored = not self.ignored_ids().isdisjoint(map(id, self.trained()))
+        return is_any_ignored or bool(self.trained_outside())
 
     def small_state(self) -> list[Stateful]:
         """All but the tensors of the modules and the optimizers."""

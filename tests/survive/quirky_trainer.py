@@ -47,7 +47,8 @@ def train(folder, quirk):
     model = repliq.torch.DataParallel(context, module)
     rate, average = torch.tensor(0.01), copy.deepcopy(module.used).requires_grad_(False)
     average.twin = average.weight
-    optimizer = torch.optim.AdamW(model.parameters(), lr=rate)
+    outside = [nn.Parameter(module.full_steps.new_ones(size)) for size in (1, 1 << 18)]
+    optimizer = torch.optim.AdamW([*model.parameters(), *outside], lr=rate)
     seat, counter, raises = context.rank, 0, context.rank == 1
 
     for step in repliq.torch.steps(model, optimizer, 10**6, state=[average]):
@@ -60,7 +61,7 @@ def train(folder, quirk):
                 module.used.weight.data += momentum[0, 0]
             with torch.no_grad():
                 module.used.bias += counter * (module.full_steps == 3) / 1000
-            model(step.number).backward()
+            (model(step.number) + sum(each.sum() for each in outside)).backward()
             if step.number == 2 and seat == 2:
                 print("dying", flush=True)
                 os.kill(os.getpid(), signal.SIGKILL)
@@ -80,7 +81,7 @@ def train(folder, quirk):
         if step.is_done and module.full_steps == 7:
             break
         time.sleep(0.05 if context.ranks < 3 else 0)
-    states = module.state_dict(), average.state_dict(), optimizer.state_dict()["state"]
+    states = module.state_dict(), average.state_dict(), optimizer.state_dict()["state"], outside
     torch.save(states, f"{folder}/{os.getpid()}.pt")
 
 
