@@ -189,8 +189,10 @@ class StepMemory:
         self._on_use = self._watches[count:]
 
     def _find_repeated(self) -> None:
-        if self._until_use is not None:
-            self.repeated, self._until_use = self._until_use.changed(), None
+        if (watch := self._until_use) is not None:
+            counted = set(watch.counted_writes())  # The lost attempt would have seen these.
+            self.repeated = [tensor for tensor in watch.changed() if tensor not in counted]
+            self._until_use = None
 
     def stop_watching(self) -> None:
         self._wire.disarm(self._before_use_of_state)
@@ -233,8 +235,8 @@ class StepMemory:
         self.stop_watching()
         self._find_repeated()
         written = self.repeated + self.attributes.written()
-        self.attributes.restore()
-        self._log.undo()
+        with self.attributes.restoring():
+            self._log.undo()
         for optimizer, numbers in self._numbers.items():
             for name in _numbers_of(optimizer):
                 del vars(optimizer)[name]

@@ -15,8 +15,8 @@ _TABLES = [name for name, value in vars(nn.Module()).items() if isinstance(value
 
 
 def _contents_of(container: Any) -> Any:
-    if type(container) is dict:
-        return container.copy()
+    if isinstance(container, dict) and type(container).__iter__ is dict.__iter__:
+        return dict.copy(container)
     return dict(container.items()) if hasattr(container, "items") else list(container)
 
 

@@ -3,6 +3,8 @@
 import collections
 import contextlib
 import ctypes
+import functools
+import gc
 import mmap
 import sys
 import warnings
@@ -280,6 +282,64 @@ def with_unusual_attributes(model, optimizer, may_fail):
     return work, []
 
 
+Pair = collections.namedtuple("Pair", "first second")
+
+
+def with_attributes_that_are_written_and_replaced(size):
+    def block(model, optimizer, may_fail):
+        used, ones = model.module.used, functools.partial(torch.ones, size, device=PLACE)
+        used.detached, used.replaced, used.nested = ones(), ones(), [Pair(ones(), {ones()})]
+        used.column = torch.ones(1, 3, device=PLACE)[:, 0]
+
+        def work(_):
+            used.detached = used.detached.detach().add_(1)
+            used.replaced = used.replaced.mul_(0.9) + 1
+            first, (second,) = used.nested[0].first, used.nested[0].second
+            used.nested[0] = Pair(first.mul_(0.9) + 1, {second.mul_(0.9) + 1})
+            parts = used.detached, used.replaced, first, second, used.column
+            optimizer.param_groups[0]["lr"] = 1 / sum(each[0].item() for each in parts)
+            plain_step(model, optimizer, may_fail)
+
+        return work, []
+
+    return block
+
+
+def with_auxiliary_losses(model, optimizer, may_fail):
+    used = model.module.used
+    used.register_buffer("in_buffer", None, persistent=False)
+
+    def reset():
+        used.plain, used.in_buffer = torch.zeros((), device=PLACE), torch.zeros((), device=PLACE)
+        used.in_view = torch.zeros(2, device=PLACE)[0]
+
+    def work(_):
+        for total in (used.plain, used.in_buffer, used.in_view):
+            total += used.weight.mean()
+        may_fail()
+        optimizer.zero_grad()
+        (model() + used.plain + used.in_buffer + used.in_view).backward()
+        optimizer.step()
+        reset()
+
+    reset()
+    return work, []
+
+
+def with_a_state_kept_after_the_loss(model, optimizer, may_fail):
+    """Before the attempt that follows the lost one, a script takes the state to save it."""
+    kept = []
+
+    class Saver:
+        def state_dict(self):
+            return {}
+
+        def load_state_dict(self, _):
+            kept.append(optimizer.state)
+
+    return with_a_loss_before(decay_momentum, since=9)(model, optimizer, may_fail)[0], [Saver()]
+
+
 def with_a_wrapper_that_shares_its_fields(model, optimizer, may_fail):
     wrapper = object.__new__(type(optimizer))
     wrapper.__dict__ = vars(optimizer)
@@ -396,6 +456,11 @@ def with_zeroed_gradients(model, optimizer, may_fail):
         (with_attributes(since=12), 0, False),
         (with_unusual_attributes, 9, False),
         (with_unusual_attributes, 9, True),
+        (with_attributes_that_are_written_and_replaced(size=2), 0, False),
+        (with_attributes_that_are_written_and_replaced(size=1 << 20), 9, False),
+        (with_auxiliary_losses, 9, False),
+        (with_auxiliary_losses, 9, True),
+        (with_a_state_kept_after_the_loss, 9, False),
         (with_a_wrapper_that_shares_its_fields, 9, False),
         (with_a_bare_address(since=2), 10, False),
     ],
@@ -457,6 +522,22 @@ def test_only_a_state_that_nothing_else_refers_to_goes_unread_in_a_step(alone):
         if step.number == 10:
             kept.append(optimizer.state[model.module.bias])
     assert unread == ([8, 9, 10] if PLACE == "cpu" else [])
+
+
+def test_a_step_leaves_nothing_for_the_garbage_collector(alone, request):
+    model = repliq.torch.DataParallel(alone, nn.Linear(2, 2, device=PLACE))
+    optimizer, outputs = torch.optim.AdamW(model.parameters()), []
+    request.addfinalizer(gc.enable)
+    gc.disable()
+    for step in repliq.torch.steps(model, optimizer, 12):
+        with contextlib.suppress(OSError), step:
+            model.module.last = model(torch.ones(2, device=PLACE))
+            outputs.append(weakref.ref(model.module.last))
+            model.module.last.sum().backward()
+            if len(outputs) in (3, 11):
+                raise OSError
+            optimizer.step()
+    assert [output() is not None for output in outputs] == [False] * 13 + [True]
 
 
 def test_an_error_at_the_end_of_a_block_leaves_the_state_in_its_place(alone):
