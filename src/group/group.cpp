@@ -282,6 +282,15 @@ void Group::require_sound() const {
   if (failed()) throw note_failure({ErrorCode::rank_lost, "the group has ended"});
 }
 
+void Group::require_survivor() const {
+  try {
+    require_sound();
+  } catch (const FatalError& error) {
+    if (tenure_ == nullptr || error.code() != ErrorCode::rank_lost || tenure_->membership->is_out())
+      throw;
+  }
+}
+
 FatalError Group::fail(ErrorCode code, const std::string& message, bool tell_others) {
   if (!tell_others) failed_elsewhere_ = true;
   failure_ = fail_later(code, message);

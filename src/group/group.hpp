@@ -112,6 +112,8 @@ class Group {
   bool is_forked() const noexcept { return home_.is_forked(); }
   /// Throws the group's failure, if it has one. Any thread may call it.
   void require_sound() const;
+  /// The same, except for the loss of other ranks, which a regroup will mend.
+  void require_survivor() const;
   /// Marks it as that of a newcomer alone, which has not joined its job yet.
   void set_outsider() noexcept { is_outsider_ = true; }
   bool is_outsider() const noexcept { return is_outsider_; }

@@ -170,7 +170,7 @@ std::uint64_t StoreState::commit(Draft& draft) {
   }
   require_writer();
   if (!group().is_outsider()) group().require_member(false, "commit");
-  if (is_lazy()) group().require_sound();  // Or no other rank would hear of it.
+  if (is_lazy()) group().require_survivor();  // Or no other rank would ever hear of it.
   for (const auto& pack : draft.packer().packs()) pack->owner = group().rank();
   Proposal proposal = draft.apply_to(*head_->get(), compactor_);
   const std::uint64_t number = proposal.version->number();

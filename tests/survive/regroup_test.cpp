@@ -318,6 +318,17 @@ TEST_P(Regroup, OneThatIsOutCanReadButNeitherCommitNorSaveOverACheckpoint) {
   EXPECT_TRUE(has("large", large));
 }
 
+TEST_P(Regroup, AWriterCommitsBetweenALossAndTheRegroup) {
+  broadcast("a", large, 0);
+  barrier();
+  if (world_rank() == 1) return context->fail("on purpose");
+  EXPECT_EQ(thrown_by<FatalError>([&] { context->commit_step(); }).code(), ErrorCode::rank_lost);
+  if (world_rank() == 0) store->set("a", Array::borrow(other));
+  EXPECT_THAT(context->regroup().stores, IsEmpty());
+  EXPECT_TRUE(has("a", other));
+  store->sync();
+}
+
 TEST_P(Regroup, FollowersCarryOn) {
   if (!is_lazy()) GTEST_SKIP() << "only a lazy store is served";
   broadcast("a", large, 0);
