@@ -10,7 +10,7 @@ from torch import nn
 
 from ._loan import layout_of
 from ._module_tensors import has_plain_memory, without_repeats
-from ._undo_log import UndoLog
+from ._undo_log import UndoLog, has_bits_of
 
 _COMMON_FIELDS = set(vars(nn.Module()))
 _FOLLOWED = (torch.Tensor, dict, list, tuple, set, collections.deque)
@@ -133,7 +133,7 @@ class Attributes:
             substitutes[id(tensor)] = tensor.detach() if tensor._is_view() else tensor.detach_()
         for tensor in sorted(self._values, key=lambda each: _memory_of(each) not in kept):
             values, shape = self._values[tensor]
-            if _has_bits_of(without_repeats(tensor.data), values):
+            if has_bits_of(without_repeats(tensor.data), values):
                 continue
             if _memory_of(tensor) in kept:
                 with torch.inference_mode(tensor.is_inference()), torch.no_grad():
@@ -151,17 +151,6 @@ class Attributes:
 
 def _memory_of(tensor: torch.Tensor) -> object:
     return layout_of(tensor) if has_plain_memory(tensor) else id(tensor)
-
-
-def _has_bits_of(tensor: torch.Tensor, values: torch.Tensor) -> bool:
-    """Then it is not written, which a file that NumPy has mapped would not allow."""
-    if not has_plain_memory(tensor) or tensor.shape != values.shape:
-        return False
-    own, other = (
-        each.resolve_conj().resolve_neg().contiguous().as_strided([each.numel()], [1])
-        for each in (tensor, values.to(tensor.device))
-    )
-    return torch.equal(own.view(torch.uint8), other.view(torch.uint8))
 
 
 def _overwrite(tensor: torch.Tensor, values: torch.Tensor) -> None:

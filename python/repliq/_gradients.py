@@ -21,6 +21,9 @@ class Slot:
     parameter: nn.Parameter
     array_name: str = ""
     view: torch.Tensor | None = None
+    # The one tensor that is the gradient after each pass, so that a program may keep a reference.
+    # It is not `view` itself, which an assignment to its `data` would redirect.
+    alias: torch.Tensor | None = None
     # Reentrant checkpoints accumulate a shared parameter's gradient several times in one pass.
     arrivals: int = 0
     most_arrivals: int = 0
@@ -36,11 +39,30 @@ class Slot:
             return gradient is not None
         return not gradient.is_set_to(self.view) or gradient.requires_grad
 
+    def set_gradient(self, values: torch.Tensor) -> None:
+        """Without a copy."""
+        if self.alias is None:  # The program may have made the first gradient itself.
+            self.alias = self.parameter.grad
+        if self.alias is None or self.alias.requires_grad or not _is_alike(self.alias, values):
+            self.alias = values.detach()
+        else:
+            self.alias.data = values
+        self.parameter.grad = self.alias
+
+    def drop_view(self) -> None:
+        self.view = None
+        if self.alias is not None and self.alias is not self.parameter.grad:
+            self.alias.data = self.alias.new_empty(0)
+
     def shield(self) -> None:
         """Before a gradient is accumulated: sends one that comes after the hand-over elsewhere."""
         self.version = self.parameter._version
         if self.is_handed_over and not self.has_gradient_elsewhere():
             self.parameter.grad = None
+
+
+def _is_alike(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return (type(first), first.layout, first.device) == (type(second), second.layout, second.device)
 
 
 def _form_of(parameter: nn.Parameter) -> tuple[torch.dtype, torch.Size, tuple[int, ...]]:
@@ -79,15 +101,20 @@ class Gradients:
         """For a new group, whose newcomers know no layout."""
         self.trained, self._forms, self._copy = [], [], None
         for slot in self.slots:
-            slot.view = None
+            slot.drop_view()
 
     def adopt(self, order: list[str]) -> None:
-        """For a new group whose ranks all do so with one order. It spares them a first pass."""
+        """For a new group whose ranks all do so with one order. It spares them a first pass.
+
+        The gradients keep their addresses if they can, since a CUDA graph may read them there.
+        """
         names = set(order)
         trained = [slot for slot in self.slots if slot.name in names]
         forms: list[object] = [_form_of(slot.parameter) for slot in trained]
-        is_usable = self._copy is not None and self._copy.valid
-        if is_usable and (order, trained, forms) == (self.order, self.trained, self._forms):
+        is_same = (order, trained, forms) == (self.order, self.trained, self._forms)
+        if self._copy is not None and is_same:
+            if not self._copy.valid:
+                self._copy.zero()
             return
         self.start_over()
         if order:
@@ -101,7 +128,7 @@ class Gradients:
         if trained != self.trained or forms != self._forms:
             self.trained, self._forms, self._copy = trained, forms, None
             for slot in trained:
-                slot.view = None
+                slot.drop_view()
         if overlaps and self._copy is not None:
             self._start(self._copy, weight)
             for slot in trained:
@@ -125,8 +152,7 @@ class Gradients:
         if not self._accepts(slot, gradient):
             slot.parameter.grad = None
         elif (gradient.dtype, gradient.shape) == (view.dtype, view.shape):
-            # An alias, so that assigning to its `data` cannot redirect the view itself.
-            slot.parameter.grad = view.copy_(gradient).detach()
+            slot.set_gradient(view.copy_(gradient))
 
     def average(self, weight: float) -> None:
         """Collective. Ends the average of all that has arrived before its hand-over."""
@@ -173,7 +199,7 @@ class Gradients:
             if position in unused or slot.view is None:
                 slot.parameter.grad = None
             elif slot.parameter.grad is None or slot.arrivals > slot.most_arrivals:
-                slot.parameter.grad = slot.view.detach()
+                slot.set_gradient(slot.view)
             slot.most_arrivals = max(slot.most_arrivals, slot.arrivals)
             slot.arrivals, slot.is_handed_over = 0, False
         self._arrived.clear()
@@ -187,9 +213,7 @@ class Gradients:
         for slot in self.trained:
             slot.arrivals = 0
         self.publish(set(range(len(self.trained))))
-        if self._context.failed:
-            self.start_over()
-        elif self._copy is not None and not self._copy.valid:
+        if self._copy is not None and not self._copy.valid and not self._context.failed:
             self._copy.zero()
         return reduction is not None
 

@@ -133,11 +133,12 @@ class StateTransfer:
         parameters = {n: each for n, each in model.items() if isinstance(each, torch.nn.Parameter)}
         buffers = {name: each for name, each in model.items() if name not in parameters}
         parts = _Parts(buffers, Tensors(parameters), {}, of_optimizers)
-        gradients = training.gradients()
+        gradients, ignored = training.gradients(), training.ignored_ids()
+        positions = {p: at for at, p in enumerate(training.parameters()) if id(p) not in ignored}
         rest = (
             [each.state_dict() for each in training.other_modules],
             [parameter.detach() for parameter in training.trained_outside()],
-            {at: gradients[p] for at, p in enumerate(training.trained()) if p in gradients},
+            {at: gradients[p] for p, at in positions.items() if p in gradients},
         )
         outline = [states, *set_aside(rest, device(context), parts.rest, "rest")]
         forms = [forms_of(part) for part in parts]
@@ -193,8 +194,8 @@ class StateTransfer:
             parameter.detach().copy_(values)
         for other, state in zip(training.other_modules, others, strict=True):
             other.load_state_dict(state)
-        trained = training.trained()
-        training.set_gradients({trained[at]: each for at, each in gradients.items()})
+        every = training.parameters()
+        training.set_gradients({every[at]: each for at, each in gradients.items()})
         self._load_optimizers(_filled(states, "optimizers", optimizers), optimizers)
 
     def _load_optimizers(self, states: list[Any], payload: Payload) -> None:

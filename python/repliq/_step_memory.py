@@ -11,12 +11,11 @@ from ._attributes import Attributes
 from ._context import Context
 from ._loan import device
 from ._optimizer_state import load_optimizer, loads_plainly, parameters_of
+from ._step_gradients import Gradients
 from ._tripwire import Tripwire
 from ._undo_log import UndoLog
 from ._write_watch import WriteWatch
 
-# For each parameter that has a gradient: its values, or None if an optimizer has applied them.
-Gradients = dict[nn.Parameter, torch.Tensor | None]
 # Names a tensor alike on all ranks: a parameter by its position, and any other by its path.
 Key = int | str
 
@@ -46,14 +45,6 @@ def set_random_state(state: list[torch.Tensor], place: torch.device) -> None:
     torch.set_rng_state(state[0])
     if place.type == "cuda":
         torch.cuda.set_rng_state(state[1], place)
-
-
-def keyed_parameters(
-    modules: list[nn.Module], optimizers: list[torch.optim.Optimizer]
-) -> dict[torch.Tensor, Key]:
-    own = [p for module in modules for p in module._parameters.values() if p is not None]
-    trained = [p for each in optimizers for p in parameters_of(each)]
-    return {parameter: at for at, parameter in enumerate(dict.fromkeys(own + trained))}
 
 
 def _numbers_of(optimizer: torch.optim.Optimizer) -> dict[str, float]:
@@ -93,6 +84,7 @@ class StepMemory:
     def __init__(
         self,
         modules: list[nn.Module],
+        parameters: list[nn.Parameter],
         optimizers: list[torch.optim.Optimizer],
         small: list[Stateful],
         gradients: Gradients,
@@ -139,13 +131,13 @@ class StepMemory:
             if habits is None and not loads_plainly(each)
         }
 
-        passed = self._copy_or_pass(keyed_parameters(modules, optimizers))
+        passed = self._copy_or_pass({each: at for at, each in enumerate(parameters)})
         known = None if habits is None else habits.written_early
         self.attributes = Attributes(modules, self._log, self.keys, known)
         self.keys = {**self.attributes.names, **self.keys}
-        parameters = [each for each in passed if not nn.parameter.is_lazy(each)]
+        watched = [each for each in passed if not nn.parameter.is_lazy(each)]
         is_first = habits is not None and habits.attempts == 1  # Nothing has been learned yet.
-        for parameter in parameters:
+        for parameter in watched:
             if is_first and parameter.requires_grad:
                 self._log.note_values(parameter, on_host=True)
             else:
@@ -154,7 +146,7 @@ class StepMemory:
         self._random = random_state(self._place)
 
         self._states = {o: state_wire.state_of(o) for o in optimizers if o not in self._state_dicts}
-        self._watches = [WriteWatch(context, parameters)]
+        self._watches = [WriteWatch(context, watched)]
         self._watch_states([each for each in self._states if each not in self.unread])
         self._on_use: list[WriteWatch] = []
         suspects = self._find_in(unread_before)

@@ -1,6 +1,5 @@
 """All that a training step changes, and how to take an attempt back."""
 
-import mmap
 from typing import Any, NoReturn
 
 import torch
@@ -13,7 +12,8 @@ from ._errors import ArgumentError, local_error
 from ._loan import device
 from ._optimizer_state import in_same_tensors, parameters_of, set_aside, with_inner
 from ._parts import fingerprints
-from ._step_memory import Gradients, Habits, Key, Stateful, StepMemory, is_scaler, keyed_parameters
+from ._step_gradients import Gradients, StepGradients
+from ._step_memory import Habits, Key, Stateful, StepMemory, is_scaler
 from ._tripwire import Tripwire
 from ._write_watch import can_read
 
@@ -43,13 +43,15 @@ class TrainingState:
         self.context: Context = self.replicas[0].context
         self.other_modules = [each for each in others if isinstance(each, nn.Module)]
         self._others = [each for each in others if not isinstance(each, nn.Module)]
+        in_state = [each for each in others if isinstance(each, torch.optim.Optimizer)]
+        self._known_optimizers = with_inner(optimizers + in_state)
         self._modules = [*models, *self.other_modules]
         self._memory: StepMemory | None = None
         self.state_wire = Tripwire()
         """For the optimizers' state."""
         self.habits = Habits()
         if any(map(is_scaler, self._others)):  # When it skips the optimizer, every write is early.
-            keys = keyed_parameters(self.submodules(), optimizers)
+            keys = {parameter: at for at, parameter in enumerate(self.parameters())}
             self.habits.written_early |= {
                 keys[p] for m in self.other_modules for p in m.parameters()
             }
@@ -57,14 +59,19 @@ class TrainingState:
         self.spoiled = ""
         # The optimizers whose state a lost attempt has not read, until another has checked it.
         self._unread: list[torch.optim.Optimizer] = []
-        # For each optimizer, how many averages there had been by its last step.
-        self._applied: dict[torch.optim.Optimizer, int] = {}
+        self._gradients = StepGradients(self.replicas, optimizers)
 
     def submodules(self) -> list[nn.Module]:
         return list(dict.fromkeys(child for module in self._modules for child in module.modules()))
 
     def trained(self) -> list[nn.Parameter]:
-        return [p for each in self.optimizers for p in parameters_of(each)]
+        return [p for each in self._known_optimizers for p in parameters_of(each)]
+
+    def parameters(self, submodules: list[nn.Module] | None = None) -> list[nn.Parameter]:
+        """The modules' and the optimizers', each once, in an order that is alike on all ranks."""
+        tables = (module._parameters for module in submodules or self.submodules())
+        own = [p for table in tables for p in table.values() if p is not None]
+        return list(dict.fromkeys(own + self.trained()))
 
     def ignored_ids(self) -> set[int]:
         return {each for replica in self.replicas for each in replica._tensors.ignored_ids()}
@@ -117,11 +124,8 @@ class TrainingState:
         return fingerprints(self.context, trained)
 
     def names_written_early(self) -> set[str]:
-        keys, early = (
-            keyed_parameters(self.submodules(), self.optimizers),
-            self.habits.written_early,
-        )
-        return {name for name, each in self.model_tensors().items() if keys.get(each) in early}
+        early = {p for at, p in enumerate(self.parameters()) if at in self.habits.written_early}
+        return {name for name, each in self.model_tensors().items() if each in early}
 
     def other_fingerprints(self) -> dict[str, str]:
         """Of the modules in `state`."""
@@ -135,8 +139,7 @@ class TrainingState:
 
     def require_known(self, optimizer: torch.optim.Optimizer) -> None:
         """For one that is about to make a step in a block."""
-        in_state = [each for each in self._others if isinstance(each, torch.optim.Optimizer)]
-        if optimizer in self.optimizers or optimizer in with_inner(in_state):
+        if optimizer in self._known_optimizers:
             return
         own = {parameter for module in self._modules for parameter in module.parameters()}
         if not own.isdisjoint(parameters_of(optimizer)):
@@ -146,34 +149,13 @@ class TrainingState:
             )
 
     def gradients(self) -> Gradients:
-        """Those with values were averaged in earlier blocks, and wait for an optimizer's step."""
-        found = Gradients()
-        for optimizer in self.optimizers:
-            waits = self._applied.get(optimizer) != self._averages()
-            for parameter in parameters_of(optimizer):
-                if parameter.grad is not None and (waits or parameter not in found):
-                    found[parameter] = parameter.grad if waits else None
-        return found
+        return self._gradients.find(self.parameters())
 
     def set_gradients(self, gradients: Gradients) -> None:
-        """Applied ones become zeros, since optimizers tell those from no gradient."""
-        for module in self._modules:
-            module.zero_grad()
-        for parameter in self.trained():
-            values = gradients.get(parameter)
-            is_applied = values is None and parameter in gradients
-            parameter.grad = _zeros_like(parameter) if is_applied else values
-        self._applied = {
-            optimizer: self._averages()
-            for optimizer in self.optimizers
-            if all(gradients.get(p) is None for p in parameters_of(optimizer))
-        }
+        self._gradients.assign(self.parameters(), gradients)
 
     def note_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
-        self._applied[optimizer] = self._averages()
-
-    def _averages(self) -> int:
-        return sum(replica.averages for replica in self.replicas)
+        self._gradients.note_optimizer_step(optimizer)
 
     def require_nothing_unaveraged(self) -> None:
         if any(replica._accumulated_weights for replica in self.replicas):
@@ -185,11 +167,14 @@ class TrainingState:
     def remember(self, everything: bool) -> None:
         self.habits.attempts += 1
         self.spoiled = ""
+        submodules = self.submodules()
+        parameters = self.parameters(submodules)
         self._memory = StepMemory(
-            self.submodules(),
+            submodules,
+            parameters,
             self.optimizers,
             self.small_state(),
-            self.gradients(),
+            self._gradients.find(parameters),
             None if everything else self.habits,
             self.context,
             self.state_wire,
@@ -215,7 +200,6 @@ class TrainingState:
         """Says whether all is as it was at `remember`."""
         memory, self._memory = self._memory, None
         if memory is None:
-            self.set_gradients({})
             return False
         changed = memory.restore()
         self.set_gradients(memory.gradients)
@@ -242,18 +226,6 @@ class TrainingState:
     def _leave(self, reason: str) -> NoReturn:
         self.context._core.fail(reason + self.spoiled)
         raise local_error("mismatch", reason + self.spoiled)
-
-
-def _zeros_like(parameter: torch.Tensor) -> torch.Tensor:
-    """Most programs drop them unread, so large ones on the host get pages that are not touched."""
-    if not parameter.is_cpu or parameter.nbytes < 1 << 20:
-        return torch.zeros_like(parameter)
-    pages = torch.frombuffer(
-        mmap.mmap(-1, parameter.nbytes, mmap.MAP_PRIVATE), dtype=parameter.dtype
-    )
-    return pages.as_strided(
-        parameter.shape, torch.empty_like(parameter, device="meta").stride()
-    ).detach()
 
 
 class _Options:

@@ -42,6 +42,17 @@ def _refill(container: Any, contents: Any) -> None:
         (container.update if isinstance(container, set) else container.extend)(contents)
 
 
+def has_bits_of(tensor: torch.Tensor, values: torch.Tensor) -> bool:
+    """Then it need not be written, which a file that NumPy has mapped would not allow."""
+    if not has_plain_memory(tensor) or tensor.shape != values.shape:
+        return False
+    own, other = (
+        each.resolve_conj().resolve_neg().contiguous().as_strided([each.numel()], [1])
+        for each in (tensor, values.to(tensor.device))
+    )
+    return torch.equal(own.view(torch.uint8), other.view(torch.uint8))
+
+
 class UndoLog:
     def __init__(self) -> None:
         self._containers: list[tuple[Any, Any]] = []
@@ -94,4 +105,5 @@ class UndoLog:
             if layout_of(tensor) != layout_of(memory):
                 tensor.data = memory
         for tensor, values in self._values.items():
-            without_repeats(tensor).copy_(values)
+            if not (tensor.is_cpu and has_bits_of(without_repeats(tensor.detach()), values)):
+                without_repeats(tensor).copy_(values)

@@ -540,6 +540,20 @@ def test_a_step_leaves_nothing_for_the_garbage_collector(alone, request):
     assert [output() is not None for output in outputs] == [False] * 13 + [True]
 
 
+@pytest.mark.filterwarnings("ignore:The given buffer is not writable")
+def test_a_buffer_that_cannot_be_written_is_left_as_it_is(alone):
+    module = nn.Linear(2, 2, device=PLACE)
+    pages = mmap.mmap(-1, 8, prot=mmap.PROT_READ)
+    module.register_buffer("table", torch.frombuffer(pages, dtype=torch.int32))
+    model, attempts = repliq.torch.DataParallel(alone, module, ignore=["table"]), []
+    for step in repliq.torch.steps(model, torch.optim.SGD(model.parameters()), 1):
+        with contextlib.suppress(OSError), step:
+            attempts.append(module.table.tolist())
+            if len(attempts) == 1:
+                raise OSError
+    assert attempts == [[0, 0]] * 2
+
+
 def test_an_error_at_the_end_of_a_block_leaves_the_state_in_its_place(alone):
     model = repliq.torch.DataParallel(alone, nn.Linear(2, 2, device=PLACE))
     optimizer = torch.optim.AdamW(model.parameters())
