@@ -11,8 +11,8 @@ root=$(cd "$(dirname "$0")/.." && pwd)
 bin=$root/build/bin
 steps=(streams replicate nccl pytorch stores averages nccl_averages nccl_lent memory lazy python
   training pytorch_nccl fsdp full_gpu regroup kills pytorch_steps pytorch_kills pytorch_newcomers
-  pytorch_graphs shards followers memcheck racecheck doctor example benchmarks two_gpus staged
-  nccl_lazy nccl_fetch three_ranks huge)
+  pytorch_gradients pytorch_graphs shards followers memcheck racecheck doctor example benchmarks
+  two_gpus staged nccl_lazy nccl_fetch three_ranks huge)
 longest_step_seconds=200
 
 # A step runs in a process of its own, and ends there with this status if it cannot run.
@@ -144,6 +144,7 @@ step_kills() {
 step_pytorch_steps() { need_pytorch && survivals test_hidden_state.py "not ($newcomers)"; }
 step_pytorch_newcomers() { need_pytorch && survivals test_hidden_state.py "$newcomers"; }
 step_pytorch_kills() { need_pytorch && survivals test_steps.py "backward-False or source_may_die"; }
+step_pytorch_gradients() { need_pytorch && survivals test_kept_gradients.py by_hand; }
 step_pytorch_graphs() { need_pytorch && survivals test_steps.py graph; }
 
 step_memcheck() {
