@@ -6,7 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 from torch.utils.dlpack import from_dlpack
+from torch.utils.weak import TensorWeakRef
 
+from ._backward import is_in_backward
 from ._context import Context
 from ._loan import Loan, device
 from ._reductions import Reduction, average, start_average
@@ -21,9 +23,8 @@ class Slot:
     parameter: nn.Parameter
     array_name: str = ""
     view: torch.Tensor | None = None
-    # The one tensor that is the gradient after each pass, so that a program may keep a reference.
-    # It is not `view` itself, which an assignment to its `data` would redirect.
-    alias: torch.Tensor | None = None
+    # The tensor in which the gradient accumulates. The program may keep a reference to it.
+    held: TensorWeakRef | None = None
     # Reentrant checkpoints accumulate a shared parameter's gradient several times in one pass.
     arrivals: int = 0
     most_arrivals: int = 0
@@ -39,30 +40,42 @@ class Slot:
             return gradient is not None
         return not gradient.is_set_to(self.view) or gradient.requires_grad
 
-    def set_gradient(self, values: torch.Tensor) -> None:
-        """Without a copy."""
-        if self.alias is None:  # The program may have made the first gradient itself.
-            self.alias = self.parameter.grad
-        if self.alias is None or self.alias.requires_grad or not _is_alike(self.alias, values):
-            self.alias = values.detach()
-        else:
-            self.alias.data = values
-        self.parameter.grad = self.alias
+    def note_start(self) -> None:
+        """Before a pass accumulates anything."""
+        if self.arrivals == 0 and not self.is_handed_over:
+            self._hold(self.parameter.grad)
 
-    def drop_view(self) -> None:
-        self.view = None
-        if self.alias is not None and self.alias is not self.parameter.grad:
-            self.alias.data = self.alias.new_empty(0)
+    def _hold(self, gradient: torch.Tensor | None) -> None:
+        self.held = None if gradient is None else TensorWeakRef(gradient)
+
+    def set_gradient(self, values: torch.Tensor, replaces: torch.Tensor | None = None) -> None:
+        """Without a copy. The held tensor stays the gradient, unless this `replaces` another."""
+        gradient = None if self.held is None else self.held()
+        is_held = replaces is None or replaces is gradient
+        if gradient is not None and is_held and _can_point_to(gradient, values):
+            gradient.data = values
+        else:
+            # An alias, so that assigning to its `data` cannot redirect the view itself.
+            self._hold(gradient := values.detach())
+        self.parameter.grad = gradient
+
+    def put_back(self, values: torch.Tensor) -> None:
+        """For a step that is run again, or a newcomer's first."""
+        if self.held is None:
+            self._hold(self.parameter.grad)
+        self.set_gradient(values)
 
     def shield(self) -> None:
         """Before a gradient is accumulated: sends one that comes after the hand-over elsewhere."""
+        self.note_start()
         self.version = self.parameter._version
         if self.is_handed_over and not self.has_gradient_elsewhere():
             self.parameter.grad = None
 
 
-def _is_alike(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return (type(first), first.layout, first.device) == (type(second), second.layout, second.device)
+def _can_point_to(tensor: torch.Tensor, values: torch.Tensor) -> bool:
+    own, other = ((type(each), each.layout, each.device) for each in (tensor, values))
+    return own == other and not tensor.requires_grad
 
 
 def _form_of(parameter: nn.Parameter) -> tuple[torch.dtype, torch.Size, tuple[int, ...]]:
@@ -101,7 +114,7 @@ class Gradients:
         """For a new group, whose newcomers know no layout."""
         self.trained, self._forms, self._copy = [], [], None
         for slot in self.slots:
-            slot.drop_view()
+            slot.view = slot.held = None
 
     def adopt(self, order: list[str]) -> None:
         """For a new group whose ranks all do so with one order. It spares them a first pass.
@@ -125,10 +138,12 @@ class Gradients:
         before = set(self.trained)
         trained = [slot for slot in self.slots if slot.parameter.requires_grad or slot in before]
         forms: list[object] = [_form_of(slot.parameter) for slot in trained]
+        for slot in trained if is_in_backward() else ():
+            slot.note_start()
         if trained != self.trained or forms != self._forms:
             self.trained, self._forms, self._copy = trained, forms, None
             for slot in trained:
-                slot.drop_view()
+                slot.view = None
         if overlaps and self._copy is not None:
             self._start(self._copy, weight)
             for slot in trained:
@@ -152,7 +167,7 @@ class Gradients:
         if not self._accepts(slot, gradient):
             slot.parameter.grad = None
         elif (gradient.dtype, gradient.shape) == (view.dtype, view.shape):
-            slot.set_gradient(view.copy_(gradient))
+            slot.set_gradient(view.copy_(gradient), replaces=gradient)
 
     def average(self, weight: float) -> None:
         """Collective. Ends the average of all that has arrived before its hand-over."""

@@ -194,8 +194,9 @@ class StateTransfer:
             parameter.detach().copy_(values)
         for other, state in zip(training.other_modules, others, strict=True):
             other.load_state_dict(state)
-        every = training.parameters()
-        training.set_gradients({every[at]: each for at, each in gradients.items()})
+        every, ignored = training.parameters(), training.ignored_ids()
+        kept = {p: each for p, each in training.gradients().items() if id(p) in ignored}
+        training.set_gradients(kept | {every[at]: each for at, each in gradients.items()})
         self._load_optimizers(_filled(states, "optimizers", optimizers), optimizers)
 
     def _load_optimizers(self, states: list[Any], payload: Payload) -> None:

@@ -25,13 +25,13 @@ class StepGradients:
     def note_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         self._applied[optimizer] = self._averages()
 
-    def find(self, parameters: list[nn.Parameter]) -> Gradients:
+    def find(self, parameters: list[nn.Parameter], all_values: bool = False) -> Gradients:
         applied: set[nn.Parameter] = set()
         waiting: set[nn.Parameter] = set()
         for optimizer in self._optimizers:
             has_applied = self._applied.get(optimizer) == self._averages()
             (applied if has_applied else waiting).update(parameters_of(optimizer))
-        applied = (applied - waiting) & self._slots.keys()
+        applied = set() if all_values else (applied - waiting) & self._slots.keys()
         return {p: None if p in applied else p.grad for p in parameters if p.grad is not None}
 
     @torch.no_grad()
@@ -45,7 +45,7 @@ class StepGradients:
             if parameter not in gradients:
                 parameter.grad = None
             elif (slot := self._slots.get(parameter)) is not None:
-                slot.set_gradient(_zeros_like(parameter) if values is None else values)
+                slot.put_back(_zeros_like(parameter) if values is None else values)
             elif own is not None and values is not None and _can_take(own, values):
                 own.copy_(values)
             else:

@@ -50,11 +50,11 @@ class TrainingState:
         self.state_wire = Tripwire()
         """For the optimizers' state."""
         self.habits = Habits()
+        # An optimizer in `state` may make its step at any point of a block.
+        early = {p for o in self._known_optimizers if o not in optimizers for p in parameters_of(o)}
         if any(map(is_scaler, self._others)):  # When it skips the optimizer, every write is early.
-            keys = {parameter: at for at, parameter in enumerate(self.parameters())}
-            self.habits.written_early |= {
-                keys[p] for m in self.other_modules for p in m.parameters()
-            }
+            early |= {p for module in self.other_modules for p in module.parameters()}
+        self.habits.written_early |= {at for at, p in enumerate(self.parameters()) if p in early}
         # The end of an error message, if the last attempt has changed a tensor for good.
         self.spoiled = ""
         # The optimizers whose state a lost attempt has not read, until another has checked it.
@@ -174,7 +174,7 @@ class TrainingState:
             parameters,
             self.optimizers,
             self.small_state(),
-            self._gradients.find(parameters),
+            self._gradients.find(parameters, all_values=everything),
             None if everything else self.habits,
             self.context,
             self.state_wire,
@@ -215,9 +215,10 @@ class TrainingState:
         return False
 
     def _note_spoiled(self, memory: StepMemory, tensor: torch.Tensor) -> None:
-        names: dict[torch.Tensor, Key] = {
-            p: name for each in self._modules for name, p in each.named_parameters()
-        }
+        names: dict[torch.Tensor, Key] = dict.fromkeys(
+            self.trained(), "a parameter outside the model"
+        )
+        names |= {p: name for each in self._modules for name, p in each.named_parameters()}
         self.spoiled = (
             f". The block had changed {names.get(tensor, memory.keys[tensor])} before any step of "
             "an optimizer; change it only after one, or pass undo=True"

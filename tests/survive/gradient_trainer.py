@@ -1,4 +1,4 @@
-"""A rank that handles its gradients by hand. Rank 2 dies once, in the middle of an accumulation."""
+"""A rank that handles its gradients by hand. Rank 2 dies once, in the given step."""
 
 import os
 import signal
@@ -50,7 +50,7 @@ class Training:
         return [each.detach() for each in (*self.module.parameters(), self.temperature)]
 
 
-def train(folder):
+def train(folder, fatal_step):
     context = repliq.Context(survive=True)
     training = Training(repliq.torch.device(context))
     module, seat, addresses = training.module, context.rank, set()
@@ -60,10 +60,10 @@ def train(folder):
         model, training.optimizer, 10**6, state=[training.other_optimizer]
     ):
         with step:
-            if step.number == 10 and seat == 2:
+            if step.number == fatal_step and seat == 2:
                 print("dying", flush=True)
                 os.kill(os.getpid(), signal.SIGKILL)
-            module.full_steps += step.number > 10 and context.ranks == 3
+            module.full_steps += step.number > fatal_step and context.ranks == 3
             training.step(model, step.number)
             addresses.add(module[1].weight.grad.data_ptr())
         if step.is_done and module.full_steps == 6:
@@ -73,4 +73,4 @@ def train(folder):
 
 
 if __name__ == "__main__":
-    train(sys.argv[1])
+    train(sys.argv[1], int(sys.argv[2]))

@@ -412,6 +412,31 @@ def with_a_growing_optimizer(model, optimizer, may_fail):
     return work, []
 
 
+def with_decayed_gradients(model, optimizer, may_fail):
+    def work(_):
+        model().backward()
+        may_fail()
+        optimizer.step()
+        model.module.used.weight.grad.mul_(0.9)
+
+    return work, []
+
+
+def with_a_late_optimizer_in_state(model, optimizer, may_fail):
+    scale = nn.Parameter(torch.ones((), device=PLACE))
+    other = torch.optim.SGD([scale], lr=0.1)
+
+    def work(number):
+        if number >= 9:
+            other.zero_grad()
+            scale.square().backward()
+            other.step()
+        optimizer.param_groups[0]["lr"] = 0.1 * scale.item()
+        plain_step(model, optimizer, may_fail)
+
+    return work, [other]
+
+
 def with_zeroed_gradients(model, optimizer, may_fail):
     def work(number):
         optimizer.zero_grad(set_to_none=False)
@@ -452,6 +477,8 @@ def with_zeroed_gradients(model, optimizer, may_fail):
         (with_a_loss_before(decay_momentum, since=9), 9, False),
         (with_a_loss_before(decay_momentum_through_data, since=9), 9, False),
         (with_zeroed_gradients, 2, False),
+        (with_decayed_gradients, 9, True),
+        (with_a_late_optimizer_in_state, 9, False),
         (with_attributes(since=0), 9, False),
         (with_attributes(since=12), 0, False),
         (with_unusual_attributes, 9, False),

@@ -3,13 +3,18 @@
 import sys
 
 import gradient_trainer
+import pytest
 import torch
 from jobs import DEVICES, variables_of
 from processes import Process
 
 
-def test_a_job_that_handles_its_gradients_by_hand_ends_as_a_plain_loop_does(start, tmp_path):
-    command, variables = [sys.executable, gradient_trainer.__file__, tmp_path], variables_of(3)
+@pytest.mark.parametrize("fatal_step", ["0", "10"])
+def test_a_job_that_handles_its_gradients_by_hand_ends_as_a_plain_loop_does(
+    start, tmp_path, fatal_step
+):
+    command = [sys.executable, gradient_trainer.__file__, tmp_path, fatal_step]
+    variables = variables_of(3)
     ranks = [start(Process, *command, **variables, RANK=rank) for rank in "012"]
     ranks[2].line_with("dying")
     ranks[2] = start(Process, *command, **variables, RANK="2")

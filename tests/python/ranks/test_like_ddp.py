@@ -147,6 +147,38 @@ def test_accumulation_and_clipping(trial):
     trial.compare(Network(), take_step, find_unused_parameters=True)
 
 
+@pytest.mark.parametrize("since", [0, 3])
+def test_a_kept_list_of_gradients(trial, since):
+    kept = []
+
+    def take_step(model, optimizer, step):
+        if step < since:
+            return trial.plain_step(model, optimizer, step)
+        if step == since:
+            kept[:] = map(torch.zeros_like, model.parameters())
+            for parameter, gradient in zip(model.parameters(), kept, strict=True):
+                parameter.grad = gradient
+        torch._foreach_zero_(kept)
+        trial.loss(model, step).backward()
+        torch._foreach_mul_(kept, 0.5)
+        return optimizer.step()
+
+    trial.compare(Network(), take_step)
+
+
+def test_a_dropped_gradient_that_a_graph_has_saved_is_not_overwritten_in_silence(trial):
+    layer, scale = nn.Linear(2, 2, device=trial.device), torch.ones(2, device=trial.device)
+    model = repliq.torch.DataParallel(trial.context, layer)
+    for _ in range(2):
+        model.zero_grad()
+        model(scale).sum().backward()
+    product = (scale.clone().requires_grad_() * layer.bias.grad).sum()
+    model.zero_grad()
+    model(scale).sum().backward()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        product.backward()
+
+
 def test_autocast_with_a_scaler_that_skips_one_ranks_overflow(trial):
     scalers = {}
 
