@@ -1,6 +1,7 @@
 """A module's gradients, in memory that repliq averages where it lies."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -25,6 +26,7 @@ class Slot:
     view: torch.Tensor | None = None
     # The tensor in which the gradient accumulates. The program may keep a reference to it.
     held: TensorWeakRef | None = None
+    on_start: Callable[[], None] | None = None
     # Reentrant checkpoints accumulate a shared parameter's gradient several times in one pass.
     arrivals: int = 0
     most_arrivals: int = 0
@@ -44,6 +46,8 @@ class Slot:
         """Before a pass accumulates anything."""
         if self.arrivals == 0 and not self.is_handed_over:
             self._hold(self.parameter.grad)
+            if self.on_start is not None:
+                self.on_start()
 
     def _hold(self, gradient: torch.Tensor | None) -> None:
         self.held = None if gradient is None else TensorWeakRef(gradient)

@@ -94,9 +94,7 @@ class StepMemory:
         unread_before: list[torch.optim.Optimizer],
     ) -> None:
         """With no `habits` it copies everything. `unread_before` is the lost attempt's `unread`."""
-        self.gradients = {
-            p: each if each is None else each.clone() for p, each in gradients.items()
-        }
+        self.gradients = gradients
         self.keys: dict[torch.Tensor, Key] = {}
         self._habits = habits
         self._optimizers = optimizers

@@ -174,7 +174,7 @@ class TrainingState:
             parameters,
             self.optimizers,
             self.small_state(),
-            self._gradients.find(parameters, all_values=everything),
+            self._gradients.copy(parameters, everything),
             None if everything else self.habits,
             self.context,
             self.state_wire,

@@ -422,6 +422,15 @@ def with_decayed_gradients(model, optimizer, may_fail):
     return work, []
 
 
+def with_a_look_at_the_last_gradient(model, optimizer, may_fail):
+    def work(_):
+        if (last := model.module.used.weight.grad) is not None:
+            optimizer.param_groups[0]["lr"] = 0.1 / (1 + last.norm().item())
+        plain_step(model, optimizer, may_fail)
+
+    return work, []
+
+
 def with_a_late_optimizer_in_state(model, optimizer, may_fail):
     scale = nn.Parameter(torch.ones((), device=PLACE))
     other = torch.optim.SGD([scale], lr=0.1)
@@ -477,7 +486,9 @@ def with_zeroed_gradients(model, optimizer, may_fail):
         (with_a_loss_before(decay_momentum, since=9), 9, False),
         (with_a_loss_before(decay_momentum_through_data, since=9), 9, False),
         (with_zeroed_gradients, 2, False),
-        (with_decayed_gradients, 9, True),
+        (with_decayed_gradients, 1, False),
+        (with_decayed_gradients, 9, False),
+        (with_a_look_at_the_last_gradient, 9, True),
         (with_a_late_optimizer_in_state, 9, False),
         (with_attributes(since=0), 9, False),
         (with_attributes(since=12), 0, False),
