@@ -127,8 +127,8 @@ def kill_in_turn(job: Job, rounds: int) -> list[float]:
     return [1e3 * statistics.median(each) for each in zip(*kills, strict=True)]
 
 
-def on_one_host() -> None:
-    with Job("both") as job:
+def compare_steps(case: str, mode: str) -> None:
+    with Job(mode) as job:
         job.ranks[0].wait_for(0, COMPARED_STEPS)
         pairs = list(itertools.pairwise(job.ranks[0].steps[2:]))
         guarded, plain = (
@@ -136,6 +136,10 @@ def on_one_host() -> None:
             * statistics.median(end - start for (start, _), (end, ranks) in pairs if ranks == size)
             for size in (RANKS, 0)
         )
+    report(case, {"repliq": guarded, "without survive": plain}, "steps of each, in turn")
+
+
+def on_one_host() -> None:
     with Job("repliq") as job:
         step, recovery, delay = kill_in_turn(job, ROUNDS)
         thaw = 1e3 * lose_and_replace(job, 1, signal.SIGSTOP, 0.5)[1]
@@ -148,9 +152,8 @@ def on_one_host() -> None:
     report("survive.kill.steps", {"repliq": recovery, "two ordinary steps": 2 * step}, "the same")
     report("survive.freeze", {"repliq": thaw, "4 s and two steps": 4e3 + 2 * step}, "the same")
     report("survive.join", delays, "the longest step around a join, less an ordinary one")
-    report(
-        "survive.overhead", {"repliq": guarded, "without survive": plain}, "steps of each, in turn"
-    )
+    compare_steps("survive.overhead", "both")
+    compare_steps("survive.overhead.saved", "both, saves")
 
 
 def on_hosts() -> None:

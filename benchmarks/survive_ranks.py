@@ -44,6 +44,8 @@ def with_repliq(compares: bool) -> None:
     context = repliq.Context(survive=True)
     model = repliq.torch.DataParallel(context, module)
     for step in repliq.torch.steps(model, optimizer, 10**9):
+        if "saves" in mode and step.number == 1:
+            optimizer.state_dict()
         with step:
             work(model, optimizer)
         if step.is_done:
@@ -89,4 +91,4 @@ def with_torchft(is_tuned: bool) -> None:
             announce_step(manager.num_participants())
 
 
-with_torchft("tuned" in mode) if "torchft" in mode else with_repliq(mode == "both")
+with_torchft("tuned" in mode) if "torchft" in mode else with_repliq("both" in mode)

@@ -1,90 +1,22 @@
 """A module's gradients, in memory that repliq averages where it lies."""
 
 import json
-from collections.abc import Callable
-from dataclasses import dataclass
 
 import torch
 from torch import nn
 from torch.utils.dlpack import from_dlpack
-from torch.utils.weak import TensorWeakRef
 
 from ._backward import is_in_backward
 from ._context import Context
+from ._gradient_slot import Slot
+from ._gradient_watch import gradient_dtype
 from ._loan import Loan, device
 from ._reductions import Reduction, average, start_average
 from ._working_copy import WorkingCopy
 
 
-@dataclass(eq=False, slots=True)
-class Slot:
-    """One parameter's place among the gradients."""
-
-    name: str
-    parameter: nn.Parameter
-    array_name: str = ""
-    view: torch.Tensor | None = None
-    # The tensor in which the gradient accumulates. The program may keep a reference to it.
-    held: TensorWeakRef | None = None
-    on_start: Callable[[], None] | None = None
-    # Reentrant checkpoints accumulate a shared parameter's gradient several times in one pass.
-    arrivals: int = 0
-    most_arrivals: int = 0
-    # From its hand-over until the average has ended, `view` must be left alone.
-    is_handed_over: bool = False
-    is_used: bool = False
-    # How often the parameter had been written when its gradient came.
-    version: int = 0
-
-    def has_gradient_elsewhere(self) -> bool:
-        gradient = self.parameter.grad
-        if gradient is None or self.view is None or gradient.layout != torch.strided:
-            return gradient is not None
-        return not gradient.is_set_to(self.view) or gradient.requires_grad
-
-    def note_start(self) -> None:
-        """Before a pass accumulates anything."""
-        if self.arrivals == 0 and not self.is_handed_over:
-            self._hold(self.parameter.grad)
-            if self.on_start is not None:
-                self.on_start()
-
-    def _hold(self, gradient: torch.Tensor | None) -> None:
-        self.held = None if gradient is None else TensorWeakRef(gradient)
-
-    def set_gradient(self, values: torch.Tensor, replaces: torch.Tensor | None = None) -> None:
-        """Without a copy. The held tensor stays the gradient, unless this `replaces` another."""
-        gradient = None if self.held is None else self.held()
-        is_held = replaces is None or replaces is gradient
-        if gradient is not None and is_held and _can_point_to(gradient, values):
-            gradient.data = values
-        else:
-            # An alias, so that assigning to its `data` cannot redirect the view itself.
-            self._hold(gradient := values.detach())
-        self.parameter.grad = gradient
-
-    def put_back(self, values: torch.Tensor) -> None:
-        """For a step that is run again, or a newcomer's first."""
-        if self.held is None:
-            self._hold(self.parameter.grad)
-        self.set_gradient(values)
-
-    def shield(self) -> None:
-        """Before a gradient is accumulated: sends one that comes after the hand-over elsewhere."""
-        self.note_start()
-        self.version = self.parameter._version
-        if self.is_handed_over and not self.has_gradient_elsewhere():
-            self.parameter.grad = None
-
-
-def _can_point_to(tensor: torch.Tensor, values: torch.Tensor) -> bool:
-    own, other = ((type(each), each.layout, each.device) for each in (tensor, values))
-    return own == other and not tensor.requires_grad
-
-
 def _form_of(parameter: nn.Parameter) -> tuple[torch.dtype, torch.Size, tuple[int, ...]]:
-    dtype = getattr(parameter, "grad_dtype", None) or parameter.dtype
-    return dtype, parameter.shape, parameter.stride()
+    return gradient_dtype(parameter), parameter.shape, parameter.stride()
 
 
 def _memory_order(parameter: nn.Parameter) -> list[int]:
@@ -163,7 +95,7 @@ class Gradients:
         elif not slot.is_handed_over:
             self.move_in(slot)
 
-    def move_in(self, slot: Slot) -> None:
+    def move_in(self, slot: Slot, is_for_average: bool = False) -> None:
         """Puts the parameter's gradient in its place, if it has one and that is known."""
         gradient, view = slot.parameter.grad, slot.view
         if gradient is None or view is None or not slot.has_gradient_elsewhere():
@@ -171,7 +103,7 @@ class Gradients:
         if not self._accepts(slot, gradient):
             slot.parameter.grad = None
         elif (gradient.dtype, gradient.shape) == (view.dtype, view.shape):
-            slot.set_gradient(view.copy_(gradient), replaces=gradient)
+            slot.copy_in(gradient, view, is_for_average)
 
     def average(self, weight: float) -> None:
         """Collective. Ends the average of all that has arrived before its hand-over."""
@@ -217,10 +149,10 @@ class Gradients:
         for position, slot in enumerate(self.trained):
             if position in unused or slot.view is None:
                 slot.parameter.grad = None
-            elif slot.parameter.grad is None or slot.arrivals > slot.most_arrivals:
-                slot.set_gradient(slot.view)
+            else:
+                slot.return_average(slot.view)
             slot.most_arrivals = max(slot.most_arrivals, slot.arrivals)
-            slot.arrivals, slot.is_handed_over = 0, False
+            slot.arrivals, slot.is_handed_over, slot.destination = 0, False, None
         self._arrived.clear()
 
     def discard(self) -> bool:
@@ -255,7 +187,7 @@ class Gradients:
     def _hand_over(self, slot: Slot) -> None:
         if slot.is_handed_over or slot.view is None or self._reduction is None:
             return
-        self.move_in(slot)
+        self.move_in(slot, is_for_average=True)
         slot.is_used = slot.parameter.grad is not None
         if not slot.is_used:
             slot.view.zero_()
@@ -294,10 +226,12 @@ class Gradients:
         torch.cuda.empty_cache()  # PyTorch would keep what the activations had.
         copy = WorkingCopy.allocate(self._context, arrays)
         for slot in self.trained:
-            view = from_dlpack(copy[slot.array_name])
+            view, anchor = (from_dlpack(copy[slot.array_name]) for _ in range(2))
             if slot.parameter.is_complex():
                 view = torch.view_as_complex(view)
             axes = _memory_order(slot.parameter)
-            slot.view = view.permute([axes.index(axis) for axis in range(len(axes))]).detach()
+            slot.set_view(
+                view.permute([axes.index(axis) for axis in range(len(axes))]).detach(), anchor
+            )
         self._copy, self.order = copy, [slot.name for slot in slots]
         return copy

@@ -164,6 +164,16 @@ def has_plain_memory(tensor: torch.Tensor) -> bool:
         return False
 
 
+def is_writable(tensor: torch.Tensor) -> bool:
+    """Whether each of its elements has memory of its own."""
+    return has_plain_memory(tensor) and without_repeats(tensor).shape == tensor.shape
+
+
+def count_aliases(tensor: torch.Tensor) -> int:
+    """How many other tensors have the same storage."""
+    return int(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)) - 2
+
+
 def without_repeats(tensor: torch.Tensor) -> torch.Tensor:
     """An expanded tensor's own elements, each once."""
     if not (tensor.is_meta or has_plain_memory(tensor)) or 0 not in tensor.stride():

@@ -13,7 +13,8 @@ from ._backward import Backward, is_in_backward, keeps_graph, reaches_every_leaf
 from ._buffers import Buffers
 from ._context import Context
 from ._errors import ArgumentError
-from ._gradients import Gradients, Slot
+from ._gradient_slot import Slot
+from ._gradients import Gradients
 from ._loan import Loan
 from ._module_tensors import ModuleTensors
 from ._reductions import broadcast, name_broadcast
@@ -31,7 +32,8 @@ class Replica:
         self.context = context
         self.syncs = True
         self.weight: float | None = None
-        self.averages = 0
+        self.reuses_gradients = False
+        """Whether `steps` has seen any rank use a step's gradients in the next."""
         self._module = module
         with context._input_to(name_broadcast(0)):
             self._tensors = ModuleTensors(module, ignore)
@@ -98,7 +100,6 @@ class Replica:
             with torch.no_grad():
                 self._gradients.average(self._weight())
                 self._reconcile(has_no_pass)
-            self.averages += 1
         except BaseException:
             self._gradients.discard()
             raise
@@ -158,6 +159,7 @@ class Replica:
             forwards_without_backward=len(self._forwards_without_backward),
             has_no_pass=has_no_pass,
             has_no_weight=self.weight == 0,
+            reuses_gradients=self.reuses_gradients,
             refusal=gradients.refusal,
         )
         if not self._has_reached_an_output:
@@ -170,6 +172,7 @@ class Replica:
                 "`weighted` around them all"
             )
         reports = exchange(self.context, own)
+        self.reuses_gradients = any(report.reuses_gradients for report in reports)
 
         counted = [report for report in reports if not report.has_no_weight]
         if late := sorted({position for report in counted for position in report.late}):

@@ -93,6 +93,10 @@ class StateTransfer:
             logging.getLogger("repliq").warning("the state cannot be passed on: %s", error)
             context.all_gather(b"")  # It raises once the targets have left.
 
+    def is_arriving(self) -> bool:
+        """Whether the optimizers' state is on its way to this rank."""
+        return self._is_target and self._pending is not None
+
     def finish(self) -> None:
         """Waits for the optimizers' state, if that is on its way."""
         self._wait()
@@ -103,9 +107,10 @@ class StateTransfer:
         with contextlib.suppress(FatalError):
             self._wait()
         self._training.state_wire.disarm(self._wait)
-        if self._is_target and self._pending is not None:
-            for optimizer in self._training.optimizers:
-                optimizer.state.clear()
+        if self.is_arriving():
+            with self._training.privacy.paused():
+                for optimizer in self._training.optimizers:
+                    optimizer.state.clear()
         is_incomplete, self._pending, self._is_incomplete = self._is_incomplete, None, False
         return is_incomplete
 
@@ -133,12 +138,12 @@ class StateTransfer:
         parameters = {n: each for n, each in model.items() if isinstance(each, torch.nn.Parameter)}
         buffers = {name: each for name, each in model.items() if name not in parameters}
         parts = _Parts(buffers, Tensors(parameters), {}, of_optimizers)
-        gradients, ignored = training.gradients(), training.ignored_ids()
-        positions = {p: at for at, p in enumerate(training.parameters()) if id(p) not in ignored}
+        positions = training.shared_parameters()
+        gradients = training.gradients.find(list(positions.values()))
         rest = (
             [each.state_dict() for each in training.other_modules],
             [parameter.detach() for parameter in training.trained_outside()],
-            {at: gradients[p] for p, at in positions.items() if p in gradients},
+            {at: gradients[p] for at, p in positions.items() if p in gradients},
         )
         outline = [states, *set_aside(rest, device(context), parts.rest, "rest")]
         forms = [forms_of(part) for part in parts]
@@ -194,10 +199,12 @@ class StateTransfer:
             parameter.detach().copy_(values)
         for other, state in zip(training.other_modules, others, strict=True):
             other.load_state_dict(state)
-        every, ignored = training.parameters(), training.ignored_ids()
-        kept = {p: each for p, each in training.gradients().items() if id(p) in ignored}
-        training.set_gradients(kept | {every[at]: each for at, each in gradients.items()})
-        self._load_optimizers(_filled(states, "optimizers", optimizers), optimizers)
+        shared = training.shared_parameters()
+        training.gradients.assign(
+            list(shared.values()), {shared[at]: each for at, each in gradients.items()}
+        )
+        with training.privacy.paused():
+            self._load_optimizers(_filled(states, "optimizers", optimizers), optimizers)
 
     def _load_optimizers(self, states: list[Any], payload: Payload) -> None:
         """Where they keep the very tensors that they are given, those need not be filled yet."""

@@ -11,13 +11,13 @@ from ._attributes import Attributes
 from ._context import Context
 from ._loan import device
 from ._optimizer_state import load_optimizer, loads_plainly, parameters_of
-from ._step_gradients import Gradients
 from ._tripwire import Tripwire
 from ._undo_log import UndoLog
 from ._write_watch import WriteWatch
 
 # Names a tensor alike on all ranks: a parameter by its position, and any other by its path.
 Key = int | str
+_OPTIMIZER = "optimizer "
 
 
 class Stateful(Protocol):
@@ -74,11 +74,10 @@ class Habits:
 
 class StepMemory:
     """It copies what is small. Parameters and the optimizers' tensors it only watches, unless
-    blocks are known to write them early. Where it can, it leaves the optimizers' state alone until
-    a tripwire tells that the block uses it.
+    blocks are known to write them early.
 
-    A write through a raw pointer passes the tripwire. So if such an attempt is lost, the next one
-    reads that state at its start, and reports any change that comes before the wire trips.
+    If the optimizers' state `is_out_of_reach`, no write gets there without a lookup. It is then
+    left alone until the tripwire tells of one.
     """
 
     def __init__(
@@ -87,14 +86,12 @@ class StepMemory:
         parameters: list[nn.Parameter],
         optimizers: list[torch.optim.Optimizer],
         small: list[Stateful],
-        gradients: Gradients,
         habits: Habits | None,
         context: Context,
         state_wire: Tripwire,
-        unread_before: list[torch.optim.Optimizer],
+        is_out_of_reach: bool,
     ) -> None:
-        """With no `habits` it copies everything. `unread_before` is the lost attempt's `unread`."""
-        self.gradients = gradients
+        """With no `habits` it copies everything."""
         self.keys: dict[torch.Tensor, Key] = {}
         self._habits = habits
         self._optimizers = optimizers
@@ -102,17 +99,10 @@ class StepMemory:
         self._place, self._context = device(context), context
         self._is_thorough = habits is None or habits.is_thorough()
         self._wire = state_wire
-        if unread_before:
+        written_early = () if habits is None else habits.written_early
+        if habits is None or any(str(key).startswith(_OPTIMIZER) for key in written_early):
             state_wire.trip()
-        # Before this holds any part of a state itself.
-        self.unread = [
-            each
-            for each in optimizers
-            if (state_wire.can_guard if each in unread_before else self._may_leave_alone)(each)
-        ]
-        """The optimizers whose state is left alone until the block uses it."""
-        if any(state_wire.is_guarding(each) and each not in self.unread for each in optimizers):
-            state_wire.trip()
+            is_out_of_reach = False
         for module in modules:
             self._log.note_module(module)
             for buffer in module._buffers.values():
@@ -145,44 +135,19 @@ class StepMemory:
 
         self._states = {o: state_wire.state_of(o) for o in optimizers if o not in self._state_dicts}
         self._watches = [WriteWatch(context, watched)]
-        self._watch_states([each for each in self._states if each not in self.unread])
         self._on_use: list[WriteWatch] = []
-        suspects = self._find_in(unread_before)
-        self.keys |= suspects
-        self._until_use = WriteWatch(context, list(suspects)) if suspects else None
-        self.repeated: list[torch.Tensor] = []
-        """The tensors with a write that the lost attempt may have made too, without being seen."""
-        state_wire.arm(self.unread, self._before_use_of_state)
+        if is_out_of_reach:
+            state_wire.arm(optimizers, self._before_use_of_state)
+        else:
+            self._watch_states()
 
-    def _may_leave_alone(self, optimizer: torch.optim.Optimizer) -> bool:
-        """On a GPU, where a checksum is cheap, only a state that a multicast is using."""
-        if self._habits is None or self._is_thorough:
-            return False
-        name = self._name_of_state(optimizer)
-        if any(isinstance(key, str) and key.startswith(name) for key in self._habits.written_early):
-            return False
-        if self._place.type == "cuda":
-            return self._wire.is_guarding(optimizer)
-        return self._wire.can_guard(optimizer)
-
-    def _name_of_state(self, optimizer: torch.optim.Optimizer) -> str:
-        return f"optimizer {self._optimizers.index(optimizer)}'s state"
-
-    def _watch_states(self, optimizers: list[torch.optim.Optimizer]) -> None:
-        if tensors := self._copy_or_pass(self._find_in(optimizers)):
+    def _watch_states(self) -> None:
+        if tensors := self._copy_or_pass(self._find_in_states()):
             self._watches.append(WriteWatch(self._context, tensors))
 
     def _before_use_of_state(self) -> None:
-        self._find_repeated()
-        count = len(self._watches)
-        self._watch_states(self.unread)
-        self._on_use = self._watches[count:]
-
-    def _find_repeated(self) -> None:
-        if (watch := self._until_use) is not None:
-            counted = set(watch.counted_writes())  # The lost attempt would have seen these.
-            self.repeated = [tensor for tensor in watch.changed() if tensor not in counted]
-            self._until_use = None
+        self._watch_states()
+        self._on_use = self._watches[1:]
 
     def stop_watching(self) -> None:
         self._wire.disarm(self._before_use_of_state)
@@ -190,7 +155,6 @@ class StepMemory:
     def find_written(self) -> list[torch.Tensor]:
         """For an attempt that succeeds. It reads values again only where that is rare."""
         self.stop_watching()
-        self._find_repeated()
         compared = self._watches if self._is_thorough else self._on_use
         counted = [tensor for watch in self._watches for tensor in watch.counted_writes()]
         changed = [tensor for watch in compared for tensor in watch.changed()]
@@ -207,13 +171,13 @@ class StepMemory:
                 passed.append(tensor)
         return passed
 
-    def _find_in(self, optimizers: list[torch.optim.Optimizer]) -> dict[torch.Tensor, Key]:
-        """The tensors of their states. It notes the containers on the way."""
+    def _find_in_states(self) -> dict[torch.Tensor, Key]:
+        """The tensors of the optimizers' states. It notes the containers on the way."""
         keys: dict[torch.Tensor, Key] = {}
-        for optimizer in optimizers:
-            if isinstance(state := self._states[optimizer], dict):
+        for number, optimizer in enumerate(self._optimizers):
+            if isinstance(state := self._states.get(optimizer), dict):
                 self._log.note_container(state)
-                name = self._name_of_state(optimizer)
+                name = f"{_OPTIMIZER}{number}'s state"
                 positions: dict[Any, int] = {p: at for at, p in enumerate(parameters_of(optimizer))}
                 for key, entry in state.items():
                     self._log.note_all_in(entry, f"{name}[{positions.get(key)}]", keys)
@@ -223,8 +187,7 @@ class StepMemory:
     def restore(self) -> list[torch.Tensor]:
         """Returns the tensors that it could not put back."""
         self.stop_watching()
-        self._find_repeated()
-        written = self.repeated + self.attributes.written()
+        written = self.attributes.written()
         with self.attributes.restoring():
             self._log.undo()
         for optimizer, numbers in self._numbers.items():

@@ -22,6 +22,7 @@ class StepReport:
     oddity: str = ""
     has_no_pass: bool = False
     has_no_weight: bool = False
+    reuses_gradients: bool = False
     refusal: str = ""
     # The ranks that gave this same report.
     ranks: list[int] = field(default_factory=list)

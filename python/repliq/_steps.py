@@ -14,6 +14,7 @@ from ._catch_up import CatchUp
 from ._context import Context
 from ._data_parallel import DataParallel
 from ._errors import ArgumentError, RankLostError
+from ._optimizer_state import parameters_of
 from ._save_guard import SaveGuard
 from ._step_memory import Stateful
 from ._training_state import TrainingState
@@ -42,10 +43,10 @@ def steps(
     optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
     if not models or not all(isinstance(each, DataParallel) for each in models):
         raise ArgumentError("steps takes a repliq.torch.DataParallel, or a list of them")
-    training = TrainingState(models, optimizers, list(state))
+    training = TrainingState(models, optimizers, list(state), undo)
     if not training.context.survives:
         raise ArgumentError("steps needs a Context(survive=True)")
-    return _Loop(training, start, undo).run(count)
+    return _Loop(training, start).run(count)
 
 
 class Step:
@@ -53,10 +54,16 @@ class Step:
 
     def __init__(self, loop: "_Loop") -> None:
         self.number = loop.number
-        self.is_done = False
-        """Whether the block has run to its end. Code after the block runs either way."""
         self._loop = loop
         self._was_entered = False
+        self._is_done = False
+
+    @property
+    def is_done(self) -> bool:
+        """Whether the block has run to its end. Code after the block runs either way."""
+        if self._is_done:
+            self._loop.note_check_of(self)
+        return self._is_done
 
     def __enter__(self) -> "Step":
         if self._was_entered:
@@ -74,16 +81,15 @@ class Step:
         if error is not None and not self._loop.is_loss(error):
             self._loop.abandon()
             return False
-        self.is_done = self._loop.end(was_cut_short=error is not None)
+        self._is_done = self._loop.end(was_cut_short=error is not None)
         return True
 
 
 class _Loop:
-    def __init__(self, training: TrainingState, start: int, undo: bool) -> None:
+    def __init__(self, training: TrainingState, start: int) -> None:
         self.number = start
         self._training = training
         self._context: Context = training.context
-        self._undo = undo
         ordinal = self._context._attached[_Loop] = self._context._attached.get(_Loop, 0) + 1
         self._catch_up = CatchUp(training, ordinal)
         self._transfer = self._catch_up.transfer
@@ -113,11 +119,20 @@ class _Loop:
             for optimizer in self._training.optimizers:
                 hook = functools.partial(uncompiled(_Loop._before_optimizer), self)
                 hooks.enter_context(optimizer.register_step_pre_hook(hook))
+                hook = functools.partial(uncompiled(_Loop._after_optimizer), self)
+                hooks.enter_context(optimizer.register_step_post_hook(hook))
                 hooks.enter_context(optimizer.register_state_dict_pre_hook(self._guard))
             for module in self._training.submodules():
                 hooks.enter_context(self._guard.watch(module))
+            hooks.callback(self._training.gradients.close)
+            hooks.callback(self._training.privacy.stop)
+            # On a GPU a checksum is cheap, and a CUDA graph may replay an optimizer's step.
+            if self._context.device().kind == "host" and not self._training.undo:
+                self._training.privacy.start()
             while True:
+                self._training.gradients.watch_for_use()
                 self._settle()
+                self._training.gradients.return_to_place()
                 if self.number >= count:
                     # No rank leaves the loop while another still needs its state.
                     with contextlib.suppress(RankLostError):
@@ -160,20 +175,28 @@ class _Loop:
     def begin(self) -> None:
         # If the optimizers' state fails to arrive, the block gets that error at its commit.
         with self._guard.lifted(), contextlib.suppress(RankLostError):
-            self._training.remember(everything=self._undo)
+            self._training.remember(self._transfer.is_arriving())
         self._is_in_step, self._calls_at_commit = True, None
 
     def _before_any_optimizer(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         if self._is_in_step:
             self._training.require_known(optimizer)
 
-    def _before_optimizer(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+    def _before_optimizer(
+        self, _: torch.optim.Optimizer, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> None:
         if not self._is_in_step:
             raise ArgumentError("an optimizer's step belongs in a `with step:` block")
-        if not self._undo:
+        if not self._training.undo:
             self._commit()
-        self._training.note_optimizer_step(optimizer)
         self._catch_up.note_update()
+        self._training.privacy.pause()
+        if any(closure is not None for closure in (*args[1:], *kwargs.values())):
+            self._training.privacy.stop()
+
+    def _after_optimizer(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        self._training.privacy.resume()
+        self._training.gradients.watch_for_zeroing(parameters_of(optimizer))
 
     def _commit(self) -> None:
         if self._calls_at_commit is None:
@@ -182,6 +205,11 @@ class _Loop:
             self._context.commit_step()
             self._calls_at_commit = self._context._core.collective_calls
             self._training.forget()
+
+    def note_check_of(self, step: Step) -> None:
+        """The program has found that a step is done, and so guards what it does next."""
+        if step.number + 1 == self.number and not self._is_in_step:
+            self._training.gradients.ignore_uses()
 
     def is_loss(self, error: BaseException) -> bool:
         return isinstance(error, RankLostError) and self._context.failed
@@ -211,6 +239,7 @@ class _Loop:
             return False
 
         self.number += 1
+        self._training.gradients.watch_for_use()
         if self._calls_at_commit != self._context._core.collective_calls:
             raise ArgumentError(
                 "the step has made a collective call after the optimizer's step, and could not "

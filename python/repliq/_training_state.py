@@ -12,7 +12,8 @@ from ._errors import ArgumentError, local_error
 from ._loan import device
 from ._optimizer_state import in_same_tensors, parameters_of, set_aside, with_inner
 from ._parts import fingerprints
-from ._step_gradients import Gradients, StepGradients
+from ._private_state import PrivateState
+from ._step_gradients import StepGradients
 from ._step_memory import Habits, Key, Stateful, StepMemory, is_scaler
 from ._tripwire import Tripwire
 from ._write_watch import can_read
@@ -26,7 +27,10 @@ class TrainingState:
         models: list[DataParallel],
         optimizers: list[torch.optim.Optimizer],
         others: list[Stateful],
+        undo: bool,
     ) -> None:
+        self.undo = undo
+        """Whether every step starts with a copy of everything."""
         for other in others:
             if not (hasattr(other, "state_dict") and hasattr(other, "load_state_dict")):
                 raise ArgumentError(
@@ -49,6 +53,7 @@ class TrainingState:
         self._memory: StepMemory | None = None
         self.state_wire = Tripwire()
         """For the optimizers' state."""
+        self.privacy = PrivateState(optimizers, self.state_wire)
         self.habits = Habits()
         # An optimizer in `state` may make its step at any point of a block.
         early = {p for o in self._known_optimizers if o not in optimizers for p in parameters_of(o)}
@@ -57,9 +62,7 @@ class TrainingState:
         self.habits.written_early |= {at for at, p in enumerate(self.parameters()) if p in early}
         # The end of an error message, if the last attempt has changed a tensor for good.
         self.spoiled = ""
-        # The optimizers whose state a lost attempt has not read, until another has checked it.
-        self._unread: list[torch.optim.Optimizer] = []
-        self._gradients = StepGradients(self.replicas, optimizers)
+        self.gradients = StepGradients(self.replicas, may_watch=not undo)
 
     def submodules(self) -> list[nn.Module]:
         return list(dict.fromkeys(child for module in self._modules for child in module.modules()))
@@ -75,6 +78,11 @@ class TrainingState:
 
     def ignored_ids(self) -> set[int]:
         return {each for replica in self.replicas for each in replica._tensors.ignored_ids()}
+
+    def shared_parameters(self) -> dict[int, nn.Parameter]:
+        """Those that no model ignores, by their positions."""
+        ignored = self.ignored_ids()
+        return {at: p for at, p in enumerate(self.parameters()) if id(p) not in ignored}
 
     def trained_outside(self) -> list[nn.Parameter]:
         """Those that no model has, such as a learned temperature or a copy in full precision."""
@@ -101,7 +109,8 @@ class TrainingState:
 
     def optimizer_states(self) -> tuple[list[dict[str, Any]], Tensors]:
         """Their state dicts, and the large tensors that have been set aside from those."""
-        states, tensors = [each.state_dict() for each in self.optimizers], Tensors()
+        with self.privacy.paused():
+            states, tensors = [each.state_dict() for each in self.optimizers], Tensors()
         return set_aside(states, device(self.context), tensors, "optimizers"), tensors
 
     def reusable_optimizer_tensors(self) -> Tensors:
@@ -148,15 +157,6 @@ class TrainingState:
                 "so could neither put its state back nor pass it on"
             )
 
-    def gradients(self) -> Gradients:
-        return self._gradients.find(self.parameters())
-
-    def set_gradients(self, gradients: Gradients) -> None:
-        self._gradients.assign(self.parameters(), gradients)
-
-    def note_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
-        self._gradients.note_optimizer_step(optimizer)
-
     def require_nothing_unaveraged(self) -> None:
         if any(replica._accumulated_weights for replica in self.replicas):
             raise ArgumentError(
@@ -164,36 +164,32 @@ class TrainingState:
                 "put the passes that share an average into one `with step:` block"
             )
 
-    def remember(self, everything: bool) -> None:
+    def remember(self, is_state_arriving: bool) -> None:
         self.habits.attempts += 1
         self.spoiled = ""
         submodules = self.submodules()
         parameters = self.parameters(submodules)
+        self.gradients.remember(parameters)
         self._memory = StepMemory(
             submodules,
             parameters,
             self.optimizers,
             self.small_state(),
-            self._gradients.copy(parameters, everything),
-            None if everything else self.habits,
+            None if self.undo else self.habits,
             self.context,
             self.state_wire,
-            self._unread,
+            is_out_of_reach=self.privacy.is_private or is_state_arriving,
         )
 
     def note_early_writes(self) -> None:
-        """Before a commit. It raises if one of them may have been made twice."""
-        if (memory := self._memory) is None:
-            return
-        self.habits.written_early |= {memory.keys[each] for each in memory.find_written()}
-        self._unread = []
-        if memory.repeated:
-            self._note_spoiled(memory, memory.repeated[0])
-            self._leave("the lost attempt at this step may have made the same write")
+        """Before a commit."""
+        if (memory := self._memory) is not None:
+            self.habits.written_early |= {memory.keys[each] for each in memory.find_written()}
 
     def forget(self) -> None:
         if self._memory is not None:
             self._memory.stop_watching()
+        self.gradients.forget()
         self._memory = None
 
     def roll_back(self) -> bool:
@@ -202,9 +198,8 @@ class TrainingState:
         if memory is None:
             return False
         changed = memory.restore()
-        self.set_gradients(memory.gradients)
+        self.gradients.roll_back(self.parameters())
         self.habits.written_early |= {memory.keys[tensor] for tensor in changed}
-        self._unread = [] if changed else list(dict.fromkeys(self._unread + memory.unread))
         if not changed:
             return True
         ignored = self.ignored_ids() | set(map(id, memory.attributes.watched))

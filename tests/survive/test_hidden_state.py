@@ -13,39 +13,14 @@ import weakref
 import pytest
 import quirky_trainer
 import repliq
+import repliq._step_memory
 import repliq.torch
 import torch
 from jobs import DEVICES, variables_of
+from one_rank import PLACE, plain_step, require_repeatable, train
 from processes import Process
 from torch import nn
 from torch.nn.utils import prune
-
-PLACE = "cpu" if DEVICES == "host" else "cuda"
-
-
-def train(block, *, fails_in=None, undo=False):
-    """Twelve steps on one rank. `block` makes their work, and is given a call that may raise."""
-    torch.manual_seed(0)
-    module = nn.ModuleDict({"used": nn.Linear(2, 2), "idle": nn.Linear(600, 600)})
-    repeated = torch.ones(2, device=PLACE).expand(3, 2)
-    module.to(PLACE).register_buffer("repeated", repeated, persistent=False)
-    module.forward = lambda: module.used(module.repeated).square().mean()
-    optimizer = torch.optim.AdamW(module.parameters(), lr=0.1, fused=True)
-    failures = {fails_in}
-
-    def may_fail(*_):
-        if step.number in failures:
-            failures.clear()
-            raise OSError
-
-    with repliq.Context(alone=True, survive=True, devices=DEVICES) as context:
-        model = repliq.torch.DataParallel(context, module)
-        work, state = block(model, optimizer, may_fail)
-        for step in repliq.torch.steps(model, optimizer, 12, state=state, undo=undo):
-            with contextlib.suppress(OSError), step:
-                work(step.number)
-    assert fails_in not in failures - {None} and module.repeated.stride() == (0, 1)
-    return [each.state_dict() for each in (module, *state)], optimizer.state_dict()["state"]
 
 
 def with_a_scaler(model, optimizer, may_fail):
@@ -151,13 +126,6 @@ def append_to_a_window(_, state):
 
 def replace_momentum(_, state):
     state["exp_avg"] = state["exp_avg"] * 0.5
-
-
-def plain_step(model, optimizer, may_fail):
-    optimizer.zero_grad()
-    model().backward()
-    may_fail()
-    optimizer.step()
 
 
 def with_kept_momentum(keep, write):
@@ -351,11 +319,11 @@ def with_a_wrapper_that_shares_its_fields(model, optimizer, may_fail):
     return work, []
 
 
-def with_a_bare_address(since):
+def with_a_bare_address(since, most_writes=99):
     """A CUDA graph or a C++ extension has the momentum's address, and no reference to it."""
 
     def block(model, optimizer, may_fail):
-        writes = []
+        writes, counts = [], iter(range(99))
 
         def work(number):
             if number == 1:
@@ -367,7 +335,7 @@ def with_a_bare_address(since):
                 else:
                     first = ctypes.c_float.from_address(momentum.data_ptr())
                     writes.append(lambda: setattr(first, "value", first.value / 2))
-            if number >= since:
+            if number >= since and next(counts) < most_writes:
                 writes[0]()
             plain_step(model, optimizer, may_fail)
 
@@ -412,25 +380,6 @@ def with_a_growing_optimizer(model, optimizer, may_fail):
     return work, []
 
 
-def with_decayed_gradients(model, optimizer, may_fail):
-    def work(_):
-        model().backward()
-        may_fail()
-        optimizer.step()
-        model.module.used.weight.grad.mul_(0.9)
-
-    return work, []
-
-
-def with_a_look_at_the_last_gradient(model, optimizer, may_fail):
-    def work(_):
-        if (last := model.module.used.weight.grad) is not None:
-            optimizer.param_groups[0]["lr"] = 0.1 / (1 + last.norm().item())
-        plain_step(model, optimizer, may_fail)
-
-    return work, []
-
-
 def with_a_late_optimizer_in_state(model, optimizer, may_fail):
     scale = nn.Parameter(torch.ones((), device=PLACE))
     other = torch.optim.SGD([scale], lr=0.1)
@@ -444,16 +393,6 @@ def with_a_late_optimizer_in_state(model, optimizer, may_fail):
         plain_step(model, optimizer, may_fail)
 
     return work, [other]
-
-
-def with_zeroed_gradients(model, optimizer, may_fail):
-    def work(number):
-        optimizer.zero_grad(set_to_none=False)
-        (model() + (model.module.idle.weight.sum() if number == 0 else 0)).backward()
-        may_fail()
-        optimizer.step()
-
-    return work, []
 
 
 @pytest.mark.parametrize(
@@ -485,10 +424,6 @@ def with_zeroed_gradients(model, optimizer, may_fail):
         (with_early(replace_momentum, since=9), 9, False),
         (with_a_loss_before(decay_momentum, since=9), 9, False),
         (with_a_loss_before(decay_momentum_through_data, since=9), 9, False),
-        (with_zeroed_gradients, 2, False),
-        (with_decayed_gradients, 1, False),
-        (with_decayed_gradients, 9, False),
-        (with_a_look_at_the_last_gradient, 9, True),
         (with_a_late_optimizer_in_state, 9, False),
         (with_attributes(since=0), 9, False),
         (with_attributes(since=12), 0, False),
@@ -504,8 +439,7 @@ def with_zeroed_gradients(model, optimizer, may_fail):
     ],
 )
 def test_a_step_that_is_run_again_gives_what_one_run_does(block, fails_in, undo):
-    again, once = (train(block, fails_in=at, undo=undo) for at in (fails_in, None))
-    torch.testing.assert_close(again, once, rtol=0, atol=0)
+    require_repeatable(block, fails_in, undo=undo)
 
 
 MOMENTUM = r"optimizer 0's state\[0\]\['exp_avg'\]"
@@ -528,6 +462,7 @@ MOMENTUM = r"optimizer 0's state\[0\]\['exp_avg'\]"
         (with_kept_momentum(torch.from_dlpack, write_through_data), MOMENTUM),
         (with_attributes(since=9), r"Linear \d.table"),
         (with_a_bare_address(since=9), MOMENTUM),
+        (with_a_bare_address(since=9, most_writes=1), MOMENTUM),
     ],
 )
 def test_a_first_write_that_cannot_be_put_back_is_named_and_not_made_twice(block, tensor):
@@ -546,20 +481,47 @@ def alone():
         yield context
 
 
-def test_only_a_state_that_nothing_else_refers_to_goes_unread_in_a_step(alone):
-    model = repliq.torch.DataParallel(alone, nn.Linear(2, 2, device=PLACE))
-    optimizer, unread, kept = torch.optim.AdamW(model.parameters()), [], []
-    for step in repliq.torch.steps(model, optimizer, 13):
+def take_an_address(optimizer, *_):
+    for state in optimizer.state.values():
+        state["exp_avg"].data_ptr()
+
+
+def load_another_state(optimizer):
+    optimizer.load_state_dict(
+        {"state": {}, "param_groups": [{**optimizer.defaults, "params": [0]}]}
+    )
+
+
+@pytest.mark.parametrize(
+    ("touch", "closure", "last_private_step"),
+    [
+        (lambda _: None, None, 5),
+        (take_an_address, None, 2),
+        (torch.optim.AdamW.state_dict, None, 2),
+        (load_another_state, None, 2),
+        (lambda optimizer: optimizer.register_step_pre_hook(take_an_address), None, 3),
+        (lambda _: None, lambda: None, 0),
+    ],
+)
+def test_only_a_state_that_the_program_has_never_had_goes_unread(
+    alone, monkeypatch, touch, closure, last_private_step
+):
+    model = repliq.torch.DataParallel(alone, nn.Linear(2, 2, bias=False, device=PLACE))
+    optimizer, watches, unread = torch.optim.AdamW(model.parameters()), [], []
+    start_watch = repliq._step_memory.StepMemory._watch_states
+    monkeypatch.setattr(
+        repliq._step_memory.StepMemory, "_watch_states", lambda m: watches.append(start_watch(m))
+    )
+    for step in repliq.torch.steps(model, optimizer, 6):
+        watches.clear()
         with step:
             model(torch.ones(2, device=PLACE)).sum().backward()
-            if "state" not in vars(optimizer):
-                unread.append(step.number)
-                assert type(optimizer.state) is collections.defaultdict
-                assert len(optimizer.state) == 2
-            optimizer.step()
-        if step.number == 10:
-            kept.append(optimizer.state[model.module.bias])
-    assert unread == ([8, 9, 10] if PLACE == "cpu" else [])
+            optimizer.step(closure)
+        unread += [] if watches else [step.number]
+        if step.number == 2:
+            touch(optimizer)
+    assert unread == (list(range(last_private_step + 1)) if PLACE == "cpu" else [])
+    assert type(vars(optimizer)["state"]) is collections.defaultdict
 
 
 def test_a_step_leaves_nothing_for_the_garbage_collector(alone, request):

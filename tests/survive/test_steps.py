@@ -63,6 +63,16 @@ def test_gradients_that_wait_for_a_later_block_outlive_a_loss_and_reach_a_newcom
     assert require_replay(ranks, tmp_path, passes=7)[9:11] == [3, 2]
 
 
+def test_the_next_first_rank_finds_the_gradients_that_only_the_first_has_read(launch, tmp_path):
+    deaths = [[3, "backward"], None, None]
+    ranks = [launch(rank, logs_gradient=True, dies=deaths[rank]) for rank in range(3)]
+    logged = ranks[0].line_with("gradient before step 3")
+    ranks[0].line_with("dying")
+    ranks[0] = launch(0, logs_gradient=True)
+    assert ranks[1].line_with("gradient before step 3") == logged
+    require_replay(ranks, tmp_path)
+
+
 def test_a_newcomer_takes_what_is_frozen_while_the_others_train(launch, tmp_path):
     ranks = [launch(rank, dies=[3, "backward"] if rank == 2 else None) for rank in range(3)]
     ranks[2].line_with("dying")
@@ -160,4 +170,4 @@ def test_a_launcher_under_which_it_cannot_hold_is_named(monkeypatch, variables, 
 @on_request
 def test_the_benchmark_runs():
     result = run(sys.executable, ROOT / "benchmarks/survive.py", env={"BENCH_CHECK_ONLY": "1"})
-    assert succeeded(result).count(": checked") == 5
+    assert succeeded(result).count(": checked") == 6

@@ -108,7 +108,16 @@ def hold_up_briefing(folder):
     repliq._briefing.follow = follow
 
 
-def train(folder, undo=False, passes=1, dies=None, stumbles=None, raises=None, is_slow=False):
+def train(
+    folder,
+    undo=False,
+    passes=1,
+    dies=None,
+    stumbles=None,
+    raises=None,
+    is_slow=False,
+    logs_gradient=False,
+):
     """Until the last three steps have had three ranks. The optimizer has every `passes`th."""
     context = repliq.Context(survive=True)
     if is_slow:
@@ -137,6 +146,12 @@ def train(folder, undo=False, passes=1, dies=None, stumbles=None, raises=None, i
         with contextlib.suppress(OSError), step:
             record.ranks.append(context.ranks)
             may_die("the start")
+            if logs_gradient and context.rank == 0 and step.number > 0:
+                print(
+                    f"gradient before step {step.number}:",
+                    module[0].weight.grad.norm().item(),
+                    flush=True,
+                )
             prepare(module, optimizer, step.number, passes)
             loss_of(model, step.number, context.rank).backward()
             may_die("before the commit")

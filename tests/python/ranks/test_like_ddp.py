@@ -166,17 +166,56 @@ def test_a_kept_list_of_gradients(trial, since):
     trial.compare(Network(), take_step)
 
 
-def test_a_dropped_gradient_that_a_graph_has_saved_is_not_overwritten_in_silence(trial):
+@pytest.mark.parametrize("passes", [1, 2])
+def test_gradients_that_are_views_of_a_flat_buffer(trial, passes):
+    flat = torch.empty(0)
+
+    def take_step(model, optimizer, step):
+        nonlocal flat
+        if step % 8 == 0:
+            sizes = [parameter.numel() for parameter in model.parameters()]
+            flat = torch.empty(sum(sizes), dtype=torch.float64, device=trial.device)
+            for parameter, part in zip(model.parameters(), flat.split(sizes), strict=True):
+                parameter.grad = part.view_as(parameter)
+        flat.zero_()
+        for _ in range(passes - 1):
+            with model.no_sync():
+                trial.loss(model, STEPS + step).backward()
+        trial.loss(model, step).backward()
+        flat.div_(1 + flat.norm())
+        optimizer.step()
+
+    trial.compare(Network(), take_step)
+
+
+moves_views = pytest.mark.skipif(torch.__version__ < "2.12", reason="PyTorch cannot move a storage")
+
+
+@pytest.mark.parametrize("keep", [lambda g: g, pytest.param(lambda g: g[:], marks=moves_views)])
+def test_a_dropped_gradient_that_is_kept_keeps_its_values(trial, keep):
+    def take_step(model, optimizer, step):
+        last = [keep(parameter.grad) for parameter in model.parameters() if step]
+        optimizer.zero_grad()
+        trial.loss(model, step).backward()
+        for parameter, gradient in zip(model.parameters(), last, strict=False):
+            parameter.grad.sub_(gradient, alpha=0.5)
+        optimizer.step()
+
+    trial.compare(Network(), take_step)
+
+
+@moves_views
+def test_a_dropped_gradient_that_a_graph_has_saved_keeps_its_values(trial):
     layer, scale = nn.Linear(2, 2, device=trial.device), torch.ones(2, device=trial.device)
     model = repliq.torch.DataParallel(trial.context, layer)
     for _ in range(2):
         model.zero_grad()
         model(scale).sum().backward()
-    product = (scale.clone().requires_grad_() * layer.bias.grad).sum()
+    product = ((factor := scale.clone().requires_grad_()) * layer.bias.grad).sum()
     model.zero_grad()
-    model(scale).sum().backward()
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        product.backward()
+    (3 * model(scale)).sum().backward()
+    product.backward()
+    assert (factor.grad.tolist(), layer.bias.grad.tolist()) == ([1, 1], [3, 3])
 
 
 def test_autocast_with_a_scaler_that_skips_one_ranks_overflow(trial):

@@ -1,0 +1,135 @@
+"""Keeps a parameter's gradient in repliq's memory, and the program's references to it good."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+from torch.utils.weak import TensorWeakRef
+
+from ._backward import is_in_backward
+from ._gradient_watch import note_use, stop_watching
+from ._module_tensors import count_aliases, is_writable
+
+# Marks the storage of a slot's view, with another tensor that keeps the same memory alive.
+_ANCHOR = "repliq_anchor"
+
+
+@dataclass(eq=False, slots=True)
+class Slot:
+    """One parameter's place among the gradients."""
+
+    name: str
+    parameter: nn.Parameter
+    array_name: str = ""
+    view: torch.Tensor | None = None
+    # The tensor in which the gradient accumulates. The program may keep a reference to it.
+    held: TensorWeakRef | None = None
+    # During an average, a gradient in the program's memory that is to get the result.
+    destination: torch.Tensor | None = None
+    # Reentrant checkpoints accumulate a shared parameter's gradient several times in one pass.
+    arrivals: int = 0
+    most_arrivals: int = 0
+    # From its hand-over until the average has ended, `view` must be left alone.
+    is_handed_over: bool = False
+    is_used: bool = False
+    # How often the parameter had been written when its gradient came.
+    version: int = 0
+
+    def set_view(self, view: torch.Tensor, anchor: torch.Tensor) -> None:
+        self.view = view
+        setattr(view.untyped_storage(), _ANCHOR, anchor)
+
+    def has_gradient_elsewhere(self) -> bool:
+        gradient = self.parameter.grad
+        if gradient is None or self.view is None or gradient.layout != torch.strided:
+            return gradient is not None
+        return not gradient.is_set_to(self.view) or gradient.requires_grad
+
+    def must_stay(self, tensor: torch.Tensor | None) -> bool:
+        """Whether the program has another way to its memory, such as a flat buffer of gradients."""
+        if tensor is None or not is_writable(tensor):
+            return False
+        if self.view is not None and tensor.is_set_to(self.view):
+            return False
+        storage = tensor.untyped_storage()
+        return count_aliases(tensor) > 0 or not (storage.resizable() or hasattr(storage, _ANCHOR))
+
+    def note_start(self) -> None:
+        """Before a pass accumulates anything."""
+        if self.arrivals > 0 or self.is_handed_over:
+            return
+        note_use(gradient := self.parameter.grad)
+        if self.view is not None and (gradient is None or self.has_gradient_elsewhere()):
+            self._spare_dropped_gradient(self.view)
+        self._hold(gradient)
+
+    def _spare_dropped_gradient(self, view: torch.Tensor) -> None:
+        """If the program has kept that, or views of it, they move to a copy of its memory."""
+        if count_aliases(view) == 0:
+            return
+        theirs = view.untyped_storage()
+        if hasattr(theirs, "_swap_data_ptr_"):
+            theirs._swap_data_ptr_(own := theirs.clone())
+            moved = view.new_empty(0).set_(own, view.storage_offset(), view.shape, view.stride())
+            # Their storage keeps the anchor too, as a NumPy array still points to the old memory.
+            self.set_view(moved, getattr(theirs, _ANCHOR))
+        elif (former := self.held_tensor()) is not None:  # Before PyTorch 2.12, views cannot move.
+            with torch._C.DisableTorchFunctionSubclass():
+                if former.is_set_to(view):
+                    former.data = former.clone()
+
+    def held_tensor(self) -> torch.Tensor | None:
+        return None if self.held is None else self.held()
+
+    def _hold(self, gradient: torch.Tensor | None) -> None:
+        self.held = None if gradient is None else TensorWeakRef(gradient)
+
+    def set_gradient(self, values: torch.Tensor, replaces: torch.Tensor | None = None) -> None:
+        """Without a copy. The held tensor stays the gradient, unless this `replaces` another."""
+        gradient = self.held_tensor()
+        stop_watching(gradient)
+        is_held = replaces is None or replaces is gradient
+        if gradient is not None and is_held and _can_point_to(gradient, values):
+            gradient.data = values
+        else:
+            # An alias, so that assigning to its `data` cannot redirect the view itself.
+            self._hold(gradient := values.detach())
+        self.parameter.grad = gradient
+
+    def copy_in(self, gradient: torch.Tensor, view: torch.Tensor, is_for_average: bool) -> None:
+        """One that must stay where it is goes into the view only for the time of an average."""
+        # A gradient that this pass has made may share the memory of a temporary.
+        is_new = is_in_backward() and gradient is not self.held_tensor()
+        if is_new or not self.must_stay(gradient):
+            self.set_gradient(view.copy_(gradient), replaces=gradient)
+        elif is_for_average:
+            self.destination, self.held = gradient, None
+            self.set_gradient(view.copy_(gradient))
+
+    def return_average(self, average: torch.Tensor) -> None:
+        if (destination := self.destination) is not None:
+            self.parameter.grad = destination.copy_(average)
+            self._hold(destination)
+        elif self.parameter.grad is None or self.arrivals > self.most_arrivals:
+            self.set_gradient(average)
+
+    def put_back(self, values: torch.Tensor) -> None:
+        """For a step that is run again, or a newcomer's first."""
+        if self.held is None:
+            self._hold(self.parameter.grad)
+        stop_watching(self.held_tensor())
+        if self.must_stay(self.held_tensor()):
+            self.held = None
+        self.set_gradient(values)
+
+    def shield(self) -> None:
+        """Before a gradient is accumulated: sends one that comes after the hand-over elsewhere."""
+        self.note_start()
+        self.version = self.parameter._version
+        if self.is_handed_over and not self.has_gradient_elsewhere():
+            self.parameter.grad = None
+
+
+def _can_point_to(tensor: torch.Tensor, values: torch.Tensor) -> bool:
+    own, other = ((type(each), each.layout, each.device) for each in (tensor, values))
+    return own == other and not tensor.requires_grad
