@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.weak import TensorWeakRef
 
 from ._backward import is_in_backward
-from ._gradient_watch import note_use, stop_watching
+from ._gradient_watch import note_use, stop_watching, zeros_for
 from ._module_tensors import count_aliases, is_writable
 
 # Marks the storage of a slot's view, with another tensor that keeps the same memory alive.
@@ -26,6 +26,8 @@ class Slot:
     held: TensorWeakRef | None = None
     # During an average, a gradient in the program's memory that is to get the result.
     destination: torch.Tensor | None = None
+    # A gradient that repliq has taken away, but the program can still reach. It is zeros.
+    set_aside: torch.Tensor | None = None
     # Reentrant checkpoints accumulate a shared parameter's gradient several times in one pass.
     arrivals: int = 0
     most_arrivals: int = 0
@@ -58,10 +60,41 @@ class Slot:
         """Before a pass accumulates anything."""
         if self.arrivals > 0 or self.is_handed_over:
             return
+        self.reattach()
         note_use(gradient := self.parameter.grad)
         if self.view is not None and (gradient is None or self.has_gradient_elsewhere()):
             self._spare_dropped_gradient(self.view)
         self._hold(gradient)
+
+    def take_gradient_away(self) -> None:
+        """The program has not dropped it. So if it can still reach it, the next pass uses it."""
+        if self.destination is not None:
+            self._hold(self.destination)
+        elif not self.is_handed_over:
+            self._hold(self.parameter.grad)
+        stop_watching(self.held_tensor())
+        if self._has_views(self.held_tensor()):
+            self.set_aside = self.held_tensor()
+        self.parameter.grad = self.destination = None
+        if (kept := self.held_tensor()) is None or kept.requires_grad:
+            return
+        if self.view is not None:  # Other ranks may still read or write that.
+            self._spare_dropped_gradient(self.view)
+        if is_writable(kept):
+            self.set_aside = kept.zero_()
+        elif kept.layout == torch.strided:
+            kept.data, self.set_aside = zeros_for(self.parameter), kept
+
+    def _has_views(self, tensor: torch.Tensor | None) -> bool:
+        if tensor is None or not is_writable(tensor) or tensor.requires_grad:
+            return False
+        is_in_view = self.view is not None and tensor.is_set_to(self.view)
+        return count_aliases(tensor) > 1 if is_in_view else self.must_stay(tensor)
+
+    def reattach(self) -> None:
+        if self.set_aside is not None and self.parameter.grad is None:
+            self.parameter.grad = self.set_aside
+        self.set_aside = None
 
     def _spare_dropped_gradient(self, view: torch.Tensor) -> None:
         """If the program has kept that, or views of it, they move to a copy of its memory."""
@@ -115,11 +148,8 @@ class Slot:
 
     def put_back(self, values: torch.Tensor) -> None:
         """For a step that is run again, or a newcomer's first."""
-        if self.held is None:
-            self._hold(self.parameter.grad)
-        stop_watching(self.held_tensor())
-        if self.must_stay(self.held_tensor()):
-            self.held = None
+        stop_watching(gradient := self.parameter.grad)
+        self._hold(None if self.must_stay(gradient) else gradient)
         self.set_gradient(values)
 
     def shield(self) -> None:

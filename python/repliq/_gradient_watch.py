@@ -9,21 +9,20 @@ from typing import Any, Literal
 import torch
 from torch import nn
 from torch._compile import _disable_dynamo
+from torch._guards import CompileContext
 from torch.utils._foreach_utils import _foreach_supported_types
 from torch.utils._pytree import tree_leaves
 
-from ._errors import ArgumentError
-
 _LOST = (
-    "the last step's gradients were not kept through a change of ranks or a repeated step, since "
-    "the job had never used them before; clear them first, or pass undo=True to `steps`"
+    "the last gradient of {!r} was not kept through a repeated step or a join, since the job had "
+    "only ever cleared such gradients; read them only if step.is_done, or pass undo=True to `steps`"
 )
 _ZEROING = {torch.Tensor.zero_, torch._foreach_zero_}
-# What `zero_grad` asks of a gradient.
-_FIELDS = ("device", "dtype", "grad_fn", "is_sparse", "layout", "requires_grad", "shape")
-_HARMLESS = {torch.Tensor.detach_, torch.Tensor.requires_grad_} | {
-    getattr(torch.Tensor, field).__get__ for field in _FIELDS
-}
+# These neither read the values nor lead to them.
+_FIELDS = "device dtype grad_fn is_cuda is_sparse layout ndim requires_grad shape"
+_METHODS = "detach_ dim element_size numel requires_grad_ size stride"
+_HARMLESS = {getattr(torch.Tensor, name).__get__ for name in _FIELDS.split()}
+_HARMLESS |= {getattr(torch.Tensor, name) for name in _METHODS.split()}
 _SET_DATA = vars(torch._C.TensorBase)["data"].__set__
 
 Contents = Literal["values", "zeros", "lost"]
@@ -65,20 +64,20 @@ def is_lost(tensor: object) -> bool:
 
 def note_use(tensor: torch.Tensor | None) -> None:
     """For a use that is no call of a PyTorch function, such as a backward pass that adds to it."""
-    if is_lost(tensor):
-        raise ArgumentError(_LOST)
     if isinstance(tensor, Watched):
-        if tensor.contents == "values":
-            with torch._C.DisableTorchFunctionSubclass():
+        with torch._C.DisableTorchFunctionSubclass():
+            tensor.data_ptr()  # A stand-in raises.
+            if tensor.contents == "values":
                 tensor.before_use(tensor)
         stop_watching(tensor)
 
 
-def stand_in_for_lost(parameter: torch.Tensor) -> torch.Tensor:
+def stand_in_for_lost(parameter: torch.Tensor, name: str) -> torch.Tensor:
     """It has no memory, and any access to that raises, even from a C++ extension."""
     element = parameter.new_empty((), dtype=gradient_dtype(parameter))
     tensor = element.expand(parameter.shape).detach()
-    torch._C._set_storage_data_ptr_access_error_msg(tensor.untyped_storage()._cdata, _LOST)
+    storage = tensor.untyped_storage()
+    torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, _LOST.format(name))
     return tensor
 
 
@@ -92,7 +91,9 @@ def zeros_for(parameter: torch.Tensor) -> torch.Tensor:
 
 @_disable_dynamo
 def _call(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    watched = [] if func in _HARMLESS else _watched_among(args, kwargs)
+    # The compiler looks at the form of every parameter's gradient, and the graph calls this again.
+    is_harmless = func in _HARMLESS or CompileContext.try_get() is not None
+    watched = [] if is_harmless else _watched_among(args, kwargs)
     if func == _SET_DATA:
         stop_watching(args[0])
     for tensor in watched:

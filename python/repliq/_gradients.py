@@ -6,7 +6,6 @@ import torch
 from torch import nn
 from torch.utils.dlpack import from_dlpack
 
-from ._backward import is_in_backward
 from ._context import Context
 from ._gradient_slot import Slot
 from ._gradient_watch import gradient_dtype
@@ -74,7 +73,7 @@ class Gradients:
         before = set(self.trained)
         trained = [slot for slot in self.slots if slot.parameter.requires_grad or slot in before]
         forms: list[object] = [_form_of(slot.parameter) for slot in trained]
-        for slot in trained if is_in_backward() else ():
+        for slot in trained:
             slot.note_start()
         if trained != self.trained or forms != self._forms:
             self.trained, self._forms, self._copy = trained, forms, None
@@ -148,7 +147,7 @@ class Gradients:
         """Ends the pass. The parameters at `unused` in `trained` are left with no gradient."""
         for position, slot in enumerate(self.trained):
             if position in unused or slot.view is None:
-                slot.parameter.grad = None
+                slot.take_gradient_away()
             else:
                 slot.return_average(slot.view)
             slot.most_arrivals = max(slot.most_arrivals, slot.arrivals)

@@ -120,7 +120,7 @@ class Replica:
                     "cannot sit out with gradients from no_sync; call average_gradients instead, "
                     "or zero_grad first"
                 )
-            slot.parameter.grad = None
+            slot.take_gradient_away()
         self._accumulated_weights.clear()
 
     @property

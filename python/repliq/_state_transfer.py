@@ -139,7 +139,7 @@ class StateTransfer:
         buffers = {name: each for name, each in model.items() if name not in parameters}
         parts = _Parts(buffers, Tensors(parameters), {}, of_optimizers)
         positions = training.shared_parameters()
-        gradients = training.gradients.find(list(positions.values()))
+        gradients = training.gradients.offer(list(positions.values()))
         rest = (
             [each.state_dict() for each in training.other_modules],
             [parameter.detach() for parameter in training.trained_outside()],

@@ -1,11 +1,12 @@
 """The gradients as they are between two training steps, and how to set them again."""
 
-import weakref
+import logging
 from collections.abc import Iterable
 from typing import Literal
 
 import torch
 from torch import nn
+from torch.utils.weak import TensorWeakRef
 
 from ._gradient_watch import Watched, is_lost, stand_in_for_lost, stop_watching, watch, zeros_for
 from ._module_tensors import count_aliases, is_writable
@@ -27,14 +28,28 @@ class StepGradients:
         self._slots = {slot.parameter: slot for each in replicas for slot in each._gradients.slots}
         self._counts_uses = False
         self._were_assigned = False
-        # As of the start of the running step:
+        # As of the start of the running step, or else of the last one:
+        self._originals: dict[nn.Parameter, TensorWeakRef] = {}
+        self._elsewhere: set[nn.Parameter] = set()
+        # For as long as the running step may be run again:
         self._copies = Gradients()
-        self._uncopied: dict[nn.Parameter, weakref.ref[torch.Tensor]] = {}
-        self._in_own_memory: dict[nn.Parameter, torch.Tensor] = {}
+        self._in_own_memory: list[torch.Tensor] = []
 
-    def watch_for_zeroing(self, parameters: Iterable[nn.Parameter]) -> None:
-        """After an optimizer's step. A use in the rest of that block needs no copy."""
+    def note_optimizer_step(self, parameters: Iterable[nn.Parameter]) -> None:
+        """The rest of the block is not run again. The watch learns whether it zeroes them."""
+        self._watch(parameters)
         self._counts_uses = False
+
+    def count_uses(self) -> None:
+        """From a point after which the program's code may be run again."""
+        self._watch(self._slots)
+        self._counts_uses = True
+
+    def ignore_uses(self) -> None:
+        """For code that runs only after a step that is done."""
+        self._counts_uses = False
+
+    def _watch(self, parameters: Iterable[nn.Parameter]) -> None:
         if not self._may_watch or self._are_reused():
             return
         before_use = self._before_use
@@ -45,33 +60,32 @@ class StepGradients:
                 continue
             if not slot.has_gradient_elsewhere() and count_aliases(gradient) == 1:  # The view.
                 watch(parameter, "values", before_use)
-                self._uncopied.pop(parameter, None)
-
-    def watch_for_use(self) -> None:
-        """From a point after which the program's code may run again."""
-        self.watch_for_zeroing(self._slots)
-        self._counts_uses = True
-
-    def ignore_uses(self) -> None:
-        """For code that runs only after a step that is done."""
-        self._counts_uses = False
+                self._originals.pop(parameter, None)
 
     def _before_use(self, gradient: Watched) -> None:
         parameter = gradient.parameter
-        is_of_last_step = self._is_uncopied(parameter, gradient)
-        if is_of_last_step or self._counts_uses:
+        is_untouched = self._is_untouched(parameter, gradient)
+        if (is_untouched or self._counts_uses) and not self._are_reused():
+            logging.getLogger("repliq").info(
+                "each step copies the gradients from now on, as that of %r was used again",
+                self._slots[parameter].name,
+            )
             for replica in self._replicas:
                 replica.reuses_gradients = True
-        if is_of_last_step and parameter in self._copies:
+        if is_untouched and parameter in self._copies:
             self._copies[parameter] = gradient.clone()
 
     def _are_reused(self) -> bool:
         return any(replica.reuses_gradients for replica in self._replicas)
 
-    def _is_uncopied(self, parameter: nn.Parameter, tensor: torch.Tensor | None) -> bool:
-        """Whether it is the gradient with which the step has started, and still has its values."""
+    def _is_untouched(self, parameter: nn.Parameter, tensor: torch.Tensor | None) -> bool:
+        """Whether the step has started with that gradient, and neither used nor zeroed it."""
         is_intact = isinstance(tensor, Watched) and tensor.contents == "values"
-        return is_intact and parameter in self._uncopied and self._uncopied[parameter]() is tensor
+        return is_intact and self._original_of(parameter) is tensor
+
+    def _original_of(self, parameter: nn.Parameter) -> torch.Tensor | None:
+        reference = self._originals.get(parameter)
+        return None if reference is None else reference()
 
     def close(self) -> None:
         self.forget()
@@ -80,8 +94,14 @@ class StepGradients:
                 parameter.grad = None
             stop_watching(gradient)
 
-    def find(self, parameters: list[nn.Parameter]) -> Gradients:
-        """Between steps, for another rank."""
+    def offer(self, parameters: list[nn.Parameter]) -> Gradients:
+        """For a newcomer. It gets those that the last step has left alone, as an idle model's."""
+        for parameter in parameters:
+            if self._is_untouched(parameter, parameter.grad):
+                stop_watching(parameter.grad)
+        return self._find(parameters)
+
+    def _find(self, parameters: list[nn.Parameter]) -> Gradients:
         is_reused = self._are_reused()
         gradients = Gradients()
         for parameter in parameters:
@@ -96,24 +116,27 @@ class StepGradients:
 
     def remember(self, parameters: list[nn.Parameter]) -> None:
         """At the start of a step."""
-        self._copies, self._uncopied, self._in_own_memory = self.find(parameters), {}, {}
-        self._counts_uses = True
+        for slot in self._slots.values():
+            slot.reattach()  # Such as after a `sit_out` of all ranks.
+        self._copies, self._counts_uses = self._find(parameters), True
+        self._originals = {p: TensorWeakRef(p.grad) for p in self._copies if p.grad is not None}
+        self._elsewhere, self._in_own_memory = set(), []
         for parameter, values in self._copies.items():
             if isinstance(values, torch.Tensor):
-                if self._stays(parameter, values):
-                    self._in_own_memory[parameter] = values
                 self._copies[parameter] = values.clone()
-            elif (gradient := parameter.grad) is not None:
-                self._uncopied[parameter] = weakref.ref(gradient)
+                if self._stays(parameter, values):
+                    self._in_own_memory.append(values)
+                elif self._slots[parameter].has_gradient_elsewhere():
+                    self._elsewhere.add(parameter)
 
     def forget(self) -> None:
         """Once the step cannot be run again."""
-        self._copies, self._in_own_memory = {}, {}
+        self._copies, self._in_own_memory = {}, []
 
     def roll_back(self, parameters: list[nn.Parameter]) -> None:
-        for parameter, gradient in self._in_own_memory.items():
-            parameter.grad = gradient
-        self.assign([p for p in parameters if not self._is_uncopied(p, p.grad)], self._copies)
+        for parameter in parameters:
+            parameter.grad = self._original_of(parameter)
+        self.assign([p for p in parameters if not self._is_untouched(p, p.grad)], self._copies)
         self.forget()
 
     @torch.no_grad()
@@ -122,14 +145,18 @@ class StepGradients:
         self._were_assigned = True
         for parameter in parameters:
             own, values = parameter.grad, gradients.get(parameter)
-            slot = self._slots.get(parameter)
+            if (slot := self._slots.get(parameter)) is not None:
+                slot.set_aside = None
             if not is_lost(own):
                 stop_watching(own)
             if values is None:
                 parameter.grad = None
             elif isinstance(values, str):
-                make = zeros_for if values == "zeros" else stand_in_for_lost
-                self._slots[parameter].put_back(make(parameter))
+                slot = self._slots[parameter]
+                is_zero = values == "zeros"
+                slot.put_back(
+                    zeros_for(parameter) if is_zero else stand_in_for_lost(parameter, slot.name)
+                )
                 watch(parameter, values, self._before_use)
             elif own is not None and self._stays(parameter, own) and _can_take(own, values):
                 own.copy_(values)
@@ -142,7 +169,9 @@ class StepGradients:
         """After a regroup, which may zero their memory. The program may keep views of that."""
         for replica in self._replicas if self._were_assigned else ():
             for slot in replica._gradients.trained:
-                if not isinstance(slot.parameter.grad, Watched):
+                if not (
+                    isinstance(slot.parameter.grad, Watched) or slot.parameter in self._elsewhere
+                ):
                     replica._gradients.move_in(slot)
         self._were_assigned = False
 

@@ -130,7 +130,7 @@ class _Loop:
             if self._context.device().kind == "host" and not self._training.undo:
                 self._training.privacy.start()
             while True:
-                self._training.gradients.watch_for_use()
+                self._training.gradients.count_uses()
                 self._settle()
                 self._training.gradients.return_to_place()
                 if self.number >= count:
@@ -196,7 +196,7 @@ class _Loop:
 
     def _after_optimizer(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         self._training.privacy.resume()
-        self._training.gradients.watch_for_zeroing(parameters_of(optimizer))
+        self._training.gradients.note_optimizer_step(parameters_of(optimizer))
 
     def _commit(self) -> None:
         if self._calls_at_commit is None:
@@ -239,7 +239,7 @@ class _Loop:
             return False
 
         self.number += 1
-        self._training.gradients.watch_for_use()
+        self._training.gradients.count_uses()
         if self._calls_at_commit != self._context._core.collective_calls:
             raise ArgumentError(
                 "the step has made a collective call after the optimizer's step, and could not "

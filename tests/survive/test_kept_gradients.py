@@ -139,6 +139,43 @@ def with_the_update_in_the_next_block(model, optimizer, may_fail):
     return work, []
 
 
+def with_gradients_that_are_kept_and_replaced(model, optimizer, may_fail):
+    weight, history = model.module.used.weight, []
+
+    def work(_):
+        optimizer.zero_grad()
+        may_fail()
+        model().backward()
+        history.append(weight.grad)
+        weight.grad = sum(history) / len(history)
+        optimizer.step()
+
+    return work, []
+
+
+def with_a_history(model, optimizer, may_fail):
+    history = []
+
+    def work(number):
+        optimizer.zero_grad()
+        may_fail()
+        model().backward()
+        optimizer.step()
+        history.append(model.module.used.weight.grad)
+        if number == 10:
+            adapt_rate(optimizer, torch.stack(history))
+
+    return work, []
+
+
+def with_a_compiled_look(model, optimizer, may_fail):
+    weight = model.module.used.weight
+    look = torch.compile(lambda: weight.grad * weight.detach(), backend="aot_eager")
+    return with_a_look_at_the_last_gradient(9, lambda *_: adapt_rate(optimizer, look()))(
+        model, optimizer, may_fail
+    )
+
+
 def with_nothing_special(model, optimizer, may_fail):
     return lambda _: plain_step(model, optimizer, may_fail), []
 
@@ -156,6 +193,9 @@ def with_nothing_special(model, optimizer, may_fail):
         (with_a_look_after_the_pass(drops_at_the_end=False), 1),
         (with_a_look_after_the_pass(drops_at_the_end=False), 9),
         (with_a_look_after_the_pass(drops_at_the_end=True), 9),
+        (with_a_compiled_look, 9),
+        (with_gradients_that_are_kept_and_replaced, 9),
+        (with_a_history, 9),
         (with_a_kept_view, 1),
         (with_a_kept_view, 9),
         (with_a_flat_buffer, 0),
@@ -179,14 +219,14 @@ def test_so_does_code_after_the_block_that_does_not_ask_whether_it_is_done():
 
 
 @pytest.mark.parametrize(
-    ("use", "error"),
+    "use",
     [
-        (lambda model: model.module.used.weight.grad.norm(), RuntimeError),
-        (lambda model: model.module.used.weight.grad.detach()[0].data_ptr(), RuntimeError),
-        (lambda model: model().backward(), repliq.ArgumentError),
+        lambda model: model.module.used.weight.grad.norm(),
+        lambda model: model.module.used.weight.grad.detach()[0].data_ptr(),
+        lambda model: model().backward(),
     ],
 )
-def test_a_first_use_that_only_the_repeated_step_makes_is_an_error(use, error):
+def test_a_first_use_that_only_the_repeated_step_makes_is_an_error(use):
     def block(model, optimizer, may_fail):
         attempts = []
 
@@ -198,7 +238,7 @@ def test_a_first_use_that_only_the_repeated_step_makes_is_an_error(use, error):
 
         return work, []
 
-    with pytest.raises(error, match="the last step's gradients were not kept"):
+    with pytest.raises(RuntimeError, match=r"the last gradient of 'used\..*' was not kept"):
         train(block, fails_in=9)
 
 
@@ -212,8 +252,10 @@ def test_gradients_that_are_only_logged_and_cleared_are_not_copied(
         module = torch.nn.Linear(2, 2, device=PLACE)
         model, failures = repliq.torch.DataParallel(context, module), [OSError]
         optimizer = torch.optim.SGD(model.parameters(), foreach=foreach)
+        scale = torch.compile(lambda factor: module.bias * factor, backend="eager", dynamic=False)
         for step in repliq.torch.steps(model, optimizer, 6):
             with contextlib.suppress(OSError), step:
+                scale(step.number % 5 == 4)  # The compiler looks at the last gradient.
                 if not at_the_end:
                     optimizer.zero_grad(set_to_none)
                 model(torch.ones(2, device=PLACE)).sum().backward()

@@ -126,6 +126,7 @@ def train(
     module, optimizer, scheduler = make(seed, repliq.torch.device(context))
     model, record = repliq.torch.DataParallel(context, module), Record()
 
+    idle = repliq.torch.DataParallel(context, torch.nn.Linear(1, 1).to(module[0].weight.device))
     store = repliq.Store(context, "weights", lazy=True)
 
     def wait_for_all_at(moment):
@@ -142,10 +143,14 @@ def train(
             os.kill(os.getpid(), signal.SIGKILL)
 
     module[0].weight.register_hook(lambda _: may_die("backward"))
-    for step in repliq.torch.steps(model, optimizer, 10**6, state=[scheduler, record], undo=undo):
+    for step in repliq.torch.steps(
+        [model, idle], optimizer, 10**6, state=[scheduler, record], undo=undo
+    ):
         with contextlib.suppress(OSError), step:
             record.ranks.append(context.ranks)
             may_die("the start")
+            if step.number == 0:
+                idle(torch.ones_like(idle.module.bias)).backward()
             if logs_gradient and context.rank == 0 and step.number > 0:
                 print(
                     f"gradient before step {step.number}:",
@@ -170,6 +175,7 @@ def train(
             if applies:
                 scheduler.step()
         if step.is_done and record.ranks[-3:] == [3, 3, 3] and step.number > 2 * passes + 3:
+            assert idle.module.bias.grad.item() == 1
             break
         if step.is_done and context.rank == 0:
             with open(f"{folder}/steps", "a") as steps:

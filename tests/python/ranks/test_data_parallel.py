@@ -126,6 +126,40 @@ def test_ranks_that_run_out_of_data_sit_out(context, device):
     assert model.verify().mismatches == ()
 
 
+@pytest.mark.parametrize("kept", ["itself", "a view", "a buffer"])
+def test_a_gradient_that_the_program_clears_by_hand_outlasts_a_sit_out_and_a_failed_pass(
+    context, device, line, several, is_last, kept
+):
+    weight, handle = line.module.weight, torch.zeros(1, 1, device=device)
+    weight.grad = handle[:] if kept == "a buffer" else handle
+    run(line, 1)
+    handle = handle.detach()[0] if kept == "a view" else handle
+
+    def require_fresh_start():
+        handle.zero_()
+        run(line, 5)
+        assert handle.item() == weight.grad.item() == pytest.approx(5)
+
+    line.sit_out() if is_last else run(line, 1)
+    require_fresh_start()
+    assert not line.sit_out()
+    require_fresh_start()
+    with pytest.raises(repliq.AgreedError, match="eval mode"):
+        run(line.train(not is_last), 1)
+    assert weight.grad is None
+    run(line.train(), 2)
+    assert weight.grad.item() == pytest.approx(2)
+    require_fresh_start()
+
+
+def test_a_dropped_gradient_keeps_its_values_on_a_rank_that_sits_out(line, several, is_last):
+    step(line, 1)
+    last = line.module.weight.grad
+    line.zero_grad()
+    line.sit_out() if is_last else run(line, 5)
+    assert (last.item(), line.module.weight.grad.item()) == pytest.approx((1, 5))
+
+
 def test_accumulated_gradients_can_be_averaged_without_a_pass(context, line):
     with line.no_sync():
         for _ in range(context.rank):
