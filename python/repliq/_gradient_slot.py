@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.weak import TensorWeakRef
 
 from ._backward import is_in_backward
-from ._gradient_watch import note_use, stop_watching, zeros_for
+from ._gradient_watch import note_use, stop_watching
 from ._module_tensors import count_aliases, is_writable
 
 # Marks the storage of a slot's view, with another tensor that keeps the same memory alive.
@@ -24,9 +24,10 @@ class Slot:
     view: torch.Tensor | None = None
     # The tensor in which the gradient accumulates. The program may keep a reference to it.
     held: TensorWeakRef | None = None
+    last_in_view: TensorWeakRef | None = None
     # During an average, a gradient in the program's memory that is to get the result.
     destination: torch.Tensor | None = None
-    # A gradient that repliq has taken away, but the program can still reach. It is zeros.
+    # The last gradient, if repliq and not the program has set `grad` to None.
     set_aside: torch.Tensor | None = None
     # Reentrant checkpoints accumulate a shared parameter's gradient several times in one pass.
     arrivals: int = 0
@@ -43,15 +44,16 @@ class Slot:
 
     def has_gradient_elsewhere(self) -> bool:
         gradient = self.parameter.grad
-        if gradient is None or self.view is None or gradient.layout != torch.strided:
-            return gradient is not None
-        return not gradient.is_set_to(self.view) or gradient.requires_grad
+        return gradient is not None and (not self._is_in_view(gradient) or gradient.requires_grad)
+
+    def _is_in_view(self, tensor: torch.Tensor | None) -> bool:
+        if tensor is None or self.view is None or tensor.layout != torch.strided:
+            return False
+        return tensor.is_set_to(self.view)
 
     def must_stay(self, tensor: torch.Tensor | None) -> bool:
         """Whether the program has another way to its memory, such as a flat buffer of gradients."""
-        if tensor is None or not is_writable(tensor):
-            return False
-        if self.view is not None and tensor.is_set_to(self.view):
+        if tensor is None or not is_writable(tensor) or self._is_in_view(tensor):
             return False
         storage = tensor.untyped_storage()
         return count_aliases(tensor) > 0 or not (storage.resizable() or hasattr(storage, _ANCHOR))
@@ -60,44 +62,42 @@ class Slot:
         """Before a pass accumulates anything."""
         if self.arrivals > 0 or self.is_handed_over:
             return
-        self.reattach()
         note_use(gradient := self.parameter.grad)
-        if self.view is not None and (gradient is None or self.has_gradient_elsewhere()):
+        if gradient is not None:
+            self.set_aside = None
+        next_gradient = self.set_aside if gradient is None else gradient
+        if self.view is not None and not self._is_in_view(next_gradient):
             self._spare_dropped_gradient(self.view)
         self._hold(gradient)
 
     def take_gradient_away(self) -> None:
-        """The program has not dropped it. So if it can still reach it, the next pass uses it."""
-        if self.destination is not None:
-            self._hold(self.destination)
-        elif not self.is_handed_over:
-            self._hold(self.parameter.grad)
-        stop_watching(self.held_tensor())
-        if self._has_views(self.held_tensor()):
-            self.set_aside = self.held_tensor()
-        self.parameter.grad = self.destination = None
-        if (kept := self.held_tensor()) is None or kept.requires_grad:
+        """Sets `grad` to None, which the program does not expect if it clears gradients by hand.
+
+        So the tensor is set aside, and the next gradient goes into it.
+        """
+        if (tensor := self.destination) is None:
+            tensor = self.held_tensor() if self.is_handed_over else self.parameter.grad
+        if tensor is not None:
+            stop_watching(tensor)
+            self.set_aside = tensor
+        self.parameter.grad = self.destination = self.held = None
+
+    def fill_set_aside(self, values: torch.Tensor | None) -> None:
+        """With a gradient that has just come, or an average."""
+        if (tensor := self.set_aside) is None or values is None:
             return
-        if self.view is not None:  # Other ranks may still read or write that.
-            self._spare_dropped_gradient(self.view)
-        if is_writable(kept):
-            self.set_aside = kept.zero_()
-        elif kept.layout == torch.strided:
-            kept.data, self.set_aside = zeros_for(self.parameter), kept
-
-    def _has_views(self, tensor: torch.Tensor | None) -> bool:
-        if tensor is None or not is_writable(tensor) or tensor.requires_grad:
-            return False
-        is_in_view = self.view is not None and tensor.is_set_to(self.view)
-        return count_aliases(tensor) > 1 if is_in_view else self.must_stay(tensor)
-
-    def reattach(self) -> None:
-        if self.set_aside is not None and self.parameter.grad is None:
-            self.parameter.grad = self.set_aside
         self.set_aside = None
+        forms = {(t.layout, t.device, t.dtype, t.shape, t.requires_grad) for t in (tensor, values)}
+        if len(forms) == 1 and values.layout == torch.strided and not values.requires_grad:
+            if is_writable(tensor):
+                tensor.copy_(values)
+            else:
+                tensor.data = values
+            self.parameter.grad = tensor
+            self._hold(tensor)
 
     def _spare_dropped_gradient(self, view: torch.Tensor) -> None:
-        """If the program has kept that, or views of it, they move to a copy of its memory."""
+        """Moves the tensors through which the program still sees the view's memory to a copy."""
         if count_aliases(view) == 0:
             return
         theirs = view.untyped_storage()
@@ -106,7 +106,8 @@ class Slot:
             moved = view.new_empty(0).set_(own, view.storage_offset(), view.shape, view.stride())
             # Their storage keeps the anchor too, as a NumPy array still points to the old memory.
             self.set_view(moved, getattr(theirs, _ANCHOR))
-        elif (former := self.held_tensor()) is not None:  # Before PyTorch 2.12, views cannot move.
+        elif self.last_in_view is not None and (former := self.last_in_view()) is not None:
+            # Before PyTorch 2.12, the tensor's views cannot move with it.
             with torch._C.DisableTorchFunctionSubclass():
                 if former.is_set_to(view):
                     former.data = former.clone()
@@ -128,9 +129,11 @@ class Slot:
             # An alias, so that assigning to its `data` cannot redirect the view itself.
             self._hold(gradient := values.detach())
         self.parameter.grad = gradient
+        if values is self.view:
+            self.last_in_view = self.held
 
     def copy_in(self, gradient: torch.Tensor, view: torch.Tensor, is_for_average: bool) -> None:
-        """One that must stay where it is goes into the view only for the time of an average."""
+        """A gradient that must stay where it is goes into the view only for an average."""
         # A gradient that this pass has made may share the memory of a temporary.
         is_new = is_in_backward() and gradient is not self.held_tensor()
         if is_new or not self.must_stay(gradient):
@@ -140,6 +143,7 @@ class Slot:
             self.set_gradient(view.copy_(gradient))
 
     def return_average(self, average: torch.Tensor) -> None:
+        self.fill_set_aside(average)
         if (destination := self.destination) is not None:
             self.parameter.grad = destination.copy_(average)
             self._hold(destination)

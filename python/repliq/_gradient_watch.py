@@ -15,7 +15,8 @@ from torch.utils._pytree import tree_leaves
 
 _LOST = (
     "the last gradient of {!r} was not kept through a repeated step or a join, since the job had "
-    "only ever cleared such gradients; read them only if step.is_done, or pass undo=True to `steps`"
+    "only ever cleared such gradients; pass undo=True to `steps`, or check step.is_done first if "
+    "this follows a block"
 )
 _ZEROING = {torch.Tensor.zero_, torch._foreach_zero_}
 # These neither read the values nor lead to them.

@@ -161,6 +161,8 @@ class Gradients:
             reduction._core.drop()
         self.refusal = ""
         for slot in self.trained:
+            if slot.arrivals > 0 and slot.parameter.grad is not slot.held_tensor():
+                slot.parameter.grad = None  # The pass has made it, so it is not set aside.
             slot.arrivals = 0
         self.publish(set(range(len(self.trained))))
         if self._copy is not None and not self._copy.valid and not self._context.failed:

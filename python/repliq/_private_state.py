@@ -32,7 +32,7 @@ class PrivateState:
             and not each.state
             for each in self._optimizers
         )
-        self.resume()
+        self._arm()
 
     def stop(self) -> None:
         """For good, since the program may now have an address."""
@@ -41,12 +41,17 @@ class PrivateState:
 
     def pause(self) -> None:
         """While PyTorch or repliq uses the state."""
-        was_private = self.is_private
+        was_private = self.is_private and all(map(_runs_no_other_code, self._optimizers))
         self.stop()
         self._may_resume = was_private
 
     def resume(self) -> None:
-        if self._may_resume and all(map(_runs_no_other_code, self._optimizers)):
+        """After an optimizer's step, during which another thread may have taken a reference."""
+        self._may_resume = self._may_resume and all(map(self._wire.can_guard, self._optimizers))
+        self._arm()
+
+    def _arm(self) -> None:
+        if self._may_resume:
             self._wire.arm(self._optimizers, self.stop)
             self._is_armed = True
         self._may_resume = False
@@ -57,7 +62,7 @@ class PrivateState:
         try:
             yield
         finally:
-            self.resume()
+            self._arm()
 
 
 def _runs_no_other_code(optimizer: torch.optim.Optimizer) -> bool:

@@ -201,6 +201,9 @@ class Replica:
             hooks[handle.id] = hooks.pop(handle.id)
         if self.syncs:
             self._backward.join(self)
+        if not slot.is_handed_over:
+            slot.fill_set_aside(slot.parameter.grad)
+        if self.syncs:
             self._gradients.note_arrival(slot, is_final=is_last)
         else:
             self._accumulated_weights.add(self.weight)

@@ -116,8 +116,6 @@ class StepGradients:
 
     def remember(self, parameters: list[nn.Parameter]) -> None:
         """At the start of a step."""
-        for slot in self._slots.values():
-            slot.reattach()  # Such as after a `sit_out` of all ranks.
         self._copies, self._counts_uses = self._find(parameters), True
         self._originals = {p: TensorWeakRef(p.grad) for p in self._copies if p.grad is not None}
         self._elsewhere, self._in_own_memory = set(), []
@@ -134,7 +132,7 @@ class StepGradients:
         self._copies, self._in_own_memory = {}, []
 
     def roll_back(self, parameters: list[nn.Parameter]) -> None:
-        for parameter in parameters:
+        for parameter in self._copies:
             parameter.grad = self._original_of(parameter)
         self.assign([p for p in parameters if not self._is_untouched(p, p.grad)], self._copies)
         self.forget()
@@ -145,11 +143,13 @@ class StepGradients:
         self._were_assigned = True
         for parameter in parameters:
             own, values = parameter.grad, gradients.get(parameter)
-            if (slot := self._slots.get(parameter)) is not None:
+            if (slot := self._slots.get(parameter)) is not None and values is not None:
                 slot.set_aside = None
             if not is_lost(own):
                 stop_watching(own)
-            if values is None:
+            if values is None and slot is not None:
+                slot.take_gradient_away()
+            elif values is None:
                 parameter.grad = None
             elif isinstance(values, str):
                 slot = self._slots[parameter]

@@ -500,6 +500,7 @@ def load_another_state(optimizer):
         (torch.optim.AdamW.state_dict, None, 2),
         (load_another_state, None, 2),
         (lambda optimizer: optimizer.register_step_pre_hook(take_an_address), None, 3),
+        (lambda optimizer: optimizer.register_step_post_hook(take_an_address), None, 3),
         (lambda _: None, lambda: None, 0),
     ],
 )

@@ -152,6 +152,19 @@ def test_a_gradient_that_the_program_clears_by_hand_outlasts_a_sit_out_and_a_fai
     require_fresh_start()
 
 
+def test_a_gradient_that_is_kept_through_a_sit_out_does_not_count_as_used(context, device):
+    module = nn.Linear(1, 1, device=device)
+    module.forward = lambda value: module.weight * value + (module.bias if value == 1 else 0)
+    model = DataParallel(context, module)
+    run(model, 1)
+    kept = [module.weight.grad, module.bias.grad]
+    assert not model.sit_out()
+    assert step(model, 2) == 2 and module.bias.grad is None and module.weight.grad is kept[0]
+    assert not model.sit_out()
+    model.double()
+    assert step(model, 1) == 1 and module.bias.grad.dtype == torch.float64
+
+
 def test_a_dropped_gradient_keeps_its_values_on_a_rank_that_sits_out(line, several, is_last):
     step(line, 1)
     last = line.module.weight.grad
