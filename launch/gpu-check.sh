@@ -144,7 +144,7 @@ step_kills() {
 step_pytorch_steps() { need_pytorch && survivals test_hidden_state.py "not ($newcomers)"; }
 step_pytorch_newcomers() { need_pytorch && survivals test_hidden_state.py "$newcomers"; }
 step_pytorch_kills() { need_pytorch && survivals test_steps.py "backward-False or source_may_die"; }
-step_pytorch_gradients() { need_pytorch && survivals test_kept_gradients.py by_hand; }
+step_pytorch_gradients() { need_pytorch && survivals test_kept_gradients.py gradients; }
 step_pytorch_graphs() { need_pytorch && survivals test_steps.py graph; }
 
 step_memcheck() {

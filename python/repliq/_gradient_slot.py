@@ -24,6 +24,7 @@ class Slot:
     view: torch.Tensor | None = None
     # The tensor in which the gradient accumulates. The program may keep a reference to it.
     held: TensorWeakRef | None = None
+    # The last gradient that lay in `view`, even if it has been dropped or replaced since.
     last_in_view: TensorWeakRef | None = None
     # During an average, a gradient in the program's memory that is to get the result.
     destination: torch.Tensor | None = None

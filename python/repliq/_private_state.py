@@ -72,7 +72,6 @@ def _runs_no_other_code(optimizer: torch.optim.Optimizer) -> bool:
         optimizer._optimizer_step_post_hooks,
         optimizer._optimizer_state_dict_pre_hooks,
     )
-    has_others = (
-        any(len(each) > 1 for each in of_loop) or optimizer._optimizer_state_dict_post_hooks
-    )
-    return not has_others and loads_plainly(optimizer)
+    if any(len(each) > 1 for each in of_loop) or optimizer._optimizer_state_dict_post_hooks:
+        return False
+    return loads_plainly(optimizer)

@@ -30,10 +30,10 @@ class StepGradients:
         self._were_assigned = False
         # As of the start of the running step, or else of the last one:
         self._originals: dict[nn.Parameter, TensorWeakRef] = {}
-        self._elsewhere: set[nn.Parameter] = set()
+        self._elsewhere: set[nn.Parameter] = set()  # Their gradients lay outside their slots.
         # For as long as the running step may be run again:
         self._copies = Gradients()
-        self._in_own_memory: list[torch.Tensor] = []
+        self._in_own_memory: list[torch.Tensor] = []  # It keeps those originals alive.
 
     def note_optimizer_step(self, parameters: Iterable[nn.Parameter]) -> None:
         """The rest of the block is not run again. The watch learns whether it zeroes them."""
@@ -133,7 +133,10 @@ class StepGradients:
 
     def roll_back(self, parameters: list[nn.Parameter]) -> None:
         for parameter in self._copies:
-            parameter.grad = self._original_of(parameter)
+            try:
+                parameter.grad = self._original_of(parameter)
+            except RuntimeError:  # The block has converted it to another dtype or device.
+                parameter.grad = None
         self.assign([p for p in parameters if not self._is_untouched(p, p.grad)], self._copies)
         self.forget()
 
@@ -169,9 +172,8 @@ class StepGradients:
         """After a regroup, which may zero their memory. The program may keep views of that."""
         for replica in self._replicas if self._were_assigned else ():
             for slot in replica._gradients.trained:
-                if not (
-                    isinstance(slot.parameter.grad, Watched) or slot.parameter in self._elsewhere
-                ):
+                is_watched = isinstance(slot.parameter.grad, Watched)
+                if not is_watched and slot.parameter not in self._elsewhere:
                     replica._gradients.move_in(slot)
         self._were_assigned = False
 

@@ -176,6 +176,20 @@ def with_a_compiled_look(model, optimizer, may_fail):
     )
 
 
+def with_a_conversion(model, optimizer, may_fail):
+    kept = []
+
+    def work(number):
+        if number == 9:
+            kept.append(model.module.used.weight.grad)
+            model.module.used.double()
+            may_fail()
+            model.module.used.float()
+        plain_step(model, optimizer, may_fail)
+
+    return work, []
+
+
 def with_nothing_special(model, optimizer, may_fail):
     return lambda _: plain_step(model, optimizer, may_fail), []
 
@@ -196,6 +210,7 @@ def with_nothing_special(model, optimizer, may_fail):
         (with_a_compiled_look, 9),
         (with_gradients_that_are_kept_and_replaced, 9),
         (with_a_history, 9),
+        (with_a_conversion, 9),
         (with_a_kept_view, 1),
         (with_a_kept_view, 9),
         (with_a_flat_buffer, 0),
