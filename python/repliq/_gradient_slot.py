@@ -10,8 +10,8 @@ from ._backward import is_in_backward
 from ._gradient_watch import note_use, stop_watching
 from ._module_tensors import count_aliases, is_writable
 
-# Marks the storage of a slot's view, with another tensor that keeps the same memory alive.
-_ANCHOR = "repliq_anchor"
+# An attribute of the storage of each view that a slot has had.
+_MARK = "is_of_repliq"
 
 
 @dataclass(eq=False, slots=True)
@@ -26,6 +26,8 @@ class Slot:
     held: TensorWeakRef | None = None
     # The last gradient that lay in `view`, even if it has been dropped or replaced since.
     last_in_view: TensorWeakRef | None = None
+    # Whether its gradients stay out of `view`, since the program keeps views of dropped ones.
+    is_kept_outside: bool = False
     # During an average, a gradient in the program's memory that is to get the result.
     destination: torch.Tensor | None = None
     # The last gradient, if repliq and not the program has set `grad` to None.
@@ -39,9 +41,9 @@ class Slot:
     # How often the parameter had been written when its gradient came.
     version: int = 0
 
-    def set_view(self, view: torch.Tensor, anchor: torch.Tensor) -> None:
+    def set_view(self, view: torch.Tensor) -> None:
         self.view = view
-        setattr(view.untyped_storage(), _ANCHOR, anchor)
+        setattr(view.untyped_storage(), _MARK, True)
 
     def has_gradient_elsewhere(self) -> bool:
         gradient = self.parameter.grad
@@ -57,7 +59,8 @@ class Slot:
         if tensor is None or not is_writable(tensor) or self._is_in_view(tensor):
             return False
         storage = tensor.untyped_storage()
-        return count_aliases(tensor) > 0 or not (storage.resizable() or hasattr(storage, _ANCHOR))
+        is_borrowed = not (storage.resizable() or hasattr(storage, _MARK))
+        return self.is_kept_outside or is_borrowed or count_aliases(tensor) > 0
 
     def note_start(self) -> None:
         """Before a pass accumulates anything."""
@@ -98,20 +101,16 @@ class Slot:
             self._hold(tensor)
 
     def _spare_dropped_gradient(self, view: torch.Tensor) -> None:
-        """Moves the tensors through which the program still sees the view's memory to a copy."""
+        """Keeps the pass from overwriting the last gradient, if the program can still see that."""
         if count_aliases(view) == 0:
             return
-        theirs = view.untyped_storage()
-        if hasattr(theirs, "_swap_data_ptr_"):
-            theirs._swap_data_ptr_(own := theirs.clone())
-            moved = view.new_empty(0).set_(own, view.storage_offset(), view.shape, view.stride())
-            # Their storage keeps the anchor too, as a NumPy array still points to the old memory.
-            self.set_view(moved, getattr(theirs, _ANCHOR))
-        elif self.last_in_view is not None and (former := self.last_in_view()) is not None:
-            # Before PyTorch 2.12, the tensor's views cannot move with it.
-            with torch._C.DisableTorchFunctionSubclass():
-                if former.is_set_to(view):
-                    former.data = former.clone()
+        former = None if self.last_in_view is None else self.last_in_view()
+        with torch._C.DisableTorchFunctionSubclass():
+            if former is not None and self._is_in_view(former) and count_aliases(view) == 1:
+                former.data = former.clone()
+                self.view = view.data  # With a count of writes of its own.
+            else:  # Views of it and NumPy arrays cannot move, so they keep the memory.
+                self.view, self.is_kept_outside = None, True
 
     def held_tensor(self) -> torch.Tensor | None:
         return None if self.held is None else self.held()
@@ -137,7 +136,7 @@ class Slot:
         """A gradient that must stay where it is goes into the view only for an average."""
         # A gradient that this pass has made may share the memory of a temporary.
         is_new = is_in_backward() and gradient is not self.held_tensor()
-        if is_new or not self.must_stay(gradient):
+        if (is_new and not self.is_kept_outside) or not self.must_stay(gradient):
             self.set_gradient(view.copy_(gradient), replaces=gradient)
         elif is_for_average:
             self.destination, self.held = gradient, None
@@ -149,7 +148,7 @@ class Slot:
             self.parameter.grad = destination.copy_(average)
             self._hold(destination)
         elif self.parameter.grad is None or self.arrivals > self.most_arrivals:
-            self.set_gradient(average)
+            self.set_gradient(average.clone() if self.is_kept_outside else average)
 
     def put_back(self, values: torch.Tensor) -> None:
         """For a step that is run again, or a newcomer's first."""

@@ -79,11 +79,20 @@ class Gradients:
             self.trained, self._forms, self._copy = trained, forms, None
             for slot in trained:
                 slot.view = None
+        if self._copy is not None and any(slot.view is None for slot in trained):
+            self._leave_memory_to_program()
         if overlaps and self._copy is not None:
             self._start(self._copy, weight)
             for slot in trained:
                 if not slot.parameter.requires_grad:
                     self._hand_over(slot)
+
+    def _leave_memory_to_program(self) -> None:
+        """For views of a dropped gradient. They hold all of it, so a second time is the last."""
+        is_again = any(slot.is_kept_outside and slot.view is not None for slot in self.trained)
+        for slot in self.trained if is_again else ():
+            slot.is_kept_outside = True
+        self._lay_out(self.order)
 
     def note_arrival(self, slot: Slot, is_final: bool) -> None:
         """Unless it `is_final`, other hooks may still change the gradient."""
@@ -227,12 +236,10 @@ class Gradients:
         torch.cuda.empty_cache()  # PyTorch would keep what the activations had.
         copy = WorkingCopy.allocate(self._context, arrays)
         for slot in self.trained:
-            view, anchor = (from_dlpack(copy[slot.array_name]) for _ in range(2))
+            view = from_dlpack(copy[slot.array_name])
             if slot.parameter.is_complex():
                 view = torch.view_as_complex(view)
             axes = _memory_order(slot.parameter)
-            slot.set_view(
-                view.permute([axes.index(axis) for axis in range(len(axes))]).detach(), anchor
-            )
+            slot.set_view(view.permute([axes.index(axis) for axis in range(len(axes))]).detach())
         self._copy, self.order = copy, [slot.name for slot in slots]
         return copy

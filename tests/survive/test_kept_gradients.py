@@ -153,6 +153,17 @@ def with_gradients_that_are_kept_and_replaced(model, optimizer, may_fail):
     return work, []
 
 
+def with_a_history_of_views(model, optimizer, may_fail):
+    history = []
+
+    def work(_):
+        adapt_rate(optimizer, torch.stack(history) if history else None)
+        plain_step(model, optimizer, may_fail)
+        history.append(model.module.used.weight.grad.view(-1))
+
+    return work, []
+
+
 def with_a_history(model, optimizer, may_fail):
     history = []
 
@@ -210,6 +221,8 @@ def with_nothing_special(model, optimizer, may_fail):
         (with_a_compiled_look, 9),
         (with_gradients_that_are_kept_and_replaced, 9),
         (with_a_history, 9),
+        (with_a_history_of_views, 1),
+        (with_a_history_of_views, 9),
         (with_a_conversion, 9),
         (with_a_kept_view, 1),
         (with_a_kept_view, 9),

@@ -188,10 +188,7 @@ def test_gradients_that_are_views_of_a_flat_buffer(trial, passes):
     trial.compare(Network(), take_step)
 
 
-moves_views = pytest.mark.skipif(torch.__version__ < "2.12", reason="PyTorch cannot move a storage")
-
-
-@pytest.mark.parametrize("keep", [lambda g: g, pytest.param(lambda g: g[:], marks=moves_views)])
+@pytest.mark.parametrize("keep", [lambda g: g, lambda g: g[:]])
 def test_a_dropped_gradient_that_is_kept_keeps_its_values(trial, keep):
     def take_step(model, optimizer, step):
         last = [keep(parameter.grad) for parameter in model.parameters() if step]
@@ -204,7 +201,25 @@ def test_a_dropped_gradient_that_is_kept_keeps_its_values(trial, keep):
     trial.compare(Network(), take_step)
 
 
-@moves_views
+def test_a_history_of_gradients_in_numpy_arrays(trial):
+    histories = {}
+
+    def take_step(model, optimizer, step):
+        optimizer.zero_grad()
+        with model.no_sync() if step % 2 else contextlib.nullcontext():
+            trial.loss(model, STEPS + step).backward()
+        trial.loss(model, step, extra=trial.context.rank == 0).backward()
+        optimizer.step()
+        parameters = list(model.parameters())
+        logged = parameters[step % len(parameters)]
+        history = histories.setdefault(type(model), [])
+        if trial.context.rank == 0:
+            history.append(logged.grad.cpu().numpy())
+
+    trial.compare(Network(), take_step, find_unused_parameters=True)
+    torch.testing.assert_close(*histories.values(), rtol=1e-9, atol=1e-9)
+
+
 def test_a_dropped_gradient_that_a_graph_has_saved_keeps_its_values(trial):
     layer, scale = nn.Linear(2, 2, device=trial.device), torch.ones(2, device=trial.device)
     model = repliq.torch.DataParallel(trial.context, layer)
