@@ -32,6 +32,10 @@ class Slot:
     destination: torch.Tensor | None = None
     # The last gradient, if repliq and not the program has set `grad` to None.
     set_aside: torch.Tensor | None = None
+    # Whether an average has given the parameter a gradient, and no pass has started since.
+    is_averaged: bool = False
+    # Whether the program had dropped the last averaged gradient by the pass that followed it.
+    was_dropped: bool = False
     # Reentrant checkpoints accumulate a shared parameter's gradient several times in one pass.
     arrivals: int = 0
     most_arrivals: int = 0
@@ -67,6 +71,8 @@ class Slot:
         if self.arrivals > 0 or self.is_handed_over:
             return
         note_use(gradient := self.parameter.grad)
+        if self.is_averaged:
+            self.is_averaged, self.was_dropped = False, gradient is None
         if gradient is not None:
             self.set_aside = None
         next_gradient = self.set_aside if gradient is None else gradient
@@ -77,14 +83,16 @@ class Slot:
     def take_gradient_away(self) -> None:
         """Sets `grad` to None, which the program does not expect if it clears gradients by hand.
 
-        So the tensor is set aside, and the next gradient goes into it.
+        Unless it drops gradients itself, the tensor is set aside, and the next one goes into it.
         """
         if (tensor := self.destination) is None:
             tensor = self.held_tensor() if self.is_handed_over else self.parameter.grad
-        if tensor is not None:
-            stop_watching(tensor)
+        stop_watching(tensor)
+        is_in_own_buffer = not self.is_kept_outside and self.must_stay(tensor)
+        if tensor is not None and (is_in_own_buffer or not self.was_dropped):
             self.set_aside = tensor
         self.parameter.grad = self.destination = self.held = None
+        self.is_averaged = False
 
     def fill_set_aside(self, values: torch.Tensor | None) -> None:
         """With a gradient that has just come, or an average."""
@@ -143,6 +151,7 @@ class Slot:
             self.set_gradient(view.copy_(gradient))
 
     def return_average(self, average: torch.Tensor) -> None:
+        self.is_averaged = True
         self.fill_set_aside(average)
         if (destination := self.destination) is not None:
             self.parameter.grad = destination.copy_(average)

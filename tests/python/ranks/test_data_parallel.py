@@ -165,6 +165,17 @@ def test_a_gradient_that_is_kept_through_a_sit_out_does_not_count_as_used(contex
     assert step(model, 1) == 1 and module.bias.grad.dtype == torch.float64
 
 
+@pytest.mark.parametrize("keep", [lambda g: g, lambda g: g[0]])
+def test_a_history_of_gradients_outlasts_the_end_of_an_epoch(line, keep):
+    history = []
+    for value in range(1, 7):
+        step(line, value)
+        history.append(keep(line.module.weight.grad))
+        if value % 3 == 0:
+            assert not line.sit_out()
+    assert [each.item() for each in history] == pytest.approx([1, 2, 3, 4, 5, 6])
+
+
 def test_a_dropped_gradient_keeps_its_values_on_a_rank_that_sits_out(line, several, is_last):
     step(line, 1)
     last = line.module.weight.grad
